@@ -1,0 +1,75 @@
+"""Device functions that all kernels share, and every allowance for Triton's interpreter."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+
+
+@triton.jit
+def start_successor(PDL: tl.constexpr) -> None:
+    """Let the next kernel in the stream start, up to its own `wait_for_inputs`."""
+    if PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr) -> None:
+    """Wait for all earlier kernels. Before this, read only constants and write nothing."""
+    if PDL:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Start moving the 128-byte lines at `pointers` into L2. NVIDIA only."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )
+
+
+@triton.jit
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load as float32, with zeros where masked."""
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Round float32 to `dtype`, to nearest even. FP8 saturates."""
+    if dtype == tl.float8e4nv:
+        x = tl.clamp(x, -448.0, 448.0, tl.PropagateNan.ALL)
+    # The interpreter's own casts truncate to bfloat16 and misround to FP8.
+    if INTERPRETED:
+        bits = x.to(tl.uint32, bitcast=True)
+        if dtype == tl.bfloat16:
+            rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+            x = tl.where(x == x, rounded, 0x7FC0).to(tl.uint16).to(dtype, bitcast=True)
+        if dtype == tl.float8e4nv:
+            size = bits & 0x7FFFFFFF
+            normal = ((size + 0x7FFFF + ((size >> 20) & 1)) >> 20) - (120 << 3)
+            subnormal = (tl.abs(x) + 16384.0).to(tl.uint32, bitcast=True) & 15
+            code = tl.where(x == x, tl.where(size < (121 << 23), subnormal, normal), 0x7F)
+            x = (code | ((bits >> 24) & 0x80)).to(tl.uint8).to(dtype, bitcast=True)
+    return x.to(dtype)
+
+
+@triton.jit
+def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
+    """Store float32 values in the pointers' dtype."""
+    tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def dot(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # It has no bfloat16 arithmetic.
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, accumulator, input_precision="ieee")
+
+
+@triton.jit
+def row_offsets(rows: tl.tensor, sizes: tl.tuple, strides: tl.tuple) -> tl.tensor:
+    """Where each of `rows` starts, for the `sizes` and `strides` that `rows.flatten` gives."""
+    inner, outer = rows % sizes[1], rows // sizes[1]
+    return (outer // sizes[0]) * strides[0] + (outer % sizes[0]) * strides[1] + inner * strides[2]

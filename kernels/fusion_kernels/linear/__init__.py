@@ -1,0 +1,1 @@
+"""Linear layers for a few tokens, with their neighbours folded in."""

@@ -1,0 +1,1 @@
+"""QK-norm, RoPE and the KV-cache write: two ops on one kernel."""

@@ -1,0 +1,125 @@
+"""`fusion.rope_kv_cache`: `qk_norm_rope` that also stores k and v in a KV cache, in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion_kernels.launch import next_power_of_2
+from fusion_kernels.op import FLOATS, Empty, register, require, require_float, widen
+from fusion_kernels.rope.kernel import NO_CACHE
+from fusion_kernels.rope.qk_norm_rope import (
+    INDEX_DTYPES,
+    MAX_HEAD_DIM,
+    OPTIONS_SCHEMA,
+    QKNormRope,
+    strides_of,
+)
+
+FP8 = torch.float8_e4m3fn
+
+
+@register
+@dataclass
+class RopeKVCache(QKNormRope):
+    """Returns q, and k unless `return_k` is false. `docs/ops.md` describes the arguments."""
+
+    schema = (
+        "rope_kv_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) k_cache, "
+        f"Tensor(b!) v_cache, Tensor? slots, {OPTIONS_SCHEMA}, bool paged=False, "
+        "Tensor? k_scale=None, Tensor? v_scale=None, bool return_k=True) -> (Tensor, Tensor)"
+    )
+
+    v: Tensor
+    k_cache: Tensor
+    v_cache: Tensor
+    slots: Tensor | None
+    paged: bool
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    return_k: bool
+
+    def check(self) -> None:
+        super().check()
+        k, v = self.k, self.v
+        require_float(v=v)
+        require(v.shape[:-1] == k.shape[:-1], "v {} does not go with k {}", v.shape, k.shape)
+        require(v.shape[-1] <= MAX_HEAD_DIM, "v's head_dim is above {}", MAX_HEAD_DIM)
+        self._check_cache("k", k, self.k_cache, self.k_scale)
+        self._check_cache("v", v, self.v_cache, self.v_scale)
+        shapes = self.k_cache.shape, self.v_cache.shape
+        require(shapes[0][:3] == shapes[1][:3], "k_cache is {} but v_cache is {}", *shapes)
+        if not self.paged:
+            batch = k.shape[0] if k.dim() == 4 else 1
+            require(shapes[0][0] == batch, "k_cache {} is not for a batch of {}", shapes[0], batch)
+        if (slots := self.slots) is not None:
+            require(slots.dtype in INDEX_DTYPES, "slots must be int32 or int64: {}", slots.dtype)
+            per_row = not self.paged and slots.dim() == 2 and slots.shape[0] == shapes[0][0]
+            require(slots.dim() <= 1 or per_row, "slots {} are not for k {}", slots.shape, k.shape)
+
+    def _check_cache(self, name: str, x: Tensor, cache: Tensor, scale: Tensor | None) -> None:
+        heads, head_dim = x.shape[-2:]
+        fits = cache.dim() == 4 and cache.shape[1] == heads and cache.shape[3] == head_dim
+        problem = "{}_cache must be [batch or blocks, {}, slots, {}], not {}"
+        require(fits, problem, name, heads, head_dim, cache.shape)
+        require(cache.dtype in (*FLOATS, FP8), "{}_cache cannot be {}", name, cache.dtype)
+        if scale is not None:
+            fits = scale.dtype == torch.float32 and scale.shape in ((), (1,), (heads,))
+            require(fits, "{}_scale must be 1 or {} float32 values", name, heads)
+
+    def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
+        k_shape = self.k.shape if self.return_k else (0,)
+        return empty(self.q.shape, self.dtype), empty(k_shape, self.dtype)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        q, k = super().reference()
+        if self.slots is not None and self.k_cache.shape[2] > 0:
+            token, block, offset = self._destinations(self.slots)
+            stores = (k, self.k_cache, self.k_scale), (self.v, self.v_cache, self.v_scale)
+            for x, cache, scale in stores:
+                x = widen(x.flatten(0, -3)[token])
+                if scale is not None:
+                    x = x / scale.reshape(-1, 1)
+                if cache.dtype == FP8:
+                    x = x.clamp(-448, 448)
+                cache[block, :, offset] = x.to(cache.dtype)
+        return q, k if self.return_k else k.new_empty(0)
+
+    def _destinations(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each token that is stored: its flat index, and its place in the cache."""
+        blocks, _, size, _ = self.k_cache.shape
+        length = self.k.shape[:-2].numel() if self.paged else self.k.shape[-3]
+        if slots.dim() == 0:
+            slots = slots + torch.arange(length, device=slots.device)
+        slots = slots[..., :length].long()
+        if self.paged:
+            (token,) = ((slots >= 0) & (slots < blocks * size)).nonzero(as_tuple=True)
+            return token, slots[token] // size, slots[token] % size
+        slots = slots.expand(blocks, -1)
+        row, token = ((slots >= -size) & (slots < size)).nonzero(as_tuple=True)
+        return row * length + token, row, slots[row, token]
+
+    def _cache_arguments(self) -> dict[str, Any]:
+        if (slots := self.slots) is None or self.k_cache.shape[2] == 0:
+            return NO_CACHE
+        return {
+            "v": self.v,
+            "k_cache": self.k_cache,
+            "v_cache": self.v_cache,
+            "slots": slots,
+            "k_scale": self.k_scale,
+            "v_scale": self.v_scale,
+            "slot_count": slots.shape[-1] if slots.dim() else 0,
+            "cache_blocks": self.k_cache.shape[0],
+            "cache_size": self.k_cache.shape[2],
+            "v_strides": strides_of(self.v, 4),
+            "k_cache_strides": strides_of(self.k_cache, 4),
+            "v_cache_strides": strides_of(self.v_cache, 4),
+            "slot_strides": strides_of(slots, 2),
+            "scale_strides": (*strides_of(self.k_scale, 1), *strides_of(self.v_scale, 1)),
+            "PAGE": self.k_cache.shape[2] if self.paged else None,
+            "CONSECUTIVE": slots.dim() == 0,
+            "V_DIM": self.v.shape[-1],
+            "BLOCK_V": next_power_of_2(self.v.shape[-1]),
+        }

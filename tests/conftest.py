@@ -1,0 +1,26 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    # Triton reads this on import. With it, CPU tensors run the kernels, not the references.
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Inductor's C++ for the CPU compiles much sooner without vector code and the probes for it.
+os.environ.setdefault("ATEN_CPU_CAPABILITY", "default")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()

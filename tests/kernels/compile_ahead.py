@@ -1,0 +1,104 @@
+"""`python -m tests.kernels.compile_ahead ARCH`: compile each kernel variant, without a GPU.
+
+Prints one JSON line for each launch. It is a program of its own because a process that runs
+Triton's interpreter cannot compile.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fusion_kernels.add_rms_norm import AddRmsNorm
+from fusion_kernels.gated_activation import GatedActivation
+from fusion_kernels.hardware import Card
+from fusion_kernels.launch import Plan
+from fusion_kernels.linear.config import LinearConfig
+from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.rope.qk_norm_rope import QKNormRope
+from fusion_kernels.rope.rope_kv_cache import FP8, RopeKVCache
+
+
+class AbsentDriver:
+    def __init__(self, card):
+        self.card = card
+
+    def get_current_target(self):
+        if self.card.capability:
+            return GPUTarget("cuda", self.card.capability, 32)
+        return GPUTarget("hip", self.card.arch, 64)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class CompilingPlan(Plan):
+    def _first_launch(self, kernel, programs, arguments):
+        compiled = kernel.warmup(grid=(programs,), **arguments)
+        before, wait, _ = compiled.asm.get("ptx", "").partition("griddepcontrol.wait")
+        facts = {
+            "case": self.case,
+            "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
+            "waits": bool(wait),
+            "early": len(re.findall(r"\b(?:ld\.global|st\.global|cp\.async\.c)", before)),
+            "wide": bool(
+                re.search(r"ld\.global\S*\.v4|cp\.async\.cg", compiled.asm.get("ptx", ""))
+            ),
+        }
+        print(json.dumps(facts), flush=True)
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+def cases(card):
+    x, vector = empty(512, 4096), empty(4096)
+    yield "add_rms_norm", AddRmsNorm.bind(x, x, vector), None
+    wide = empty(2, 3, 20000, dtype=torch.float16).transpose(0, 1)
+    yield "wide add_rms_norm", AddRmsNorm.bind(wide, wide, bias=empty(20000)), None
+    yield "clamped silu", GatedActivation.bind(x, limit=7.0, alpha=1.702, up_offset=1.0), None
+    yield "gelu", GatedActivation.bind(x, x.float(), "gelu"), None
+    yield "gelu_tanh", GatedActivation.bind(x, x, "gelu_tanh"), None
+
+    q, k, v = empty(2, 256, 48, 128).split((32, 8, 8), 2)
+    cos, weight, positions = empty(256, 128), empty(128), empty(3, 2, 256, dtype=torch.int64)
+    norm = {"norm": "head", "q_weight": weight, "k_weight": weight}
+    cache, slots = empty(2, 8, 16, 128), empty(512, dtype=torch.int64)
+    yield "static cache", RopeKVCache.bind(q, k, v, cos, cos, cache, cache, slots[0], **norm), None
+    cache, scale = cache.to(FP8 if card.capability >= 89 else torch.float16), torch.ones(())
+    table, paged = cos[:, :64], {"paged": True, "k_scale": scale, "v_scale": scale, **norm}
+    call = RopeKVCache.bind(q, k, v, table, table, cache, cache, slots, positions[0], **paged)
+    yield "paged cache", call, None
+    call = QKNormRope.bind(
+        q, k, table, table, positions, q_bias=weight, norm="all_heads", rotary_dim=64,
+        interleaved=True, mrope_section=[16, 8, 8], mrope_interleaved=True,
+    )  # fmt: skip
+    yield "partial mrope", call, None
+
+    weights, biases = [empty(n, 4096) for n in (256, 64, 64)], [empty(n) for n in (256, 64, 64)]
+    norm = {"norm": True, "norm_weight": vector}
+    gemv = LinearConfig("gemv", 4, 1024, prefetch=1024)
+    yield "gemv", FusedLinear.bind(x[:1], weights, biases, **norm), gemv
+    call = FusedLinear.bind(x[:1], weights[:1], [], activation="silu", constant_weights=True)
+    yield "gemv on constant weights", call, gemv
+    sliced = LinearConfig("gemm", 16, 64, num_stages=3, slices=4, inline_norm=True, prefetch=1024)
+    yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
+    split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)
+    yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
+
+
+if __name__ == "__main__":
+    card = Card(sys.argv[1])
+    triton.runtime.driver.set_active(AbsentDriver(card))
+    for name, call, config in cases(card):
+        call.validate()
+        plan = CompilingPlan([tensor for _, tensor in call.tensors()], card, pdl=True)
+        plan.case = name
+        call.launch(plan, *([config] if config else []))

@@ -1,0 +1,122 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion_kernels.hardware import HOPPER, Card
+from fusion_kernels.linear import config as settings
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem
+from fusion_kernels.linear.fused_linear import FusedLinear
+from tests.harness import randn
+from tests.kernels.helpers import DTYPES, check_op, far_apart, launch
+
+KERNELS = {
+    "gemv": (1, LinearConfig("gemv", 8, 32, num_stages=2, prefetch=128, early_start=True)),
+    "gemm": (5, LinearConfig("gemm", 16, 32, num_stages=3, prefetch=128)),
+    "inline norm": (9, LinearConfig("gemm", 64, 64, num_stages=2, inline_norm=True)),
+    "slices": (3, LinearConfig("gemm", 16, 16, num_stages=3, slices=4, inline_norm=True)),
+    "splits": (17, LinearConfig("gemm", 32, 32, num_stages=2, splits=3, prefetch=128)),
+    "cublas": (5, CUBLAS),
+}
+each_kernel = pytest.mark.parametrize(("tokens", "config"), KERNELS.values(), ids=KERNELS)
+
+
+def layers(k, *widths, dtype=torch.bfloat16):
+    weights = [randn(n, k, dtype=dtype, scale=k**-0.5) for n in widths]
+    return weights, [randn(n, dtype=dtype) for n in widths]
+
+
+def prologue(tokens, k, dtype=torch.bfloat16):
+    added, weight = randn(tokens, k, dtype=dtype), randn(k, dtype=dtype)
+    return {"norm": True, "x_residual": added, "norm_weight": weight}
+
+
+def test_the_reference_is_pytorchs():
+    dtype = torch.float64
+    x, residual = randn(3, 24, dtype=dtype), randn(3, 8, dtype=dtype)
+    (weights, biases), options = layers(24, 8, 8, dtype=dtype), prologue(3, 24, dtype)
+    call = FusedLinear.bind(x, weights, biases, activation="silu", residual=residual, **options)
+    total = x + options["x_residual"]
+    normed = F.rms_norm(total, (24,), options["norm_weight"], 1e-6)
+    gate, up = (F.linear(normed, *layer) for layer in zip(weights, biases, strict=True))
+    torch.testing.assert_close(call.reference(), [F.silu(gate) * up + residual, total])
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_siblings_of_odd_sizes_after_add_and_norm(tokens, config, dtype):
+    x, options = randn(tokens, 101, dtype=dtype), prologue(tokens, 101, dtype)
+    check_op(FusedLinear, x, *layers(101, 37, 5, 18, dtype=dtype), config=config, **options)
+
+
+@each_kernel
+@pytest.mark.parametrize(("widths", "activation"), [((19, 19), "gelu_tanh"), ((48,), "silu")])
+def test_gates(tokens, config, widths, activation):
+    check_op(
+        FusedLinear, randn(tokens, 192), *layers(192, *widths), activation=activation, limit=2.0,
+        norm=True, norm_weight=randn(192, dtype=torch.float32), weight_offset=1.0, eps=0.5,
+        constant_weights=True, config=config,
+    )  # fmt: skip
+
+
+@each_kernel
+def test_a_residual_and_strided_inputs(tokens, config):
+    x, weight = randn(tokens, 200)[:, 8:136], randn(40, 160, scale=0.1)[:, 16:144]
+    check_op(FusedLinear, x, [weight], [], residual=randn(40, tokens).t(), config=config)
+
+
+@each_kernel
+def test_large_activations_do_not_overflow_float16(tokens, config):
+    x, options = randn(tokens, 64, dtype=torch.float16), prologue(tokens, 64, torch.float16)
+    x[:, 3], options["norm_weight"][3] = 3e4, 20
+    check_op(FusedLinear, x, *layers(64, 16, dtype=torch.float16), config=config, **options)
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if name != "gemv"])
+def test_nan_in_a_padding_row_stays_there(name):
+    tokens, config = KERNELS[name]
+    x = randn(tokens, 64)
+    x[-1] = torch.nan
+    (out,) = launch(FusedLinear, config, x, *layers(64, 16), norm=True)
+    assert out[:-1].isfinite().all() and out[-1].isnan().all()
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 16, 17, 32, 33, 64, 65])
+def test_both_sides_of_every_token_threshold(tokens):
+    options = prologue(tokens, 64)
+    check_op(FusedLinear, randn(tokens, 64), *layers(64, 32, 32), activation="silu", **options)
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_offsets_beyond_32_bits(tokens):
+    config = KERNELS["gemv" if tokens == 1 else "gemm"][1]
+    check_op(FusedLinear, far_apart(tokens, 64), [far_apart(3, 64)], [], config=config)
+
+
+def test_weights_in_any_layout():
+    check_op(FusedLinear, randn(1, 32), [randn(32, 16).t(), randn(8, 32)], [], norm=True)
+
+
+def test_an_update_in_place_is_seen():
+    x, (weights, _) = randn(1, 64), layers(64, 16, 8)
+    (before,) = torch.ops.fusion.fused_linear(x, weights, [], constant_weights=True)
+    weights[1].mul_(2)
+    (after,) = torch.ops.fusion.fused_linear(x, weights, [], constant_weights=True)
+    assert torch.equal(after, torch.cat((before[:, :16], 2 * before[:, 16:]), 1))
+
+
+def test_a_problem_without_an_entry_gets_a_safe_choice():
+    def kernel(tokens, k, card):
+        return settings.linear_config(Problem(tokens, 1000, k, False, True), card).kernel
+
+    assert kernel(1, 1000, HOPPER) == kernel(1, 1000, Card("sm_80")) == "gemv"
+    assert kernel(1, 1001, HOPPER) == kernel(16, 1000, Card("sm_80")) == "cublas"
+    assert kernel(65, 1024, HOPPER) == kernel(1, 1024, Card("gfx942")) == "cublas"
+
+
+def test_the_table_format():
+    entries = settings.table("sm_90")
+    assert entries
+    text = settings.format_table(entries, "a card")
+    assert settings.parse_table(text) == entries
+    with pytest.raises(ValueError, match="version 2"):
+        settings.parse_table(text.replace('"version": 1', '"version": 2'))

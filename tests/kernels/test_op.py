@@ -1,0 +1,92 @@
+"""What all ops have in common: bad input, empty input, and PyTorch's own checks."""
+
+import pytest
+import torch
+
+import fusion_kernels
+from tests.harness import DEVICE, indices, randn
+
+ops = torch.ops.fusion
+
+
+def arguments(name, tokens=3):
+    x, q, k = randn(tokens, 16), randn(tokens, 4, 8), randn(tokens, 2, 8)
+    rope = {"q": q, "k": k, "cos": randn(tokens, 4), "sin": randn(tokens, 4)}
+    cache = {"v": k, "k_cache": randn(1, 2, 5, 8), "v_cache": randn(1, 2, 5, 8)}
+    return {
+        "add_rms_norm": {"x": x, "residual": x},
+        "gated_activation": {"gate": x},
+        "qk_norm_rope": rope,
+        "rope_kv_cache": {**rope, **cache, "slots": indices(range(tokens))},
+        "fused_linear": {"x": x, "weights": [randn(6, 16)], "biases": []},
+    }[name]
+
+
+NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "fused_linear"]
+BAD = [
+    ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),
+    ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
+    ("add_rms_norm", {"x": randn(3, 16).int()}, "x must be bfloat16, .* not torch.int32"),
+    ("gated_activation", {"gate": randn(3, 5)}, "even width"),
+    ("gated_activation", {"activation": "relu"}, "activation must be one of .* not 'relu'"),
+    ("qk_norm_rope", {"k": randn(2, 2, 8)}, "may differ only in their heads"),
+    ("qk_norm_rope", {"k": randn(3, 2, 8).half()}, "k is torch.float16"),
+    ("qk_norm_rope", {"cos": randn(2, 4), "sin": randn(2, 4)}, "is not for"),
+    ("qk_norm_rope", {"rotary_dim": 10}, "rotary_dim must be even and within 8"),
+    ("qk_norm_rope", {"q_weight": randn(8)}, 'q_weight is given but norm is "none"'),
+    ("qk_norm_rope", {"positions": randn(3)}, "positions must be int32 or int64"),
+    ("qk_norm_rope", {"positions": indices([0, 1])}, "are not for"),
+    ("qk_norm_rope", {"positions": indices([0] * 3), "mrope_section": [1, 1, 1]}, "adding to 4"),
+    ("rope_kv_cache", {"k_cache": randn(1, 5, 2, 8)}, "k_cache must be"),
+    ("rope_kv_cache", {"v_cache": randn(1, 2, 4, 8)}, "but v_cache is"),
+    ("rope_kv_cache", {"slots": indices([[0] * 3] * 2)}, "are not for"),
+    ("rope_kv_cache", {"k_scale": randn(3).float()}, "k_scale must be 1 or 2 float32"),
+    ("fused_linear", {"weights": [randn(6, 15)]}, r"a weight must be \[outputs, 16\]"),
+    ("fused_linear", {"weights": []}, "takes 1 to 3 weights"),
+    ("fused_linear", {"biases": [randn(5)]}, r"bias must have shape \[6\]"),
+    ("fused_linear", {"residual": randn(3, 5)}, "residual must be"),
+    ("fused_linear", {"weights": [randn(5, 16)], "activation": "silu"}, "a gate needs two equal"),
+]
+
+
+@pytest.mark.parametrize(("name", "change", "message"), BAD)
+def test_bad_input_raises(name, change, message):
+    getattr(ops, name)(**arguments(name))  # A plan for good input must not let bad input through.
+    with pytest.raises(ValueError, match=f"fusion::{name}: .*{message}"):
+        getattr(ops, name)(**{**arguments(name), **change})
+
+
+def test_tensors_on_two_devices_raise():
+    other = "cpu" if DEVICE == "cuda" else "meta"
+    with pytest.raises(ValueError, match=f"weight is on {other} but x is on {DEVICE}"):
+        ops.add_rms_norm(**arguments("add_rms_norm"), weight=torch.ones(16, device=other))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_zero_tokens(name):
+    results = torch.utils._pytree.tree_leaves(getattr(ops, name)(**arguments(name, tokens=0)))
+    assert results and all(result.shape[0] == 0 for result in results)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_schemas_and_fake_functions(name):
+    checks = ("test_schema", "test_faketensor")
+    results = torch.library.opcheck(getattr(ops, name), (), arguments(name), test_utils=checks)
+    assert set(results.values()) == {"SUCCESS"}
+
+
+def test_a_replay_does_not_assume_that_arguments_still_alias():
+    x, y = randn(2, 3, 16)
+    ops.add_rms_norm(x, x)
+    torch.testing.assert_close(ops.add_rms_norm(x, y)[1], x + y)
+
+
+def test_a_replay_notices_a_misaligned_pointer():
+    x = randn(65)
+    for part in (x[:64], x[1:]):
+        torch.testing.assert_close(ops.add_rms_norm(part, part)[1], 2 * part)
+
+
+def test_the_pdl_switch_returns_its_old_setting():
+    before = fusion_kernels.set_pdl(False)
+    assert fusion_kernels.set_pdl(before) is False
