@@ -1,0 +1,41 @@
+"""Graph rewrites for LLM inference: `torch.compile(model, backend="fusion_passes")`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fusion_passes.compile_backend import backend, default_backend
+    from fusion_passes.dry_run import explain
+    from fusion_passes.pipeline import QKNormRopeFusionPass
+    from fusion_passes.report import Report, Skip
+    from fusion_patterns import FusionPattern, QKNormRopeFusionPattern
+
+__all__ = [
+    "FusionPattern",
+    "QKNormRopeFusionPass",
+    "QKNormRopeFusionPattern",
+    "Report",
+    "Skip",
+    "backend",
+    "default_backend",
+    "explain",
+]
+
+# vLLM imports this package in every process, whether or not anyone asked for a pass. So nothing is
+# loaded before it is used.
+_HOMES = {
+    "FusionPattern": "fusion_patterns",
+    "QKNormRopeFusionPass": "fusion_passes.pipeline",
+    "QKNormRopeFusionPattern": "fusion_patterns",
+    "Report": "fusion_passes.report",
+    "Skip": "fusion_passes.report",
+    "backend": "fusion_passes.compile_backend",
+    "default_backend": "fusion_passes.compile_backend",
+    "explain": "fusion_passes.dry_run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

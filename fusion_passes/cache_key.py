@@ -1,0 +1,46 @@
+"""The key under which Inductor and vLLM cache graphs that our passes have rewritten."""
+
+import functools
+import hashlib
+import importlib.util
+import inspect
+import pickle
+import uuid
+from pathlib import Path
+from typing import Any
+
+_PACKAGES = ("fusion_kernels", "fusion_patterns", "fusion_passes")
+
+
+@functools.cache
+def source_digest() -> str:
+    """A hash of every rule, kernel, fake function and launch table."""
+    digest = hashlib.sha256()
+    for package in _PACKAGES:
+        spec = importlib.util.find_spec(package)
+        root = Path(spec.origin).parent  # type: ignore[union-attr, arg-type]
+        for file in sorted([*root.rglob("*.py"), *root.rglob("*.json")]):
+            digest.update(file.relative_to(root).as_posix().encode() + b"\0" + file.read_bytes())
+    return digest.hexdigest()
+
+
+def identify(own: Any) -> str:
+    """A hash of a user's rule or pass: its `uuid()`, or else its source files and its state.
+
+    What cannot be identified gets a fresh value, so that it misses the cache.
+    """
+    if hasattr(own, "uuid"):
+        identity = own.uuid()
+        return uuid.uuid4().hex if identity is None else repr(identity)
+    definitions = [own] if inspect.isfunction(own) else type(own).__mro__[:-1]
+    try:
+        digest = hashlib.sha256(pickle.dumps(own))
+        for definition in definitions:
+            digest.update(Path(inspect.getfile(definition)).read_bytes())
+    except (OSError, TypeError, AttributeError, pickle.PicklingError):
+        return uuid.uuid4().hex
+    return digest.hexdigest()
+
+
+def cache_key(*options: Any) -> str:
+    return hashlib.sha256(repr((source_digest(), options)).encode()).hexdigest()

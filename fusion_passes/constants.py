@@ -1,0 +1,42 @@
+"""Turning a model's constants back into constants under `dynamic=True`.
+
+Dynamo then treats every Python float as an input, so that a norm's epsilon reaches Inductor as a
+0-d tensor. Only the floats that our kernels take as constants are fixed, each behind a guard: a
+temperature that changes from call to call still causes no recompilation.
+"""
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import guard_float, has_free_unbacked_symbols
+
+_DIRECT = {"rms_norm", "clamp", "clamp_max", "clamp_min", "clip"}
+_THROUGH = {
+    "add": {"rsqrt", "sqrt", "pow"},
+    "mul": {"sigmoid"},
+    "neg": _DIRECT,
+}
+
+
+def specialise_constants(module: GraphModule) -> None:
+    for node in list(module.graph.nodes):
+        number = node.meta.get("example_value")
+        if not isinstance(number, torch.SymFloat) or has_free_unbacked_symbols(number):
+            continue
+        if _name(node) == "item" and any(map(_takes_a_constant, node.users)):
+            constant = guard_float(number)
+            for user in list(node.users):
+                user.args, user.kwargs = torch.fx.map_arg(
+                    (user.args, user.kwargs),
+                    lambda each, old=node, new=constant: new if each is old else each,  # type: ignore[misc]
+                )
+            module.graph.erase_node(node)
+    module.recompile()
+
+
+def _name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
+def _takes_a_constant(user: Node) -> bool:
+    followers = _THROUGH.get(_name(user), ())
+    return _name(user) in _DIRECT or any(_name(after) in followers for after in user.users)

@@ -1,0 +1,70 @@
+"""Running the passes without generating code."""
+
+import copy
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph, GraphModule
+
+from fusion_kernels.hardware import HOPPER
+from fusion_passes.compile_backend import POST_PASS, Backend
+from fusion_passes.pipeline import Pipeline
+from fusion_passes.report import Report
+
+
+class _Stop(BaseException):
+    """Leaves Inductor before code generation. It would wrap an `Exception` in its own error."""
+
+
+class _StopAfter(CustomGraphPass):
+    def __init__(self, inner: Callable[[Graph], None]) -> None:
+        self.inner = inner
+
+    def __call__(self, graph: Graph) -> None:
+        self.inner(graph)
+        raise _Stop
+
+    def uuid(self) -> None:
+        return None
+
+
+class DryRunBackend(Backend):
+    """Fills in `report`, and runs each graph as it was traced."""
+
+    def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+        if POST_PASS in patches:
+            patches = {
+                **patches,
+                POST_PASS: _StopAfter(patches[POST_PASS]),
+                "fx_graph_cache": False,
+            }
+            try:
+                with torch._functorch.config.patch(enable_autograd_cache=False):
+                    compile_fx(copy.deepcopy(module), inputs, config_patches=patches)
+            except _Stop:
+                pass
+        return module.forward
+
+
+def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report what a Hopper GPU would get for `model(*args, **kwargs)`, on any machine.
+
+    The model runs once, uncompiled, on copies of the arguments: a cache passed in stays as it is.
+    """
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    # Dynamo keeps what it compiled on the code object, and gives up on one that has too much.
+    fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    backend = DryRunBackend(Pipeline(card=HOPPER))
+    with torch.no_grad():
+        leaves = torch.utils._pytree.tree_leaves((args, kwargs))
+        clones = {id(leaf): leaf.clone() for leaf in leaves if isinstance(leaf, torch.Tensor)}
+        args, kwargs = copy.deepcopy((args, kwargs), clones)
+        torch.compile(fresh, backend=backend, dynamic=False)(*args, **kwargs)
+    return backend.report

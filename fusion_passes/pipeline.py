@@ -1,0 +1,140 @@
+"""The Inductor pass that runs a selection of our passes over a post-grad graph."""
+
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.pattern_matcher import PatternMatcherPass, stable_topological_sort
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.fx import Graph, Node
+
+from fusion_kernels.hardware import Card
+from fusion_passes.cache_key import cache_key, identify
+from fusion_passes.report import Report, Skip
+from fusion_passes.selection import select
+from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.cache_lengths import batch_length_updates
+from fusion_patterns.fused_linear import FusedLinearPattern
+from fusion_patterns.gated_activation import GatedActivationFusionPattern
+from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
+from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
+from fusion_patterns.run import Run
+
+# The passes whose ops a pass is built from. They run for it even when they are not selected.
+_BUILT_FROM = {
+    "rope_kv_cache": ("qk_norm_rope",),
+    "fused_linear": ("add_rms_norm", "gated_activation"),
+}
+
+
+class Pipeline(CustomGraphPass):
+    """Usable as Inductor's `post_grad_custom_post_pass`. It keeps no graph and no tensor."""
+
+    def __init__(
+        self, passes: str | Iterable[Any] = ("all",), force: bool = False, card: Card | None = None
+    ) -> None:
+        self.selection = select(passes)
+        self.force = force or os.environ.get("FUSION_PASSES_FORCE") == "1"
+        self.card = card
+        """The card to decide for, if not the one that the graph's tensors are on."""
+        self.seconds = 0.0
+        """The time spent rewriting."""
+        self._report = Report()
+        self._own_keys = [identify(own) for own in self.selection.own]
+
+    def uuid(self) -> str:
+        options = self.selection.names, self._own_keys, self.force, self.card
+        return cache_key(type(self).__qualname__, *options)
+
+    def rules(self) -> list[GraphPattern]:
+        """Every fusing rule, in the order in which they run."""
+        return [
+            QKNormRopeFusionPattern(),
+            RopeKVCacheFusionPattern(),
+            AddRMSNormFusionPattern(),
+            GatedActivationFusionPattern(),
+            FusedLinearPattern(),
+        ]
+
+    def token_range(self) -> range | None:
+        """The token counts that the graph being compiled will serve, if guards do not say."""
+        return None
+
+    def __call__(self, graph: Graph) -> None:
+        started = time.perf_counter()
+        # On a cache hit no pass runs. But Inductor stores the counters that moved during a compile
+        # with the result, and moves them again on a hit: so the report travels as a counter's name.
+        counters["inductor"][self._counter_prefix() + self.rewrite(graph).to_json()] += 1
+        self.seconds += time.perf_counter() - started
+
+    @property
+    def report(self) -> Report:
+        """Everything compiled with this pass so far, from a cache or not."""
+        self._report.add(self.take_new_reports())
+        return self._report
+
+    def take_new_reports(self) -> Report:
+        prefix, new = self._counter_prefix(), Report()
+        for name in [name for name in counters["inductor"] if name.startswith(prefix)]:
+            for _ in range(counters["inductor"].pop(name)):
+                new.add(Report.from_json(name.removeprefix(prefix)))
+        return new
+
+    def _counter_prefix(self) -> str:
+        return f"fusion_passes {self.uuid()[:16]} "
+
+    def rewrite(self, graph: Graph) -> Report:
+        report = Report()
+        # The user's traced rules come first: they are written against the graph as it was traced.
+        for own in self.selection.own:
+            if not isinstance(own, GraphPattern):
+                name = getattr(own, "name", getattr(own, "__name__", type(own).__name__))
+                report.counts += {name: _apply_own(own, graph)}
+
+        own_rules = [own for own in self.selection.own if isinstance(own, GraphPattern)]
+        selected = [*self.selection.names, *(rule.name for rule in own_rules)]
+        reported_as = {part: name for name in selected for part in _BUILT_FROM.get(name, ())}
+        reported_as.update({name: name for name in selected})
+        if selected:
+            run = Run(graph, selected, self.force, self.card, self.token_range())
+            run.rewrite([rule for rule in self.rules() if rule.name in reported_as] + own_rules)
+            batch_length_updates(graph)
+            report.counts.update(run.fused)
+            report.skipped = [
+                Skip(reported_as[name], reason, node.name, _source_line(node))
+                for name, reason, node in reversed(run.near_misses)
+                if name in reported_as
+            ]
+        return report
+
+
+class QKNormRopeFusionPass(Pipeline):
+    """`qk_norm_rope` alone, for Inductor's `post_grad_custom_post_pass` or a list of passes."""
+
+    def __init__(self, force: bool = False) -> None:
+        super().__init__(["qk_norm_rope"], force)
+
+
+def _apply_own(own: Any, graph: Graph) -> int:
+    """Run a user's rule or graph pass, and return its number of sites if it has one."""
+    if not hasattr(own, "register"):
+        count = own(graph)
+        return count if isinstance(count, int) else 0
+    matcher = PatternMatcherPass()
+    with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
+        own.register(matcher)
+    count = matcher.apply(graph)
+    stable_topological_sort(graph)
+    return count
+
+
+def _source_line(node: Node) -> str:
+    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""

@@ -1,0 +1,62 @@
+"""total = x + residual; rms_norm(total)  ->  fusion.add_rms_norm"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fusion_kernels.add_rms_norm import AddRmsNorm
+from fusion_patterns import canonical
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.arithmetic import is_plain_add
+from fusion_patterns.layout import consumers, same_rows
+from fusion_patterns.nodes import (
+    dtype,
+    is_float_cast,
+    is_tensor,
+    operand,
+    same_shape,
+    shape,
+    unwidened,
+)
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.target import Target
+from fusion_patterns.views import reshaped
+
+
+class AddRMSNormFusionPattern(GraphPattern):
+    name = "add_rms_norm"
+    anchors = (canonical.rms_norm,)
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)]
+
+    def pattern(self, x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        total = x + residual
+        return F.rms_norm(total, weight.shape, weight, 1e-6), total
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        add = same_rows(operand(node))
+        if not is_plain_add(add) or not all(map(is_tensor, add.args)):
+            return None
+        if not same_shape(shape(operand(add)), shape(operand(add, 1))):
+            raise Refusal("the add before the norm broadcasts")
+        terms, totals = [operand(add), operand(add, 1)], [add]
+        # A sum that is taken in float32 and kept in the inputs' dtype is what the op computes.
+        narrow = [unwidened(term) for term in terms]
+        kept = torch.promote_types(dtype(narrow[0]), dtype(narrow[1]))
+        readers = [reader for reader in consumers(add) if reader is not node]
+        if kept == dtype(add):
+            terms = narrow
+        elif all(is_float_cast(r) and dtype(r) == kept and operand(r) is add for r in readers):
+            terms, totals = narrow, readers
+
+        options = {key: node.kwargs[key] for key in ("weight", "bias", "eps", "weight_offset")}
+        fused = rewriter.emit_op(
+            AddRmsNorm, x=terms[0], residual=terms[1], out_dtype=dtype(node), **options
+        )
+        normed = reshaped(rewriter, rewriter.item(fused, 0), shape(node))
+        return {node: normed, **{total: rewriter.item(fused, 1) for total in totals}}
+
+    def objection(self, node: Node, target: Target) -> str | None:
+        return "alone it saves no launch, and its call costs the host more than Inductor's does"

@@ -1,0 +1,154 @@
+"""silu(gate) * up, gelu(gate) * up, and their clamped forms  ->  canonical.gate
+
+Inductor has decomposed the activation by now, so the search starts from its one transcendental op.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fusion_kernels.op import FLOATS
+from fusion_patterns import canonical
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.arithmetic import (
+    POW,
+    close,
+    is_plain_add,
+    other_operand,
+    polynomial,
+    products,
+    split_offset,
+    split_scale,
+)
+from fusion_patterns.nodes import (
+    MUL,
+    aten,
+    dtype,
+    is_call,
+    is_float_cast,
+    is_tensor,
+    number,
+    operand,
+    same_shape,
+    shape,
+    sole_user,
+    unwidened,
+)
+from fusion_patterns.rewriter import Refusal, Rewriter
+
+_TANH_GELU = {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}
+
+
+@dataclass
+class _Activation:
+    """The activation is `constant * x * core`, or `x / core`."""
+
+    name: str
+    x: Node
+    core: Node | None
+    alpha: float = 1.0
+    constant: float = 1.0
+    divides: bool = False
+
+
+class GateIdiom(GraphPattern):
+    name = "gated_activation"
+    anchors: Sequence[Any] = (
+        aten.exp.default,
+        aten.sigmoid.default,
+        aten.erf.default,
+        aten.tanh.default,
+    )
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(3, 8), torch.randn(3, 8)]
+
+    def pattern(self, gate: Tensor, up: Tensor) -> Tensor:
+        return F.silu(gate) * up
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        activation = _activation_around(node)
+        if activation is None or activation.core is None or dtype(activation.x) not in FLOATS:
+            return None
+        x = activation.x
+        found = [
+            product
+            for product in products(activation.core, x, activation.divides)
+            if product.powers == 1 and close(product.constant, activation.constant)
+        ]
+        gated = [product for product in found if len(product.others) == 1]
+        if not gated:
+            readers = found[-1].node.users if found else ()
+            if len(readers) > 1 and any(is_call(reader, *MUL) for reader in readers):
+                raise Refusal("the activated gate has a second consumer")
+            return None
+        root, (up,) = gated[-1].node, gated[-1].others
+        if not is_tensor(up) or not same_shape(shape(up), shape(x)):
+            raise Refusal("the gate and the up projection differ in shape")
+        if not gated[-1].rounds_only_as(x):
+            raise Refusal("it rounds to a lower precision on the way")
+        gate, up, limit, up_offset = _unclamp(x, up)
+        new = rewriter.emit(
+            canonical.gate, gate, up, activation=activation.name, limit=limit,
+            alpha=activation.alpha, up_offset=up_offset, dtype=dtype(root), like=root,
+        )  # fmt: skip
+        return {root: new}
+
+
+def _activation_around(node: Node) -> _Activation | None:
+    inner = unwidened(operand(node))
+    if node.target is aten.tanh.default:
+        for x in _variables(inner):
+            terms = polynomial(inner, x) or {}
+            if terms.keys() == {1, 3} and all(close(terms[p], _TANH_GELU[p]) for p in terms):
+                return _Activation("gelu_tanh", x, _plus_one(node), constant=0.5)
+        return None
+    x, scale = split_scale(inner)
+    if node.target is aten.sigmoid.default:
+        return _Activation("silu", x, node, alpha=scale)
+    if node.target is aten.exp.default:
+        return _Activation("silu", x, _plus_one(node), alpha=-scale, divides=True)
+    is_gelu = close(scale, math.sqrt(0.5))
+    return _Activation("gelu", x, _plus_one(node), constant=0.5) if is_gelu else None
+
+
+def _variables(node: Any, depth: int = 4) -> list[Node]:
+    """The tensors that a polynomial's first term is built from, the outermost first."""
+    if not depth or not (is_call(node, *MUL, POW) or is_plain_add(node)):
+        return []
+    inputs = [unwidened(each) for each in node.all_input_nodes if is_tensor(each)]
+    return inputs + [deeper for each in inputs for deeper in _variables(each, depth - 1)]
+
+
+def _plus_one(node: Node) -> Node | None:
+    user = sole_user(node)
+    return user if user and is_plain_add(user) and number(other_operand(user, node)) == 1 else None
+
+
+def _unclamp(gate: Node, up: Node) -> tuple[Node, Node, float | None, float]:
+    """Fold in the clamps if they are `gate <= limit` and `|up| <= limit`, and an offset on up."""
+    shifted, up_offset = split_offset(up)
+    (raw_gate, gate_bounds), (raw_up, up_bounds) = _bounds(gate), _bounds(shifted)
+    limit = gate_bounds[1]
+    if limit is None or limit < 0 or gate_bounds[0] is not None or up_bounds != [-limit, limit]:
+        return gate, shifted, None, up_offset
+    return raw_gate, raw_up, limit, up_offset
+
+
+def _bounds(node: Node) -> tuple[Node, list[float | None]]:
+    """The tensor that `node` clamps, and the lower and upper bound."""
+    source = operand(node) if is_float_cast(node) else node
+    bounds: list[float | None] = [None, None]
+    for side, clamp in ((1, aten.clamp_max.default), (0, aten.clamp_min.default)):
+        if is_call(source, clamp) and (bound := number(operand(source, 1))) is not None:
+            bounds[side], source = bound, operand(source)
+    source = unwidened(source)
+    return (
+        (source, bounds) if dtype(node) in (dtype(source), torch.float32) else (node, [None, None])
+    )

@@ -1,0 +1,52 @@
+"""(x[:, :, None] * matrix[None]).sum(1)  ->  canonical.matmul
+
+Under `max-autotune`, Inductor spells a product with one row this way, to tune it as a reduction.
+"""
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusion_patterns import canonical
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.layout import RESHAPES
+from fusion_patterns.nodes import (
+    argument,
+    aten,
+    dtype,
+    is_call,
+    narrowed,
+    operand,
+    same_shape,
+    shape,
+    unwidened,
+)
+from fusion_patterns.rewriter import Rewriter
+
+
+class MatmulIdiom(GraphPattern):
+    name = "fused_linear"
+    anchors = (aten.sum.dim_IntList,)
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(1, 8), torch.randn(4, 8)]
+
+    def pattern(self, x: Tensor, weight: Tensor) -> Tensor:
+        return (x.unsqueeze(2) * weight.t().unsqueeze(0)).sum(1)
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        product = operand(node)
+        if argument(node, 1, "dim") != [1] or len(shape(node)) != 2:
+            return None
+        if not is_call(product, aten.mul.Tensor) or len(shape(product)) != 3:
+            return None
+        column, sheet = operand(product), operand(product, 1)
+        if not (is_call(column, *RESHAPES) and is_call(sheet, *RESHAPES)):
+            return None
+        x, matrix, root = unwidened(operand(column)), unwidened(operand(sheet)), narrowed(node)
+        fits = same_shape(shape(column), (*shape(x), 1)) and len(shape(x)) == 2
+        fits = fits and same_shape(shape(sheet), (1, shape(x)[1], shape(node)[1]))
+        fits = fits and same_shape(shape(matrix), shape(sheet)[1:])
+        if not fits or not dtype(x) == dtype(matrix) == dtype(root):
+            return None
+        return {root: rewriter.emit(canonical.matmul, x, matrix, like=root)}

@@ -1,0 +1,118 @@
+"""x * rsqrt(mean(x**2) + eps) * (weight + offset) + bias  ->  canonical.rms_norm"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from fusion_kernels.op import FLOATS
+from fusion_patterns import canonical
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.arithmetic import (
+    POW,
+    close,
+    is_plain_add,
+    other_operand,
+    products,
+    split_offset,
+    split_scale,
+)
+from fusion_patterns.layout import long_axes, same_rows
+from fusion_patterns.nodes import (
+    argument,
+    aten,
+    dtype,
+    is_call,
+    is_last_dim,
+    is_square,
+    is_tensor,
+    narrowed,
+    operand,
+    same_shape,
+    shape,
+    sole_user,
+    unwidened,
+    width,
+)
+from fusion_patterns.rewriter import Refusal, Rewriter
+
+
+class RMSNormIdiom(GraphPattern):
+    name = "add_rms_norm"
+    anchors = (aten.rsqrt.default, aten.sqrt.default, POW)
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(3, 8), torch.randn(8)]
+
+    def pattern(self, x: Tensor, weight: Tensor) -> Tensor:
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        if node.target is POW and operand(node, 1) != -0.5:
+            return None
+        variance, eps = split_offset(operand(node))
+        if (x := _mean_square_of(variance)) is None:
+            if is_plain_add(variance) and any(map(_mean_square_of, variance.args)):
+                raise Refusal("the norm's epsilon is a tensor, not a constant")
+            return None
+        found = [
+            product
+            for product in products(node, x, divisor=node.target is aten.sqrt.default)
+            if (product.constant, product.powers) == (1, 1)
+            and len(product.others) <= 1
+            and all(as_vector(split_offset(weight)[0], x) for weight in product.others)
+            and same_shape(shape(product.node), shape(x))
+            and product.rounds_only_as(x)
+        ]
+        if not found:
+            return None
+        root, bias = found[-1].node, None
+        shifted = sole_user(root)
+        if (
+            shifted
+            and is_plain_add(shifted)
+            and (bias := as_vector(other_operand(shifted, root), x))
+        ):
+            root = narrowed(shifted)
+        weight = next(iter(found[-1].others), None)
+        return {root: emit_rms_norm(rewriter, x, weight, bias, eps, like=root)}
+
+
+def emit_rms_norm(
+    rewriter: Rewriter, x: Node, weight: Node | None, bias: Node | None, eps: float, like: Node
+) -> Node:
+    offset = 0.0
+    if weight is not None:
+        weight, offset = split_offset(weight)
+        if (weight := as_vector(weight, x)) is None:
+            raise Refusal("the norm's weight is not a vector")
+    return rewriter.emit(
+        canonical.rms_norm, x, weight=weight, bias=bias, eps=eps, weight_offset=offset,
+        dtype=dtype(like), like=like,
+    )  # fmt: skip
+
+
+def as_vector(node: Any, x: Node) -> Node | None:
+    """The 1-d tensor behind `node`, if `node` has one value for each of x's columns."""
+    if not is_tensor(node) or len(shape(node)) > len(shape(x)):
+        return None
+    vector = unwidened(same_rows(unwidened(node)))
+    fits = shape(vector) == (width(x),) if width(vector) and len(shape(vector)) == 1 else False
+    return vector if fits and dtype(vector) in FLOATS and len(long_axes(node)) <= 1 else None
+
+
+def _mean_square_of(node: Any) -> Node | None:
+    """x, if `node` is the mean of x's squares over the last dimension."""
+    if not is_tensor(node):
+        return None
+    reduction, scale = split_scale(node)
+    if not is_call(reduction, aten.mean.dim, aten.sum.dim_IntList):
+        return None
+    squares, dims = unwidened(operand(reduction)), argument(reduction, 1, "dim") or []
+    if len(dims) != 1 or not is_last_dim(squares, dims[0]) or not argument(reduction, 2, "keepdim"):
+        return None
+    if not is_square(squares) or not (size := width(squares)) or dtype(squares) not in FLOATS:
+        return None
+    is_mean = close(scale, 1 if reduction.target is aten.mean.dim else 1 / size)
+    return unwidened(operand(squares)) if is_mean else None

@@ -1,0 +1,139 @@
+"""vLLM's IR ops and `_C` custom ops  ->  the canonical ops
+
+They are found by name, if something has defined them: nothing here imports vLLM.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch.fx import Node
+
+from fusion_patterns import canonical
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.gate import GateIdiom
+from fusion_patterns.idioms.rms_norm import RMSNormIdiom, emit_rms_norm
+from fusion_patterns.idioms.rope import RopeIdiom
+from fusion_patterns.nodes import aten, dtype, operand, outputs_of, shape, width
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.views import reshaped, sliced
+
+
+class _HostOp(GraphPattern):
+    """Raises the ops in `ops`, whether they are functional or write into their arguments."""
+
+    ops: ClassVar[Sequence[str]]
+
+    def __init__(self) -> None:
+        names = (name.split("::") for name in self.ops)
+        packets = [getattr(getattr(torch.ops, space), name, None) for space, name in names]
+        self.anchors = [auto_functionalized, *(p.default for p in packets if p is not None)]
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        wrapped = node.target is auto_functionalized
+        op: Any = operand(node) if wrapped else node.target
+        if op.name() not in self.ops or (op._schema.is_mutable and not wrapped):
+            return None
+        parameters = op._schema.arguments
+        given = {p.name: p.default_value for p in parameters if p.has_default_value()}
+        given.update(zip((p.name for p in parameters), () if wrapped else node.args, strict=False))
+        given.update(node.kwargs)
+        if wrapped:  # The op's `None` comes first, then what it wrote.
+            results = {index - 1: result for index, result in outputs_of(node).items()}
+        else:
+            results = outputs_of(node) if len(op._schema.returns) > 1 else {0: node}
+        return self.raised(rewriter, op.name(), given, results)
+
+    @abstractmethod
+    def raised(
+        self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
+    ) -> dict[Node, Node] | None:
+        """`replacement`, from the op's arguments by name and its results by position."""
+
+
+class VllmNorm(_HostOp, RMSNormIdiom):
+    ops = (
+        "vllm_ir::rms_norm",
+        "vllm_ir::fused_add_rms_norm",
+        "_C::rms_norm",
+        "_C::fused_add_rms_norm",
+    )
+
+    def raised(
+        self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
+    ) -> dict[Node, Node] | None:
+        x = given.get("x") or given["input"]
+        if given.get("variance_size") not in (None, width(x)):
+            raise Refusal("the norm takes its variance from part of each row")
+        if 0 not in results:
+            return None
+        replaced = {}
+        if (residual := given.get("x_residual", given.get("residual"))) is not None:
+            if dtype(residual) != dtype(x):
+                raise Refusal("the norm's input and its residual differ in dtype")
+            x = rewriter.emit(aten.add.Tensor, x, residual)
+            replaced = {results[1]: x} if 1 in results else {}
+        normed = emit_rms_norm(rewriter, x, given["weight"], None, given["epsilon"], results[0])
+        return {results[0]: normed, **replaced}
+
+
+class VllmRope(_HostOp, RopeIdiom):
+    ops = ("vllm_ir::rotary_embedding", "_C::rotary_embedding")
+
+    def raised(
+        self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
+    ) -> dict[Node, Node] | None:
+        positions, table, head_dim = given["positions"], given["cos_sin_cache"], given["head_size"]
+        if given.get("rope_dim_offset") or given.get("inverse"):
+            raise Refusal("the rotation is inverse, or starts inside the head")
+        if given["key"] is None or results.keys() != {0, 1}:
+            raise Refusal("only one tensor is rotated, not a q and a k")
+        if len(shape(positions)) != 1 or not (rotary_dim := width(table)):
+            raise Refusal("the positions are not one for each token")
+        tokens = shape(given["query"])[0]
+        angles = rewriter.emit(aten.index.Tensor, table, [positions])
+        angles = rewriter.emit(aten.unsqueeze.default, angles, 1)
+        half = range(rotary_dim)[: rotary_dim // 2], range(rotary_dim)[rotary_dim // 2 :]
+        cos, sin = (sliced(rewriter, angles, columns) for columns in half)
+        replaced = {}
+        for index, x in enumerate((given["query"], given["key"])):
+            heads = torch.Size(shape(x)[1:]).numel() // head_dim
+            x = reshaped(rewriter, x, (tokens, heads, head_dim))
+            rotated = rewriter.emit(
+                canonical.rope, x, cos, sin, rotary_dim=rotary_dim,
+                interleaved=not given["is_neox"], dtype=dtype(x),
+            )  # fmt: skip
+            replaced[results[index]] = reshaped(rewriter, rotated, shape(results[index]))
+        return replaced
+
+
+class VllmGate(_HostOp, GateIdiom):
+    _ACTIVATIONS: ClassVar[dict[str, str]] = {
+        "_C::silu_and_mul": "silu",
+        "_C::mul_and_silu": "silu",
+        "_C::silu_and_mul_with_clamp": "silu",
+        "_C::swigluoai_and_mul": "silu",
+        "_C::gelu_and_mul": "gelu",
+        "_C::gelu_tanh_and_mul": "gelu_tanh",
+    }
+    ops = tuple(_ACTIVATIONS)
+
+    def raised(
+        self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
+    ) -> dict[Node, Node] | None:
+        packed, result = given["input"], results[0]
+        whole = range(width(packed) or 0)
+        halves, up_offset = [whole[: len(whole) // 2], whole[len(whole) // 2 :]], 0.0
+        if op == "_C::mul_and_silu":
+            halves.reverse()
+        elif op == "_C::swigluoai_and_mul":
+            halves, up_offset = [whole[0::2], whole[1::2]], 1.0
+        gated = rewriter.emit(
+            canonical.gate, *(sliced(rewriter, packed, half) for half in halves),
+            activation=self._ACTIVATIONS[op], limit=given.get("limit"),
+            alpha=given.get("alpha", 1.0), up_offset=given.get("beta", up_offset),
+            dtype=dtype(result), like=result,
+        )  # fmt: skip
+        return {result: gated}

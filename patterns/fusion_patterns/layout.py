@@ -1,0 +1,121 @@
+"""Seeing through ops that move a tensor's elements without changing them."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from torch.fx import Node
+
+from fusion_patterns.nodes import (
+    aten,
+    is_call,
+    is_tensor,
+    operand,
+    same_shape,
+    same_size,
+    shape,
+    users,
+    value,
+)
+
+RESHAPES = (
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+)
+COPIES = (aten.clone.default, aten.alias.default)
+PERMUTE = aten.permute.default
+
+
+def is_rearrangement(node: Any) -> bool:
+    return is_call(node, *RESHAPES, *COPIES, PERMUTE)
+
+
+def is_view(node: Any) -> bool:
+    """Whether `node` (or each of its results) looks at its first argument's memory."""
+    if is_call(node, operator.getitem):
+        return is_view(operand(node))
+    return is_call(node, *RESHAPES) or (
+        isinstance(node, Node) and getattr(node.target, "is_view", False)
+    )
+
+
+def storage_owner(node: Node) -> Node:
+    """The node whose memory a view looks at."""
+    while is_view(node):
+        node = operand(node)
+    return node
+
+
+def long_axes(node: Node) -> list[int]:
+    """The axes whose size may be other than 1."""
+    return [axis for axis, size in enumerate(shape(node)) if not same_size(size, 1)]
+
+
+def long_sizes(node: Node) -> list[Any]:
+    return [shape(node)[axis] for axis in long_axes(node)]
+
+
+def permutation(node: Node) -> list[int]:
+    return [axis % len(shape(node)) for axis in operand(node, 1)]
+
+
+def axes_of(node: Node) -> tuple[Node, dict[int, int]]:
+    """Undo permutes, copies and changes to axes of size 1.
+
+    Returns the source, and which of its axes each long axis of `node` is.
+    """
+    axes = {axis: axis for axis in long_axes(node)}
+    while is_rearrangement(node):
+        source = operand(node)
+        if node.target is PERMUTE:
+            step = dict(enumerate(permutation(node)))
+        elif same_shape(long_sizes(node), long_sizes(source)):
+            step = dict(zip(long_axes(node), long_axes(source), strict=True))
+        else:
+            break
+        node, axes = source, {axis: step[current] for axis, current in axes.items()}
+    return node, axes
+
+
+def unreshaped(node: Node) -> Node:
+    """The earliest tensor that has the same elements as `node`, in the same order."""
+    while True:
+        source, axes = axes_of(node)
+        if source is not node and list(axes.values()) == sorted(axes.values()):
+            node = source
+        elif is_call(node, *RESHAPES, *COPIES):
+            node = operand(node)
+        else:
+            return node
+
+
+def same_rows(node: Node) -> Node:
+    """The earliest tensor that differs from `node` only in the shape of its leading axes."""
+    while is_call(node, *RESHAPES, *COPIES) and same_shape(
+        shape(node)[-1:], shape(operand(node))[-1:]
+    ):
+        node = operand(node)
+    return node
+
+
+def consumers(node: Node, through: tuple[Any, ...] = ()) -> Iterator[Node]:
+    """The nodes that use `node`, looking through rearrangements and the ops in `through`."""
+    for user in users(node):
+        if is_rearrangement(user) or is_call(user, *through):
+            yield from consumers(user, through)
+        else:
+            yield user
+
+
+def same_strides(a: Node, b: Node) -> bool:
+    if not is_tensor(a):
+        return True
+    first, second = value(a), value(b)
+    return same_size(first.storage_offset(), second.storage_offset()) and all(
+        same_size(first.stride(axis), second.stride(axis)) for axis in long_axes(a)
+    )

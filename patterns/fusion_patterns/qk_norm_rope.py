@@ -1,0 +1,136 @@
+"""rope(rms_norm(q)), rope(rms_norm(k))  ->  fusion.qk_norm_rope
+
+q and k may be slices of one packed projection: the op reads them in place, through strides.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+
+from fusion_kernels.rope.qk_norm_rope import QKNormRope
+from fusion_patterns import canonical
+from fusion_patterns.angles import find_lookup
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.heads import Heads, head_axis
+from fusion_patterns.nodes import dtype, operand, shape, static
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.views import permuted, reshaped, sliced
+
+
+class QKNormRopeFusionPattern(GraphPattern):
+    name = "qk_norm_rope"
+    anchors = (canonical.rope,)
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(size) for size in ((5, 8, 16), 16, 16, (5, 1, 16), (5, 1, 16))]
+
+    def pattern(
+        self, qkv: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        def norm_and_rotate(x: Tensor, weight: Tensor) -> Tensor:
+            x = F.rms_norm(x, weight.shape, weight, 1e-6)
+            a, b = x.chunk(2, -1)
+            return x * cos + torch.cat((-b, a), -1) * sin
+
+        q, k, v = qkv.split((4, 2, 2), 1)
+        return norm_and_rotate(q, q_weight), norm_and_rotate(k, k_weight), v
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        if (ropes := _pair(rewriter, node)) is None:
+            return None
+        cos, sin = operand(node, 1), operand(node, 2)
+        axis = head_axis(operand(ropes[0]), operand(ropes[1]), cos)
+        ropes.sort(key=lambda rope: -(static(shape(rope)[axis]) or 0))  # q has the most heads.
+        q, k = Heads.read("q", ropes[0]), Heads.read("k", ropes[1])
+
+        rank = len(shape(node))
+        order = [*(i for i in range(rank - 1) if i != axis), axis, rank - 1]
+        inputs = [permuted(rewriter, x.before_norm(rewriter), order) for x in (q, k)]
+        options = {
+            **_angles(rewriter, node, cos, sin, axis),
+            **_norm(rewriter, q, k, axis),
+            "rotary_dim": node.kwargs["rotary_dim"],
+            "interleaved": node.kwargs["interleaved"],
+            "out_dtype": dtype(node),
+        }
+        fused = rewriter.emit_op(QKNormRope, q=inputs[0], k=inputs[1], **options)
+        back = [order.index(i) for i in range(rank)]
+        return {
+            x.rope: permuted(rewriter, rewriter.item(fused, i), back) for i, x in enumerate((q, k))
+        }
+
+
+def _pair(rewriter: Rewriter, node: Node) -> list[Node] | None:
+    """`node` and the nearest earlier rotation that is alike and independent of it."""
+    if "fusion_paired" in node.meta:
+        return None
+    needed, earlier = set(node.all_input_nodes), node.prev
+    while earlier.op != "root":
+        if earlier.target is canonical.rope and rewriter.is_live(earlier):
+            if earlier in needed:
+                break
+            if earlier.args[1:] == node.args[1:] and earlier.kwargs == node.kwargs:
+                earlier.meta["fusion_paired"] = True  # If the pair is refused, say so once.
+                return [earlier, node]
+        if earlier in needed:
+            needed.update(earlier.all_input_nodes)
+        earlier = earlier.prev
+    raise Refusal("only one tensor is rotated by this cos and sin, not a q and a k")
+
+
+def _norm(rewriter: Rewriter, q: Heads, k: Heads, axis: int) -> dict[str, Any]:
+    if q.norm is None and k.norm is None:
+        return {}
+    if q.norm is None or k.norm is None:
+        raise Refusal("only one of q and k is normalised")
+    options = {}
+    for name in ("eps", "weight_offset"):
+        options[name] = q.option(name)
+        if q.option(name) != k.option(name):
+            raise Refusal(f"q's norm has {name} {q.option(name)} but k's has {k.option(name)}")
+    if q.is_normed_by_head and k.is_normed_by_head:
+        options["norm"] = "head"
+    elif q.is_normed_across(axis) and k.is_normed_across(axis):
+        options["norm"] = "all_heads"
+    else:
+        raise Refusal("the norm spans neither one head nor all heads")
+    for x in (q, k):
+        for name in ("weight", "bias"):
+            vector = x.option(name)
+            if vector is not None and not x.is_normed_by_head:
+                vector = reshaped(rewriter, vector, (shape(x.x)[axis], shape(x.x)[-1]))
+            options[f"{x.label}_{name}"] = vector
+    return options
+
+
+def _angles(rewriter: Rewriter, rope: Node, cos: Node, sin: Node, axis: int) -> dict[str, Any]:
+    def token_shape(angles: Node) -> list[Any]:
+        padded = [1] * (len(shape(rope)) - len(shape(angles))) + list(shape(angles))
+        if static(padded.pop(axis)) != 1:
+            raise Refusal("sin differs from head to head")
+        return padded[:-1]
+
+    style: Any = rope.kwargs["rotary_dim"], rope.kwargs["interleaved"]
+    cosines, sines = find_lookup(cos, *style), find_lookup(sin, *style)
+    tokens = token_shape(cos)
+    if (
+        cosines
+        and sines
+        and cosines[2:] == sines[2:]
+        and len(cosines.indices) == len(sines.indices)
+    ):
+        section, mixed = cosines.mrope or (None, False)
+        return {
+            "cos": sliced(rewriter, cosines.table, cosines.indices),
+            "sin": sliced(rewriter, sines.table, sines.indices),
+            "positions": reshaped(rewriter, cosines.positions, [3, *tokens] if section else tokens),
+            "mrope_section": section,
+            "mrope_interleaved": mixed,
+        }
+    return {
+        "cos": reshaped(rewriter, cos, [*tokens, shape(cos)[-1]]),
+        "sin": reshaped(rewriter, sin, [*token_shape(sin), shape(sin)[-1]]),
+    }

@@ -1,0 +1,123 @@
+"""One run of the rules over one graph: normalise, raise, fuse, lower."""
+
+import logging
+from collections.abc import Collection, Iterable
+from typing import TYPE_CHECKING, Any
+
+from torch._inductor import pattern_matcher as pm
+from torch.fx import Graph, Node
+
+from fusion_kernels.hardware import Card, card_of
+from fusion_patterns.nodes import value
+from fusion_patterns.normalise import normalise
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.target import Target
+from fusion_patterns.widths import pin_widths
+
+if TYPE_CHECKING:
+    from fusion_patterns.base import GraphPattern
+
+log = logging.getLogger("fusion_passes")
+
+
+class Run:
+    """Applies rules to `graph`. A site stays if its pass is in `selected` and it pays."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        selected: Collection[str],
+        force: bool,
+        card: Card | None = None,
+        token_range: range | None = None,
+    ) -> None:
+        self.rewriter = Rewriter(graph)
+        self.near_misses: list[tuple[str, str, Node]] = []
+        """The pass, the reason and the place of each."""
+        self.fused: list[str] = []
+        """The pass of each site that stayed, or that is part of one that stayed."""
+        self._selected, self._force, self._card = selected, force, card
+        self._token_range = token_range
+        self._raising = False
+
+    def rewrite(self, rules: Iterable["GraphPattern"]) -> None:
+        from fusion_patterns.idioms import idiom_rules  # They are `GraphPattern`s themselves.
+
+        rewriter = self.rewriter
+        try:
+            if self._token_range is None:  # Otherwise the host would drop the guards.
+                pin_widths(rewriter.graph)
+            normalise(rewriter)
+            self._raising = True
+            self._apply(idiom_rules())
+            self._raising = False
+            for rule in rules:  # One sweep each, since a rule builds on those before it.
+                self._apply([rule])
+            rewriter.lower()
+        except BaseException:
+            rewriter.restore()
+            rewriter.finish()
+            raise
+        self._tally()
+        if not self.fused:
+            rewriter.restore()
+        rewriter.finish()
+
+    def _apply(self, rules: Iterable["GraphPattern"]) -> None:
+        matcher = RulePass(self)
+        for rule in rules:
+            rule.register(matcher)
+        matcher.apply(self.rewriter.graph)
+
+    def attempt(self, rule: "GraphPattern", node: Node) -> None:
+        rewriter = self.rewriter
+        if not rewriter.is_live(node):
+            return
+        try:
+            if replaced := rule.replacement(rewriter, node):
+                selected = not self._raising and rule.name in self._selected
+                objection = self._objection(rule, replaced) if selected else None
+                rewriter.replace(rule, node, replaced, selected, objection)
+        except Refusal as refusal:
+            self.near_misses.append((rule.name, str(refusal), node))
+        except Exception as error:  # A faulty rule costs its site, not the compilation.
+            log.debug("%s failed at %s", type(rule).__name__, node, exc_info=True)
+            self.near_misses.append((rule.name, f"the rule raised {error!r}", node))
+        finally:
+            rewriter.abandon()
+
+    def _objection(self, rule: "GraphPattern", replaced: dict[Node, Node]) -> str | None:
+        if self._force:
+            return None
+        card = self._card or card_of(value(next(iter(replaced))).device)
+        if card.capability < 80:
+            return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
+        return rule.objection(self.rewriter.pending_op(), Target(card, self._token_range))
+
+    def _tally(self) -> None:
+        for site in self.rewriter.sites:
+            if site.lowered and site.objection is not None:
+                self.near_misses.append((site.rule.name, site.objection, site.anchor))
+            elif site.selected and not site.lowered:
+                self.fused.append(site.rule.name)
+
+
+class RulePass(pm.PatternMatcherPass):
+    """A sweep of Inductor's matcher whose rules act through `run`."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(pass_name="fusion_passes")
+        self.run = run
+
+
+class _WholeGraph(pm.CallFunctionVarArgs):
+    op = "output"
+
+
+def register_standalone(rule: "GraphPattern", pm_pass: pm.PatternMatcherPass) -> None:
+    """Register a rule with a matcher that knows nothing of the stages, and run those too."""
+
+    def rewrite(match: pm.Match, *args: Any) -> None:
+        Run(match.graph, [rule.name], force=True).rewrite([rule])
+
+    pm.register_graph_pattern(_WholeGraph("output", users=pm.MULTIPLE), pass_dict=pm_pass)(rewrite)

@@ -1,0 +1,78 @@
+"""Tiny transformers models with weights that make mistakes show."""
+
+import copy
+
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, StaticCache
+
+from tests.harness import DEVICE
+
+VOCABULARY = 96
+_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": VOCABULARY,
+    "rms_norm_eps": 3e-7,
+    "initializer_range": 0.12,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 80},
+    # With every expert in use, a rounding error cannot change the routing.
+    "qwen3_moe": {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    "qwen3_vl_text": {
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+    },
+    "mistral": {},
+    "gemma3_text": {"query_pre_attn_scalar": 16},
+    "phi3": {"num_key_value_heads": 4},
+    "glm4": {},
+    "olmo2": {},
+}
+
+
+def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):
+    torch.manual_seed(0)
+    settings = {**_SIZES, **FAMILIES[family], "num_hidden_layers": layers, **changes}
+    auto = AutoModel if family == "qwen3_vl_text" else AutoModelForCausalLM
+    model = auto.from_config(AutoConfig.for_model(family, **settings))
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # Norm weights and biases start out constant.
+            parameter.data += 0.3 * torch.randn_like(parameter)
+    return model.to(DEVICE, dtype).eval()
+
+
+def in_float64(model):
+    exact = copy.deepcopy(model).double()
+    if hasattr(exact.config, "num_experts"):
+        exact.set_experts_implementation("eager")  # The grouped product has no float64.
+    return exact
+
+
+def static_cache(model, batch, slots=24):
+    cache, config = StaticCache(model.config, max_cache_len=slots), model.config
+    cache.early_initialization(
+        batch, config.num_key_value_heads, config.head_dim, model.dtype, DEVICE
+    )
+    return cache
+
+
+def run_steps(forward, model, ids, lengths):
+    """The outputs for `ids`, fed to a static cache `lengths` tokens at a time."""
+    cache, outputs, start = static_cache(model, len(ids)), [], 0
+    for length in lengths:
+        extra = {}
+        if model.config.model_type == "qwen3_vl_text":  # Three different rows of positions.
+            steps = torch.arange(start, start + length, device=DEVICE).expand(len(ids), -1)
+            extra["position_ids"] = torch.stack((steps, 2 * steps + 1, 30 - steps))
+        piece = ids[:, start : start + length].clone(memory_format=torch.contiguous_format)
+        outputs.append(forward(piece, past_key_values=cache, **extra)[0].clone())
+        start += length
+    return torch.cat(outputs, 1)

@@ -1,0 +1,93 @@
+"""What holds for every rule, and for the engine that runs them."""
+
+import pytest
+import torch
+from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only
+
+from fusion_passes import QKNormRopeFusionPass, QKNormRopeFusionPattern
+from fusion_passes.pipeline import Pipeline
+from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.idioms import idiom_rules
+from fusion_patterns.run import Run
+from tests.harness import DEVICE, Interpreting, check, copy_of, randn
+from tests.patterns.spellings import norm, rope
+
+
+def traced(rule):
+    module = fwd_only(lambda *inputs: rule.pattern(*inputs), rule.get_inputs())
+    torch._inductor.fx_passes.post_grad.view_to_reshape(module)
+    return module
+
+
+@pytest.mark.parametrize("rule", Pipeline().rules(), ids=lambda rule: rule.name)
+def test_each_rule_fuses_its_own_example_once(rule):
+    inputs = [tensor.to(DEVICE) for tensor in rule.get_inputs()]
+    backend = check(rule.pattern, *inputs, passes=[rule.name])
+    assert backend.report.counts == {rule.name: 1}
+    again = copy_of(backend.after[0].graph)
+    assert not backend.pipeline.rewrite(again.graph).counts
+    assert again.graph.python_code("self").src == backend.after[0].graph.python_code("self").src
+
+
+@pytest.mark.parametrize("rule", idiom_rules()[:4], ids=lambda rule: type(rule).__name__)
+def test_each_idiom_is_raised_and_then_lowered_to_the_same_graph(rule):
+    module = traced(rule)
+    before, run = str(module.graph), Run(module.graph, [], force=True)
+    run.rewrite([])
+    assert [type(site.rule) for site in run.rewriter.sites] == [type(rule)]
+    assert str(module.graph) == before
+
+
+@pytest.mark.parametrize("route", ["pattern", "pass"])
+def test_the_public_examples_work_on_a_graph_of_ones_own(route):
+    rule = QKNormRopeFusionPattern()
+    module, inputs = traced(rule), rule.get_inputs()
+    if route == "pattern":
+        matcher = PatternMatcherPass()
+        rule.register(matcher)
+        matcher.apply(module)
+    else:
+        fusion = QKNormRopeFusionPass(force=True)
+        fusion(module.graph)
+        assert fusion.report.counts == {"qk_norm_rope": 1}
+    module.recompile()
+    assert "fusion.qk_norm_rope" in module.code
+    torch.testing.assert_close(module(*inputs), rule.pattern(*inputs))
+
+
+def test_what_is_raised_but_not_fused_goes_back_to_aten():
+    def function(x, weight, cos, sin):
+        return norm(x + x, weight), rope(norm(x * 2, weight), cos, sin)
+
+    backend = check(function, randn(3, 2, 8), randn(8), *randn(2, 3, 1, 8))
+    assert backend.report.counts == {"add_rms_norm": 1}
+    assert len(backend.calls(torch.ops.aten.rsqrt.default)) == 1
+    assert "canonical" not in backend.after[0].code
+
+
+def test_a_rule_that_raises_costs_only_its_site(monkeypatch):
+    def broken(self, rewriter, node):
+        rewriter.emit(torch.ops.aten.neg.default, node)
+        raise KeyError("oops")
+
+    monkeypatch.setattr(AddRMSNormFusionPattern, "replacement", broken)
+    backend = Interpreting()
+    torch.compile(lambda x, w: norm(x + x, w), backend=backend)(randn(3, 8), randn(8))
+    assert backend.reasons == {("add_rms_norm", "the rule raised KeyError('oops')")}
+    assert backend.after[0].code == backend.before[0].code
+
+
+def test_a_graph_that_reads_strides_keeps_them():
+    def function(x, residual, weight):
+        return norm(x + residual, weight).as_strided((4, 8), (1, 4))
+
+    backend = check(function, randn(8, 4).t(), randn(8, 4).t(), randn(8))
+    assert not backend.report.counts and "depends on strides" in str(backend.report)
+
+
+def test_results_do_not_come_to_share_memory():
+    def function(x, weight):
+        return norm(x + x, weight), x.float(), x.float()
+
+    _, first, second = torch.compile(function, backend=Interpreting())(randn(3, 8), randn(8))
+    assert first.data_ptr() != second.data_ptr()

@@ -1,0 +1,75 @@
+"""A graph as short text that is the same in every supported release of torch and transformers.
+
+It has a line for each fused op and each matrix product that is left. An operand is named by its
+type and by the line that it comes from, through any views; `in` is a graph input, and `*` anything
+that Inductor computes.
+"""
+
+import operator
+
+import expecttest
+import torch
+from torch.fx import Node
+
+from fusion_patterns.layout import is_rearrangement, storage_owner
+from fusion_patterns.nodes import aten, value
+
+_SHORT = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int64: "i64"}
+_AUTO = torch.ops.higher_order.auto_functionalized
+
+
+def _op(node):
+    op = node.args[0] if node.target is _AUTO else node.target
+    is_ours = getattr(op, "namespace", "").startswith("fusion")
+    return op if is_ours or op in (aten.mm.default, aten.addmm.default) else None
+
+
+def assert_snapshot(path, text):
+    """`EXPECTTEST_ACCEPT=1 pytest` rewrites the files."""
+    if expecttest.ACCEPT:
+        path.write_text(text)
+    assert text == path.read_text()
+
+
+def snapshot(graph):
+    names, lines = {}, []
+
+    def origin(node):
+        node = storage_owner(node)
+        if is_rearrangement(node):
+            return origin(node.args[0])
+        if node.target is operator.getitem and node.args[0] in names:
+            return f"{names[node.args[0]]}.{node.args[1]}"
+        return names.get(node, "in" if node.op == "placeholder" else "*")
+
+    def show(item):
+        if isinstance(item, list | tuple):
+            return f"[{', '.join(map(show, item))}]"
+        if not isinstance(item, Node):
+            return str(_SHORT.get(item, item))
+        if not isinstance(value(item), torch.Tensor):
+            return "*"
+        sizes = ",".join(str(n) if str(n).isdigit() else "s" for n in value(item).shape)
+        return f"{origin(item)}:{_SHORT.get(value(item).dtype, value(item).dtype)}[{sizes}]"
+
+    def visit(node):  # Inputs first, in the order of the arguments: Inductor's own order varies.
+        if node in seen:
+            return
+        seen.add(node)
+        for used in node.all_input_nodes:
+            visit(used)
+        if (op := _op(node)) is not None:
+            parameters = op._schema.arguments
+            given = dict(zip((p.name for p in parameters), node.args, strict=False))
+            given = node.kwargs if node.target is _AUTO else {**given, **node.kwargs}
+            shown = [
+                f"{p.name}={show(given[p.name])}"
+                for p in parameters
+                if p.name in given and given[p.name] not in (p.default_value, [])
+            ]
+            names[node] = f"%{len(lines)}"
+            lines.append(f"{names[node]} = {op.name()}({', '.join(shown)})\n")
+
+    seen = set()
+    visit(graph.output_node())
+    return "".join(lines)
