@@ -1,0 +1,56 @@
+"""Our pipeline as a pass for vLLM's pass manager."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch.fx import Graph
+from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
+from vllm.logger import init_logger
+
+from fusion_passes.cache_key import identify
+from fusion_passes.pipeline import Pipeline
+from fusion_passes.report import Report
+from fusion_passes.vllm.paged_cache import PagedCacheFusionPattern
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
+
+# Only loggers under `vllm` reach its log.
+logger = init_logger("vllm.fusion_passes")
+
+
+class VllmPass(Pipeline, InductorPass):
+    """Give it to vLLM as `inductor_compile_config["post_grad_custom_post_pass"]`.
+
+    `after` is a pass of the user's own, to run before ours.
+    """
+
+    def __init__(
+        self,
+        passes: str | Iterable[Any] = ("all",),
+        force: bool = False,
+        after: Callable[[Graph], None] | None = None,
+    ) -> None:
+        super().__init__(passes, force)
+        self.after = after
+        self._own_keys += [identify(after)] if after else []
+
+    def rules(self) -> list[GraphPattern]:
+        return [
+            PagedCacheFusionPattern() if isinstance(rule, RopeKVCacheFusionPattern) else rule
+            for rule in super().rules()
+        ]
+
+    def token_range(self) -> range | None:
+        tokens = get_pass_context().compile_range
+        return range(tokens.start, tokens.end + 1)
+
+    def rewrite(self, graph: Graph) -> Report:
+        applies = getattr(self.after, "is_applicable_for_range", lambda tokens: True)
+        if self.after is not None and applies(get_pass_context().compile_range):
+            self.after(graph)
+        report = super().rewrite(graph)
+        self.announce(report)
+        return report
+
+    def announce(self, report: Report) -> None:
+        logger.info("fusion-passes, in one graph: %s", report)

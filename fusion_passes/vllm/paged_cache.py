@@ -1,0 +1,127 @@
+"""qk_norm_rope, then vLLM's cache write  ->  fusion_vllm.rope_kv_cache
+
+vLLM's graphs never hold the cache or the slots. Like its own write, our op takes the layer's name,
+finds them at run time, and returns an empty tensor for attention to depend on.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.opaque_object import get_opaque_type_name
+from torch.fx import Node
+from vllm.logger import init_logger
+from vllm.utils.torch_utils import LayerName, LayerNameType
+
+from fusion_kernels.rope.qk_norm_rope import OPTIONS_SCHEMA, QKNormRope
+from fusion_kernels.rope.rope_kv_cache import FP8, RopeKVCache
+from fusion_patterns.layout import consumers, unreshaped
+from fusion_patterns.nodes import argument, is_call, outputs_of, same_shape, shape
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern, with_k_as
+from fusion_patterns.views import reshaped
+
+logger = init_logger("vllm.fusion_passes")
+
+# Their write is a plain store into [blocks, heads, block size, k then v], whatever its strides.
+_PLAIN_WRITES = ("FlashAttentionImpl", "TritonAttentionImpl", "FlashInferImpl")
+_PLAIN_DTYPES = ("auto", "float16", "bfloat16")
+_FP8_DTYPES = ("fp8", "fp8_e4m3")
+_DEFAULTS = tuple(p.default_value for p in QKNormRope.overload._schema.arguments[4:])
+
+
+@functools.cache
+def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> bool:
+    writer = backend.do_kv_cache_update
+    known = writer.__module__.startswith("vllm.") and writer.__qualname__.startswith(
+        tuple(f"{name}." for name in _PLAIN_WRITES)
+    )
+    is_fp8 = cache_dtype in _FP8_DTYPES and not torch.version.hip
+    if known and fits and is_decoder and (is_fp8 or cache_dtype in _PLAIN_DTYPES):
+        return True
+    logger.warning(
+        "fusion-passes: rope_kv_cache leaves the write to %s, because it does not know how that "
+        "stores a cache of dtype %r for this layer", backend.__name__, cache_dtype,
+    )  # fmt: skip
+    return False
+
+
+@functools.cache
+def _attention_context() -> Any:
+    """Imported late: a config is built, and our ops defined, before vLLM's layers are loaded."""
+    from vllm.model_executor.layers.attention.attention import get_attention_context
+
+    return get_attention_context
+
+
+def _rope_kv_cache(
+    q: Tensor, k: Tensor, v: Tensor, layer_name: Any, cos: Tensor, sin: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    _, layer, cache, slots = _attention_context()(getattr(layer_name, "value", layer_name))
+    done = q.new_empty(0)
+    if slots is None:  # A profiling run, which has no cache yet.
+        return *QKNormRope.run(q, k, cos, sin, *options), done
+
+    impl, widths = layer.impl, (k.shape[-1], v.shape[-1])
+    fits = cache.dim() == 4 and cache.shape[1::2] == (k.shape[-2], sum(widths))
+    if not _can_store(impl.__class__, layer.kv_cache_dtype, layer.attn_type == "decoder", fits):
+        q, k = QKNormRope.run(q, k, cos, sin, *options)
+        impl.do_kv_cache_update(layer, k.flatten(0, -3), v.flatten(0, -3), cache, slots)
+        return q, k, done
+
+    scales = None, None
+    if layer.kv_cache_dtype in _FP8_DTYPES:
+        cache, scales = cache.view(FP8), (layer._k_scale, layer._v_scale)
+    caches, options = cache.split_with_sizes(widths, 3), options + _DEFAULTS[len(options) :]
+    return *RopeKVCache.run(q, k, v, cos, sin, *caches, slots, *options, True, *scales), done
+
+
+def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs: Any) -> Any:
+    return *QKNormRope.overload(q, k, *args, **kwargs), q.new_empty(0)
+
+
+_LIBRARY = torch.library.Library("fusion_vllm", "FRAGMENT")
+_LIBRARY.define(
+    "rope_kv_cache(Tensor q, Tensor k, Tensor v, "
+    f"{get_opaque_type_name(LayerName) if LayerNameType is LayerName else 'str'} layer_name, "
+    f"Tensor cos, Tensor sin, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    tags=[torch.Tag.flexible_layout],
+)
+_LIBRARY.impl("rope_kv_cache", _rope_kv_cache, "CUDA")
+_LIBRARY.impl("rope_kv_cache", _rope_kv_cache, "CPU")
+torch.library.register_fake("fusion_vllm::rope_kv_cache", _fake, lib=_LIBRARY)
+
+
+class PagedCacheFusionPattern(RopeKVCacheFusionPattern):
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        update = torch.ops.vllm.unified_kv_cache_update.default
+        results = outputs_of(node)
+        writes = [
+            (index, reader)
+            for index, result in results.items()
+            for reader in consumers(result)
+            if is_call(reader, update) and unreshaped(argument(reader, 0, "key")) is result
+        ]
+        if not writes and rewriter.graph.find_nodes(op="call_function", target=update):
+            raise Refusal("k does not go straight from RoPE to a cache of this layer's own")
+        if not writes:
+            raise Refusal(
+                "the graph has no cache write: splitting_ops holds vllm::unified_kv_cache_update, "
+                "or the layer keeps no k and v of its own"
+            )
+        k_index, write = writes[0]
+        k, v = results[k_index], argument(write, 1, "value")
+        if not same_shape(shape(argument(write, 0, "key"))[1:], shape(k)[-2:]):
+            raise Refusal("the cache has other heads than RoPE has")
+        arguments = with_k_as(node, k_index)
+        fused = rewriter.emit(
+            torch.ops.fusion_vllm.rope_kv_cache.default,
+            arguments.pop("q"),
+            arguments.pop("k"),
+            reshaped(rewriter, v, (*shape(k)[:-1], shape(v)[-1])),
+            argument(write, 2, "layer_name"),
+            **arguments,
+        )
+        old = [results.get(1 - k_index), k, write]
+        return {each: rewriter.item(fused, i) for i, each in enumerate(old) if each is not None}

@@ -1,0 +1,143 @@
+"""The summary that `custom_passes` leaves in vLLM's log once a worker has warmed up.
+
+vLLM compiles one of each kind of graph, so the passes see three layers of any number. The counts
+for the whole model come from watching which compiled graph each piece is given. With a warm cache
+vLLM may not look at the pieces at all, so the summary is also kept beside its cache.
+"""
+
+import contextlib
+import functools
+import os
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from vllm import envs
+
+from fusion_passes.cache_key import cache_key
+from fusion_passes.report import Report
+from fusion_passes.vllm import releases
+from fusion_passes.vllm.imports import after_import
+from fusion_passes.vllm.inductor_pass import VllmPass, logger
+
+
+class PluginPass(VllmPass):
+    """The pass that `custom_passes` installs. Every process that gets one joins in the summary."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _install_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__ = state
+        _install_hooks()
+
+    def announce(self, report: Report) -> None:
+        logger.debug("fusion-passes, in one graph: %s", report)
+
+
+_by_compiled_graph: dict[int, tuple[Any, Report]] = {}  # It holds the graph, to keep its id taken.
+_by_piece: dict[tuple[Any, int], Report] = {}
+
+
+@functools.cache
+def _install_hooks() -> None:
+    after_import("vllm.compilation.backends", _watch_compiles)
+    after_import("vllm.v1.worker.worker_base", _watch_workers)
+
+
+def _pass_of(compilation_config: Any) -> PluginPass | None:
+    found = compilation_config.inductor_compile_config.get("post_grad_custom_post_pass")
+    return found if isinstance(found, PluginPass) else None
+
+
+def _method(module: ModuleType, owner: str, name: str) -> Any:
+    if (method := getattr(getattr(module, owner, None), name, None)) is None:
+        raise releases.cannot_hook(f"it has no {owner}.{name}")
+    return method
+
+
+def _watch_compiles(module: ModuleType) -> None:
+    original = _method(module, "CompilerManager", "compile")
+
+    @functools.wraps(original)
+    def compile_piece(manager: Any, *args: Any, **kwargs: Any) -> Any:
+        compiled = original(manager, *args, **kwargs)
+        if (ours := _pass_of(manager.compilation_config)) is not None:
+            new = ours.take_new_reports()
+            _, report = _by_compiled_graph.setdefault(id(compiled), (compiled, new))
+            # A piece that is compiled for several ranges of token counts is counted once.
+            _by_piece.setdefault((manager, kwargs.get("graph_index", 0)), report)
+        return compiled
+
+    module.CompilerManager.compile = compile_piece
+
+
+def _watch_workers(module: ModuleType) -> None:
+    original = _method(module, "WorkerWrapperBase", "init_device")
+
+    @functools.wraps(original)
+    def init_device(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        if _pass_of(wrapper.vllm_config.compilation_config) is not None:
+            wrapper.compile_or_warm_up_model = functools.partial(_warm_up, wrapper.worker)
+        return original(wrapper, *args, **kwargs)
+
+    module.WorkerWrapperBase.init_device = init_device
+
+
+def _warm_up(worker: Any, *args: Any, **kwargs: Any) -> Any:
+    result = worker.compile_or_warm_up_model(*args, **kwargs)
+    _summarise(worker.vllm_config, speaks=getattr(worker, "local_rank", 0) == 0)
+    return result
+
+
+def _summarise(config: Any, speaks: bool) -> None:
+    from vllm.compilation.caching import aot_compile_hash_factors
+    from vllm.compilation.counter import compilation_counter
+
+    ours, compiled = _pass_of(config.compilation_config), bool(_by_piece)
+    assert ours is not None
+    report = ours.take_new_reports()  # What was compiled in other ways than piece by piece.
+    if compiled:
+        report = Report()
+    for piece in _by_piece.values():
+        report.add(piece)
+    _by_piece.clear()
+    _by_compiled_graph.clear()
+    if not speaks:
+        return
+
+    if not releases.is_supported():
+        tested = " and ".join(releases.SUPPORTED)
+        logger.warning("fusion-passes is tested with vLLM %s, not %s", tested, releases.installed())
+    folder = Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "fusion_passes")
+    kept = folder / f"{cache_key(aot_compile_hash_factors(config))}.json"
+    if cause := _why_not_compiled(config):
+        logger.warning("fusion-passes: no pass ran, because %s", cause)
+    elif compilation_counter.num_aot_artifacts_loaded and not compiled:
+        try:
+            logger.info("fusion-passes: %s", _one_line(Report.from_json(kept.read_text())))
+        except (OSError, ValueError):
+            logger.info("fusion-passes: the graphs came from vLLM's cache, without their report")
+    elif compiled or report != Report():
+        logger.info("fusion-passes: %s", _one_line(report))
+        with contextlib.suppress(OSError):  # A read-only cache must not stop the server.
+            folder.mkdir(parents=True, exist_ok=True)
+            (draft := kept.with_suffix(f".{os.getpid()}")).write_text(report.to_json())
+            draft.replace(kept)
+    else:
+        logger.warning("fusion-passes: no pass ran, because vLLM does not compile this model")
+
+
+def _why_not_compiled(config: Any) -> str | None:
+    if config.model_config.enforce_eager:
+        return "enforce_eager is set"
+    if not config.compilation_config.mode:
+        return "vLLM does not compile this model (compilation mode NONE)"
+    if config.compilation_config.backend != "inductor":
+        return f"vLLM compiles with {config.compilation_config.backend!r}, not Inductor"
+    return None
+
+
+def _one_line(report: Report) -> str:
+    return "; ".join(str(report).splitlines())

@@ -1,0 +1,44 @@
+import importlib.util
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def host_environment(tmp_path_factory, pytestconfig):
+    """The variables under which vLLM runs here, on loopback and with or without a GPU."""
+    environment = {
+        **os.environ,
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "HF_HUB_OFFLINE": "1",
+        "OMP_NUM_THREADS": "1",
+        "FUSION_PASSES_FORCE": "1",
+        "VLLM_CACHE_ROOT": str(tmp_path_factory.mktemp("cache")),
+    }
+    environment.pop(
+        "PYTHONDONTWRITEBYTECODE", None
+    )  # It doubles the time that vLLM takes to start.
+    paths = [str(pytestconfig.rootpath), *filter(None, [os.environ.get("PYTHONPATH")])]
+    if not torch.cuda.is_available():
+        driver = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+        symbols = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+        source = "".join(f"int {symbol}(void) {{ return 1; }}\n" for symbol in symbols)
+        command = ["gcc", "-shared", "-x", "c", "-", "-Wl,-soname,libcuda.so.1", "-o", driver]
+        subprocess.run(command, input=source, text=True, check=True)
+        # Without the latter, vLLM takes the lack of a Triton driver for a fault.
+        environment |= {"FUSION_TEST_DRIVER": str(driver), "CUDA_VISIBLE_DEVICES": ""}
+        paths.append(str(Path(__file__).with_name("host")))
+    return {**environment, "PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture
+def environment(host_environment):
+    return dict(host_environment)

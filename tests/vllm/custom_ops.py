@@ -1,0 +1,82 @@
+"""`python -m tests.vllm.custom_ops`: rewrite graphs of vLLM's `_C` ops, which need no GPU to trace.
+
+On a GPU each result is compared with the op's own; elsewhere with its definition in PyTorch.
+"""
+
+import torch
+import torch.nn.functional as F
+from vllm.platforms import current_platform
+
+from tests.harness import DEVICE, POINTWISE, Interpreting, indices, randn
+from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
+
+
+def check(function, expected, counts, *inputs):
+    backend = Interpreting(POINTWISE)
+    result = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    assert backend.report.counts == counts, str(backend.report)
+    assert "_C" not in backend.after[0].code and "scatter" not in backend.after[0].code
+    truth = function(*inputs) if DEVICE == "cuda" else expected(*inputs)
+    torch.testing.assert_close(result, truth, atol=1e-4, rtol=1e-4)
+    torch.compiler.reset()
+
+
+def gates():
+    def swiglu(g, u, limit, alpha, beta):
+        g = g.clamp(max=limit)
+        return g * torch.sigmoid(alpha * g) * (u.clamp(-limit, limit) + beta)
+
+    for name, extra, expected in [
+        ("silu_and_mul", (), lambda x: F.silu(x[:, :16]) * x[:, 16:]),
+        ("mul_and_silu", (), lambda x: x[:, :16] * F.silu(x[:, 16:])),
+        ("gelu_and_mul", (), lambda x: F.gelu(x[:, :16]) * x[:, 16:]),
+        ("gelu_tanh_and_mul", (), lambda x: F.gelu(x[:, :16], approximate="tanh") * x[:, 16:]),
+        ("silu_and_mul_with_clamp", (1.0, 1.5, 0.5), lambda x: swiglu(*x.chunk(2, 1), 1, 1.5, 0.5)),
+        ("swigluoai_and_mul", (), lambda x: swiglu(x[:, ::2], x[:, 1::2], 7, 1.702, 1)),
+    ]:
+
+        def function(x, op=getattr(torch.ops._C, name), extra=extra):  # noqa: B008
+            op(out := x.new_empty(3, 16), x, *extra)
+            return out
+
+        check(
+            function, expected, {"gated_activation": 1}, randn(3, 32, dtype=torch.float32, scale=4)
+        )
+
+
+def add_norm():
+    def function(x, residual, weight):
+        torch.ops._C.fused_add_rms_norm(x := x * 2, residual := residual * 2, weight, 0.1)
+        return x, residual
+
+    def expected(x, residual, weight):
+        return norm(total := 2 * (x + residual), weight, 0.1), total
+
+    inputs = *randn(2, 3, 16, dtype=torch.float32), randn(16).float()
+    check(function, expected, {"add_rms_norm": 1}, *inputs)
+
+
+def rotation_of_a_packed_projection():
+    for is_neox, turn in ((True, rope_by_pairs), (False, rope_interleaved_by_pairs)):
+
+        def function(qkv, positions, table, is_neox=is_neox):
+            q, k, v = (qkv * 2).split([32, 16, 16], -1)
+            torch.ops._C.rotary_embedding(positions, q, k, 16, table, is_neox)
+            return [x.view(3, -1, 16) + 1 for x in (q, k, v)]
+
+        def expected(qkv, positions, table, turn=turn):
+            q, k, v = (qkv * 2).view(3, 4, 16).split([2, 1, 1], 1)
+            angles = table[positions, None].chunk(2, -1)
+            return [x + 1 for x in (turn(q, *angles), turn(k, *angles), v)]
+
+        inputs = randn(3, 64).float(), indices([4, 0, 2]), randn(5, 16).float()
+        check(function, expected, {"qk_norm_rope": 1}, *inputs)
+
+
+if __name__ == "__main__":
+    current_platform.import_kernels()
+    with torch.no_grad(), torch._inductor.config.patch(enable_auto_functionalized_v2=False):
+        gates()
+        add_norm()
+        rotation_of_a_packed_projection()
+    print("all agree")

@@ -1,0 +1,45 @@
+"""`python -m tests.vllm.engine JOB.json`: generate with vLLM, and write the results beside it."""
+
+import json
+import sys
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+
+def main(path):
+    job = json.loads(path.read_text())
+    options, extra = job["options"], {}
+    if passes := job.get("unpatched"):
+        from fusion_passes.vllm import VllmPass
+
+        inductor = {"post_grad_custom_post_pass": VllmPass(passes)}
+        options["compilation_config"]["inductor_compile_config"] = inductor
+    if adapter := job.get("lora"):
+        from vllm.lora.request import LoRARequest
+
+        extra["lora_request"] = LoRARequest("adapter", 1, adapter)
+    llm = LLM(**options)
+    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 0}
+    lengths = job["new_tokens"]
+    lengths = lengths if isinstance(lengths, list) else [lengths] * len(job["prompts"])
+    sampling = [SamplingParams(max_tokens=length, **greedy) for length in lengths]
+    prompts = [{"prompt_token_ids": prompt} for prompt in job["prompts"]]
+    results = []
+    for output in llm.generate(prompts, sampling, use_tqdm=False, **extra):
+        tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
+        logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+        results.append({"tokens": tokens, "logprobs": logprobs})
+    loaded = [
+        name for name in sys.modules if name.startswith(("fusion_kernels", "fusion_patterns"))
+    ]
+    counters = {
+        metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "value", None)
+        for metric in (llm.get_metrics() if "speculative_config" in options else ())
+    }
+    outcome = {"results": results, "loaded": loaded, "counters": counters}
+    path.with_suffix(".out").write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,55 @@
+import importlib
+import os
+from contextlib import nullcontext
+
+import torch
+
+importlib.import_module("vllm.v1.worker.cpu.shm")  # It stubs out streams, events and pinning.
+
+from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
+from vllm.v1.worker.cpu import buffer_utils  # noqa: E402
+
+buffer_utils.is_uva_available = lambda: True
+torch.cuda.get_device_capability = lambda *args, **kwargs: (9, 0)
+torch.accelerator.reset_peak_memory_stats = torch.accelerator.empty_host_cache = lambda *args: None
+
+
+def record_snapshots(path):
+    from fusion_passes.pipeline import Pipeline
+    from tests.snapshot import snapshot
+
+    def rewrite_and_record(self, graph, rewrite=Pipeline.rewrite):
+        report = rewrite(self, graph)
+        with open(path, "a") as file:
+            file.write(snapshot(graph) + "---\n")
+        return report
+
+    Pipeline.rewrite = rewrite_and_record
+
+
+class Worker(gpu_worker.Worker):
+    def init_device(self):
+        if path := os.environ.get("FUSION_TEST_SNAPSHOTS"):
+            record_snapshots(path)
+        self.device = torch.device("cpu")
+        gpu_worker.init_worker_distributed_environment(
+            self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
+        )
+        home = (
+            "cpu.model_runner" if getattr(self, "use_v2_model_runner", True) else "cpu_model_runner"
+        )
+        runner = importlib.import_module(f"vllm.v1.worker.{home}").CPUModelRunner
+        self.model_runner = runner(self.vllm_config, self.device)
+        self.model_runner._dummy_sampler_run = lambda *args, **kwargs: None  # Not interpretable.
+
+    def determine_available_memory(self):
+        self.model_runner.warming_up_model()  # This is what compiles.
+        return 2**22
+
+    def compile_or_warm_up_model(self):
+        return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def _maybe_get_memory_pool_context(self, *args, **kwargs):
+        return nullcontext()
+
+    _scoped_allocator_max_split = _maybe_get_memory_pool_context

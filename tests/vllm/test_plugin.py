@@ -1,0 +1,92 @@
+"""The config field, in fresh processes: what counts is the order in which things are imported."""
+
+import json
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+pytestmark = pytest.mark.slow
+PRELUDE = """
+import json, pickle, sys
+def error(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except Exception as caught:
+        return str(caught)
+def say(**facts):
+    print(json.dumps(facts))
+"""
+
+
+def facts(program, environment):
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(program)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_the_field(environment):
+    found = facts(
+        """
+        from vllm import LLM
+        from vllm.config import CompilationConfig
+        from vllm.compilation.passes.inductor_pass import CallableInductorPass
+        KEY, WRITE = "post_grad_custom_post_pass", "vllm::unified_kv_cache_update"
+
+        def settled(cls=CompilationConfig, **options):
+            config = cls(mode=3, **options)
+            config.set_splitting_ops_for_v1("naive")
+            return config
+
+        def key(config):
+            return (getattr(config, "compile_factors", None) or config.compute_hash)()
+
+        unasked, stock = settled(), settled(CompilationConfig.__base__)
+        loaded = [name for name in sys.modules if name.startswith(("fusion_kern", "fusion_patt"))]
+        theirs = CallableInductorPass(print, uuid="theirs")
+        asked = settled(custom_passes=["all"], inductor_compile_config={KEY: theirs})
+        own = settled(custom_passes=["all"], splitting_ops=[WRITE], compile_ranges_endpoints=[9])
+        copy = pickle.loads(pickle.dumps(asked))
+        say(
+            loaded=loaded,
+            same_as_stock=vars(unasked) == {**vars(stock), "custom_passes": []},
+            hashes=[repr(key(config)) for config in (stock, unasked, asked, copy)],
+            chained=asked.inductor_compile_config[KEY].after is theirs,
+            cuts=[WRITE in config.splitting_ops for config in (asked, own)],
+            ranges=[config.compile_ranges_endpoints for config in (asked, own)],
+            errors=[
+                error(LLM, "no-such-model", compilation_config={"custom_passes": passes})
+                for passes in (["qk_nrom_rope"], [3], 3)
+            ],
+        )
+        """,
+        environment,
+    )
+    assert found["loaded"] == [] and found["same_as_stock"] and found["chained"]
+    stock, unasked, asked, copy = found["hashes"]
+    assert stock == unasked != asked == copy
+    assert (found["cuts"], found["ranges"]) == ([False, True], [[64], [9]])
+    misspelt, wrong_entry, wrong_type = found["errors"]
+    assert "the nearest is 'qk_norm_rope'" in misspelt
+    assert "not 3" in wrong_entry and "custom_passes" in wrong_type
+
+
+def test_a_vllm_that_cannot_be_hooked_starts_unless_it_is_asked(environment):
+    found = facts(
+        """
+        from vllm import LLM
+        from vllm.config import CompilationConfig
+        from fusion_passes.vllm import plugin
+        plugin.register()  # Too late.
+        asking = {"custom_passes": ["all"]}
+        say(
+            unasked=error(CompilationConfig, mode=3),
+            asked=[error(CompilationConfig, **asking), error(LLM, "x", compilation_config=asking)],
+        )
+        """,
+        {**environment, "VLLM_PLUGINS": "fusion_test_host"},
+    )
+    assert found["unasked"] is None
+    assert all("The supported releases are 0.26 and 0.35" in text for text in found["asked"])
