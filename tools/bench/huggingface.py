@@ -1,0 +1,142 @@
+"""Whole transformers models: one step as a CUDA graph, and `generate()` from end to end."""
+
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusion_passes
+from tools import models
+from tools.accuracy import relative_error
+from tools.bench.jobs import Job, Measurements, row
+from tools.timing import capture, gpu_time, wall_time
+
+PROMPT, NEW_TOKENS = 128, 128
+FEW_LAYERS = 4
+"""The depth for shapes that only have to show no loss. Compiling takes a time linear in it."""
+
+
+def _model(name: str, layers: int | None) -> Any:
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        config = models.config(name, layers)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _compile(function: Any, implementation: str) -> tuple[Any, Any]:
+    """The compiled function, and our backend if that is what compiles it."""
+    if implementation.startswith("ours"):
+        backend = fusion_passes.backend(["all", *implementation.split()[1:]])
+        return torch.compile(function, backend=backend, dynamic=False, fullgraph=True), backend
+    options: dict[str, Any] = {"triton.enable_pdl": implementation.endswith("with PDL")}
+    if implementation.startswith("max-autotune"):
+        options |= torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+        torch._inductor.config.compile_threads = 4
+    return torch.compile(function, options=options, dynamic=False, fullgraph=True), None
+
+
+def _step(model: Any, label: str, implementation: str, batch: int, tokens: int) -> Measurements:
+    """One forward pass of `tokens` tokens on a `StaticCache`, after a 128-token prompt."""
+    from transformers import StaticCache
+
+    others = torch.cuda.memory_allocated() - sum(p.nbytes for p in model.parameters())
+    slots = PROMPT + tokens if tokens > 1 else 1024 if batch <= 8 else 256
+    cache = StaticCache(model.config, max_cache_len=slots)
+    ids = torch.randint(1000, (batch, PROMPT + tokens), device="cuda")
+    model(ids[:, :PROMPT], past_key_values=cache, logits_to_keep=1)
+    ids = ids[:, PROMPT:].clone()
+    lengths = [layer.cumulative_length for layer in cache.layers]
+
+    def rewind() -> None:
+        torch._foreach_zero_(lengths)
+        torch._foreach_add_(lengths, PROMPT)
+
+    def forward(ids: Tensor) -> Tensor:
+        return model(ids, past_key_values=cache, logits_to_keep=1).logits
+
+    def run() -> Tensor:
+        if tokens > 1:
+            rewind()
+        return compiled(ids)
+
+    expected = forward(ids)
+    rewind()
+    compiled, backend = _compile(forward, implementation)
+    started = time.perf_counter()
+    error = relative_error(run(), expected)
+    compile_seconds = time.perf_counter() - started
+    assert error < 0.1, f"logits are {error:.3f} away from eager's"
+    del expected
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    run()
+    peak = torch.cuda.max_memory_allocated() - others
+    graph = capture(run)
+    yield None
+
+    case = f"transformers {label}, " + (f"batch {batch}" if tokens == 1 else f"prefill {tokens}")
+    yield row(case, "GPU us", implementation, gpu_time(graph.replay, samples=41))
+    rewind()
+    yield row(case, "wall us without CUDA graphs", implementation, wall_time(run, samples=41))
+    yield row(case, "peak MB", implementation, peak / 1e6)
+    yield row(case, "error against eager", implementation, error)
+    yield row(case, "compile s", implementation, compile_seconds)
+    if backend is not None:
+        yield row(case, "s in our passes", implementation, backend.pipeline.seconds)
+
+
+def decode(name: str, implementation: str) -> Measurements:
+    yield from _step(_model(name, None), name, implementation, batch=1, tokens=1)
+
+
+def other_shapes(name: str, implementation: str) -> Measurements:
+    model, label = _model(name, FEW_LAYERS), f"{name} ({FEW_LAYERS} layers)"
+    shapes = [(8, 1), (64, 1), (256, 1), (1, 2048)]
+    steps = [_step(model, label, implementation, *shape) for shape in shapes]
+    for step in steps:
+        next(step)
+    yield None
+    for step in steps:
+        yield from step
+
+
+def generate(name: str, implementation: str) -> Measurements:
+    from transformers import CompileConfig
+
+    model = _model(name, None)
+    ids = torch.randint(1000, (1, PROMPT), device="cuda")
+    config = CompileConfig(
+        backend="fusion_passes" if implementation == "ours" else "inductor", mode="reduce-overhead"
+    )
+
+    def run() -> None:
+        model.generate(
+            ids, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, do_sample=False,
+            cache_implementation="static", compile_config=config, pad_token_id=0,
+        )  # fmt: skip
+
+    run()
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    yield None
+    timing = wall_time(run, samples=3).per(NEW_TOKENS)
+    yield row(f"transformers {name}, generate()", "wall us a token", implementation, timing)
+
+
+def jobs() -> list[Job]:
+    suites = [
+        (
+            decode,
+            ("max-autotune", "max-autotune with PDL", "inductor", "ours", "ours -fused_linear"),
+        ),
+        (other_shapes, ("inductor", "ours")),
+        (generate, ("inductor", "ours")),
+    ]
+    return [
+        Job(function, {"name": name, "implementation": implementation})
+        for function, implementations in suites
+        for name in models.HEADLINE
+        for implementation in implementations
+    ]

@@ -1,0 +1,241 @@
+"""vLLM with and without our passes: steps, start-up, and our RoPE kernel against its ops."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fusion_kernels
+from tools import models
+from tools.bench.jobs import Job, Measurements, row
+from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
+from tools.timing import Timing, copy_bandwidth, wall_time
+
+BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
+PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker is then in reach, to put events around it.
+}
+
+
+def _options(name: str, implementation: str) -> dict[str, Any]:
+    os.environ.update(_ENVIRONMENT)
+    folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name)
+    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.save_pretrained(folder)
+    return {
+        "model": folder,
+        "load_format": "dummy",
+        "dtype": "bfloat16",
+        "skip_tokenizer_init": True,
+        "max_model_len": 4352,
+        "max_num_seqs": BATCHES[-1],
+        "enable_prefix_caching": False,
+        "compilation_config": {"custom_passes": PASSES[implementation]},
+    }
+
+
+class _StepTimer:
+    """Notes when each of a worker's steps starts, and on request how long the GPU takes over it."""
+
+    def __init__(self, worker: Any) -> None:
+        self.steps: list[tuple[int, float, Any, Any]] = []
+        self.head_start = 0
+        execute, sample = worker.execute_model, worker.sample_tokens
+
+        def execute_model(scheduled: Any) -> Any:
+            events = [
+                torch.cuda.Event(enable_timing=True) for _ in range(2 * bool(self.head_start))
+            ]
+            self.steps.append((scheduled.total_num_scheduled_tokens, time.perf_counter(), *events))  # type: ignore[arg-type]
+            if events:  # While the GPU spins, the host queues the whole step.
+                torch.cuda._sleep(self.head_start)
+                events[0].record()
+            return execute(scheduled)
+
+        def sample_tokens(*args: Any) -> Any:
+            result = sample(*args)
+            if self.head_start:
+                self.steps[-1][3].record()
+            return result
+
+        worker.execute_model, worker.sample_tokens = execute_model, sample_tokens
+
+    def start(self, head_start: int = 0) -> None:
+        self.steps, self.head_start = [], head_start
+
+    def gpu_time(self, tokens: int) -> Timing:
+        torch.cuda.synchronize()
+        return Timing.of([1000 * s[2].elapsed_time(s[3]) for s in self.steps if s[0] == tokens])
+
+    def wall_time(self, tokens: int) -> Timing:
+        pairs = [(a, b) for a, b in pairwise(self.steps) if a[0] == b[0] == tokens]
+        return Timing.of([1e6 * (b[1] - a[1]) for a, b in pairs])
+
+
+def engine(name: str, implementation: str) -> Measurements:
+    options = _options(name, implementation)
+    from vllm import LLM, SamplingParams
+
+    options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
+    llm = LLM(**options, kv_cache_memory_bytes=7 * 2**30, gpu_memory_utilization=0.01)
+    (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
+
+    def generate(batch: int, length: int, new_tokens: int) -> None:
+        prompts = [
+            {"prompt_token_ids": ids} for ids in torch.randint(1000, (batch, length)).tolist()
+        ]
+        sampling = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        )
+        llm.generate(prompts, sampling, use_tqdm=False)
+
+    for batch, length in [*((b, PROMPT) for b in BATCHES), *((1, n) for n in PREFILLS)]:
+        generate(batch, length, 3)
+    yield None
+
+    for batch in BATCHES:
+        case = f"vLLM {name}, batch {batch}"
+        timer.start(head_start=16_000_000)
+        generate(batch, PROMPT, 16)
+        yield row(case, "GPU us", implementation, timer.gpu_time(batch))
+        timer.start()
+        generate(batch, PROMPT, 48)
+        yield row(case, "wall us", implementation, timer.wall_time(batch))
+    for length in PREFILLS:
+        case = f"vLLM {name}, prefill {length}"
+        timer.start(head_start=100_000_000)
+        for _ in range(5):
+            generate(1, length, 1)
+        yield row(case, "GPU us", implementation, timer.gpu_time(length))
+        timer.start()
+        yield row(case, "wall us", implementation, wall_time(lambda n=length: generate(1, n, 1), 9))  # type: ignore[misc]
+    # The largest batch that vLLM schedules is what it sizes the KV cache by.
+    torch.cuda.reset_peak_memory_stats()
+    generate(8, PREFILLS[-1], 1)
+    peak = torch.cuda.max_memory_allocated() - 7 * 2**30
+    yield row(f"vLLM {name}, prefill 4096", "peak MB", implementation, peak / 1e6)
+
+
+def start_up(name: str, implementation: str) -> Measurements:
+    """With vLLM's default CUDA-graph sizes. The cold start shares the CPUs with other jobs."""
+
+    def start(**memory: Any) -> tuple[float, str]:
+        program = "import json, os, sys, vllm; vllm.LLM(**json.loads(sys.argv[1])); os._exit(0)"
+        command = [sys.executable, "-c", program, json.dumps(options | memory)]
+        started = time.perf_counter()
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
+        return time.perf_counter() - started, done.stdout
+
+    options = _options(name, implementation)
+    cold, _ = start(kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.01)
+    yield None
+    warm, log = start(gpu_memory_utilization=0.1)
+    assert "Directly load" in log, "the second start did not find the cache"
+    capacity = re.findall(r"KV cache size: ([\d,]+) tokens", log)[0].replace(",", "")
+    case = f"vLLM {name}, start-up"
+    yield row(case, "cold s", implementation, cold)
+    yield row(case, "warm s", implementation, warm)
+    yield row(case, "KV-cache tokens", implementation, int(capacity))
+
+
+def paged_kernel() -> Measurements:
+    """From the packed projection to q and a filled cache, at Qwen3-8B's sizes."""
+    from vllm import _custom_ops as ops
+
+    fusion_kernels.set_pdl(False)
+    heads = (Q_HEADS, KV_HEADS, KV_HEADS)
+    table, q_weight, k_weight = randn(32768, HEAD_DIM), randn(HEAD_DIM), randn(HEAD_DIM)
+    one = torch.ones((), device="cuda")
+
+    def split(qkv: Tensor) -> Any:
+        return qkv.unflatten(1, (-1, HEAD_DIM)).split(heads, 1)
+
+    def write(k: Tensor, v: Tensor, cache: Tensor, slots: Tensor) -> None:
+        ops.reshape_and_cache_flash(k, v, *cache.split(HEAD_DIM, 3), slots, "auto", one, one)
+
+    def native(qkv: Tensor, positions: Tensor) -> Any:
+        cos, sin = table[positions, None].chunk(2, -1)
+
+        def turn(x: Tensor, weight: Tensor) -> Tensor:
+            a, b = torch.nn.functional.rms_norm(x, (HEAD_DIM,), weight, 1e-6).chunk(2, -1)
+            return torch.cat((a * cos - b * sin, b * cos + a * sin), -1)
+
+        q, k, _ = split(qkv)
+        return turn(q, q_weight), turn(k, k_weight)
+
+    # As vLLM compiles it: once for all token counts, with q and k side by side in one kernel.
+    options: dict[str, Any] = {"combo_kernels": True, "benchmark_combo_kernel": True}
+    compiled = torch.compile(native, options=options)
+
+    def unfused(qkv: Tensor, positions: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+        q, k = compiled(qkv, positions)
+        write(k, split(qkv)[2], cache, slots)
+        return q
+
+    def fused(qkv: Tensor, positions: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+        ops.fused_qk_norm_rope(
+            qkv, *heads, HEAD_DIM, 1e-6, q_weight, k_weight, table, True, positions
+        )
+        q, k, v = split(qkv)
+        write(k, v, cache, slots)
+        return q
+
+    def ours(qkv: Tensor, positions: Tensor, cache: Tensor, slots: Tensor) -> Tensor:
+        return torch.ops.fusion.rope_kv_cache(
+            *split(qkv), *table.chunk(2, 1), *cache.transpose(1, 2).split(HEAD_DIM, 3), slots,
+            positions, q_weight, k_weight, norm="head", paged=True,
+        )[0]  # fmt: skip
+
+    def example(tokens: int) -> list[Tensor]:
+        cache = torch.zeros_like(randn(tokens // 16 + 1, 16, KV_HEADS, 2 * HEAD_DIM))
+        positions = torch.arange(tokens, device="cuda")
+        return [randn(tokens, sum(heads) * HEAD_DIM), positions, cache, positions.clone()]
+
+    implementations = {"vLLM": unfused, "vLLM's fusion": fused, "ours": ours}
+    inputs = example(TOKENS[-1])
+    for tensor in inputs[:2]:
+        torch._dynamo.mark_dynamic(tensor, 0)
+    compiled(*inputs[:2])
+    for tokens in TOKENS[:2]:
+        inputs, results = example(tokens), []
+        for function in implementations.values():
+            copies = [tensor.clone() for tensor in inputs]
+            results.append((function(*copies), copies[2]))
+            torch.testing.assert_close(results[-1], results[0], atol=0.25, rtol=0.03)
+    yield None
+
+    for tokens in TOKENS:
+        examples = [example(tokens) for _ in range(4)]
+        for implementation, function in implementations.items():
+            timing = time_calls(function, examples)
+            yield row(f"paged rope_kv_cache, {tokens} tokens", "GPU us", implementation, timing)
+    size = 32768 * HEAD_DIM * 2 * (2 * sum(heads) + KV_HEADS + 1)
+    share = size / copy_bandwidth() / time_calls(ours, [example(32768)]).median
+    yield row("paged rope_kv_cache", "share of copy", "ours", share)
+
+
+def jobs() -> list[Job]:
+    small = models.HEADLINE[0]
+    found = [
+        Job(paged_kernel),
+        Job(engine, {"name": small, "implementation": "ours -fused_linear"}),
+    ]
+    for implementation in ("default", "ours"):
+        found.append(Job(start_up, {"name": small, "implementation": implementation}))
+        found += [
+            Job(engine, {"name": n, "implementation": implementation}) for n in models.HEADLINE
+        ]
+    return found
