@@ -137,4 +137,6 @@ def _apply_own(own: Any, graph: Graph) -> int:
 
 def _source_line(node: Node) -> str:
     frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
+    # The innermost frame may be in a library's wrapper, such as torch.nn.Linear or a vLLM IR op.
+    frames = [frame for frame in frames if not {"torch", "ir"} & set(PurePath(frame[0]).parts[-4:])]
     return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
