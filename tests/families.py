@@ -42,11 +42,12 @@ def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
     settings = {**_SIZES, **FAMILIES[family], "num_hidden_layers": layers, **changes}
     auto = AutoModel if family == "qwen3_vl_text" else AutoModelForCausalLM
-    model = auto.from_config(AutoConfig.for_model(family, **settings))
+    # Not `model.to(dtype)`: RoPE's frequencies stay in float32, as in a loaded model.
+    model = auto.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
     for parameter in model.parameters():
         if parameter.dim() == 1:  # Norm weights and biases start out constant.
             parameter.data += 0.3 * torch.randn_like(parameter)
-    return model.to(DEVICE, dtype).eval()
+    return model.to(DEVICE).eval()
 
 
 def in_float64(model):

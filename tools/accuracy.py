@@ -8,8 +8,10 @@ RATIO = 1.5
 
 
 def relative_error(value: Tensor, exact: Tensor) -> float:
-    exact = exact.double()
-    return float((value.double() - exact).norm() / exact.norm().clamp(min=1e-300))
+    pieces = zip(value.flatten().split(2**24), exact.flatten().split(2**24), strict=True)
+    squares = sum(float((a.double() - b).square().sum()) for a, b in pieces)
+    size = sum(float(piece.double().square().sum()) for piece in exact.flatten().split(2**24))
+    return (squares / max(size, 1e-300)) ** 0.5
 
 
 def assert_accurate(

@@ -10,7 +10,7 @@ import torch
 
 
 class Timing(NamedTuple):
-    median: float
+    us: float
     spread: float
     """The interquartile range, as a share of the median."""
 
@@ -19,8 +19,13 @@ class Timing(NamedTuple):
         low, median, high = statistics.quantiles(samples, n=4)
         return cls(median, (high - low) / median)
 
+    @classmethod
+    def of_host(cls, samples: Sequence[float]) -> "Timing":
+        """For wall times, the first decile: whatever else a host is doing can only add to them."""
+        return cls(sorted(samples)[len(samples) // 10], cls.of(samples).spread)
+
     def per(self, count: int) -> "Timing":
-        return Timing(self.median / count, self.spread)
+        return Timing(self.us / count, self.spread)
 
 
 def capture(work: Callable[[], Any], pool: Any = None) -> torch.cuda.CUDAGraph:
@@ -71,7 +76,7 @@ def wall_time(work: Callable[[], Any], samples: int = 11) -> Timing:
         work()
         torch.cuda.synchronize()
         times.append(1e6 * (time.perf_counter() - started))
-    return Timing.of(times[1:])
+    return Timing.of_host(times[1:])
 
 
 def copy_bandwidth() -> float:
@@ -79,4 +84,4 @@ def copy_bandwidth() -> float:
     source = torch.randn(2**28, device="cuda")
     target = torch.empty_like(source)
     # Not as a CUDA graph: there a copy goes to the copy engine, which is a third slower.
-    return 2 * source.nbytes / gpu_time(lambda: target.copy_(source)).median
+    return 2 * source.nbytes / gpu_time(lambda: target.copy_(source)).us

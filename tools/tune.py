@@ -195,7 +195,7 @@ class Chain:
                     if index == 0:  # Attention comes here, and overlaps with nothing.
                         self.scratch.zero_()
 
-        return gpu_time(capture(work, self.pool).replay, samples=7).median / len(self.layers)
+        return gpu_time(capture(work, self.pool).replay, samples=7).us / len(self.layers)
 
     def improve(self, problem: Problem, candidates: list[LinearConfig]) -> None:
         times = {config: self.time({problem: config}) for config in candidates}

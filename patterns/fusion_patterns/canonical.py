@@ -47,6 +47,6 @@ def gate(
     return gated_activation.Gate(activation, limit, alpha, up_offset).reference(gate, up).to(dtype)
 
 
-def matmul(x: Tensor, matrix: Tensor) -> Tensor:
-    """A product of two matrices that the graph had spelled out."""
-    return x @ matrix
+def matmul(*operands: Tensor) -> Tensor:
+    """An `mm` or `addmm` that Inductor has spelled in another way."""
+    return torch.mm(*operands) if len(operands) == 2 else torch.addmm(*operands)

@@ -65,6 +65,14 @@ def test_the_form_that_max_autotune_gives_one_token():
     assert len(fused(function, randn(1, 32), *weights(8))) == 1
 
 
+def test_a_sibling_that_inductor_has_padded_joins_the_others():
+    def function(x, q, k, q_bias, k_bias):
+        return F.linear(F.pad(x, (0, 0, 0, 5)), q, q_bias)[:-5], F.linear(x, k, k_bias)
+
+    ((count, _),) = fused(function, randn(3, 32), *weights(8, 4), randn(8), randn(4))
+    assert count == 2
+
+
 def test_only_inputs_that_nothing_writes_are_read_early():
     def computed(x, gain, weight):
         return F.linear(x, weight * 2)

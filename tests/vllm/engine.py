@@ -20,7 +20,8 @@ def main(path):
 
         extra["lora_request"] = LoRARequest("adapter", 1, adapter)
     llm = LLM(**options)
-    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": 0}
+    vocabulary = options.get("max_logprobs", 0)  # If given, every token's value is recorded.
+    greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": vocabulary}
     lengths = job["new_tokens"]
     lengths = lengths if isinstance(lengths, list) else [lengths] * len(job["prompts"])
     sampling = [SamplingParams(max_tokens=length, **greedy) for length in lengths]
@@ -28,7 +29,11 @@ def main(path):
     results = []
     for output in llm.generate(prompts, sampling, use_tqdm=False, **extra):
         tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
-        logprobs = [step[token].logprob for token, step in zip(tokens, steps, strict=True)]
+        logprobs = [
+            step[token].logprob
+            for chosen, step in zip(tokens, steps, strict=True)
+            for token in range(vocabulary) or [chosen]
+        ]
         results.append({"tokens": tokens, "logprobs": logprobs})
     loaded = [
         name for name in sys.modules if name.startswith(("fusion_kernels", "fusion_patterns"))

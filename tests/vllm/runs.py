@@ -8,11 +8,16 @@ from dataclasses import dataclass
 
 import torch
 
-from tests.families import in_float64
+from tests.families import VOCABULARY, in_float64
 from tests.harness import DEVICE
 from tools.accuracy import relative_error
 
-ON_CPU = {"max_model_len": 64, "max_num_seqs": 2, "max_num_batched_tokens": 16}
+ON_CPU = {
+    "max_model_len": 64,
+    "max_num_seqs": 2,
+    "max_num_batched_tokens": 16,
+    "max_logprobs": VOCABULARY,
+}
 
 
 @dataclass
@@ -32,12 +37,14 @@ class Run:
         return torch.tensor([p for result in self.results for p in result["logprobs"]])
 
     def rescored_by(self, model):
-        """The log-probabilities that a transformers model gives the tokens that vLLM chose."""
+        """The same log-probabilities from a transformers model, fed the tokens that vLLM chose."""
         scores = []
         for prompt, result in zip(self.prompts, self.results, strict=True):
             ids = torch.tensor([prompt + result["tokens"]], device=DEVICE)
             logits = model(ids).logits[0, len(prompt) - 1 : -1]
-            scores.append(logits.double().log_softmax(-1).gather(1, ids[0, len(prompt) :, None]))
+            scores.append(logits.double().log_softmax(-1))
+            if len(result["logprobs"]) == len(result["tokens"]):
+                scores[-1] = scores[-1].gather(1, ids[0, len(prompt) :, None])
         return torch.cat(scores).flatten().cpu()
 
     def error(self, model):

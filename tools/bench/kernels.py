@@ -17,7 +17,8 @@ from tools.timing import Timing, capture, copy_bandwidth, gpu_time
 # Qwen3-8B's sizes.
 HIDDEN, INNER, Q_HEADS, KV_HEADS, HEAD_DIM = 4096, 12288, 32, 8, 128
 TOKENS = (1, 8, 64, 512, 2048, 8192)
-LARGE = 32768
+LARGE = 16384
+"""Tokens for the share of copy bandwidth. The data is 5 to 20 times the size of L2."""
 
 Example = tuple[Callable[..., Any], list[Tensor], int]
 """A function, its arguments, and the fewest bytes that it must read and write."""
@@ -129,7 +130,7 @@ def kernel(name: str, token_counts: tuple[int, ...]) -> Measurements:
             timing = time_calls(each, [inputs for _, inputs, _ in examples])
             if tokens == LARGE:
                 size = examples[0][2]
-                yield row(name, "share of copy", implementation, size / bandwidth / timing.median)
+                yield row(name, "share of copy", implementation, size / bandwidth / timing.us)
             else:
                 yield row(f"{name}, {tokens} tokens", "GPU us", implementation, timing)
 

@@ -82,7 +82,7 @@ class _StepTimer:
 
     def wall_time(self, tokens: int) -> Timing:
         pairs = [(a, b) for a, b in pairwise(self.steps) if a[0] == b[0] == tokens]
-        return Timing.of([1e6 * (b[1] - a[1]) for a, b in pairs])
+        return Timing.of_host([1e6 * (b[1] - a[1]) for a, b in pairs])
 
 
 def engine(name: str, implementation: str) -> Measurements:
@@ -223,7 +223,7 @@ def paged_kernel() -> Measurements:
             timing = time_calls(function, examples)
             yield row(f"paged rope_kv_cache, {tokens} tokens", "GPU us", implementation, timing)
     size = 32768 * HEAD_DIM * 2 * (2 * sum(heads) + KV_HEADS + 1)
-    share = size / copy_bandwidth() / time_calls(ours, [example(32768)]).median
+    share = size / copy_bandwidth() / time_calls(ours, [example(32768)]).us
     yield row("paged rope_kv_cache", "share of copy", "ours", share)
 
 

@@ -2,7 +2,7 @@
 
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.gate import GateIdiom
-from fusion_patterns.idioms.matmul import MatmulIdiom
+from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope import RopeIdiom
 from fusion_patterns.idioms.vllm_ops import VllmGate, VllmNorm, VllmRope
@@ -14,6 +14,7 @@ def idiom_rules() -> list[GraphPattern]:
         RopeIdiom(),
         GateIdiom(),
         MatmulIdiom(),
+        PaddedMatmulIdiom(),
         VllmNorm(),
         VllmRope(),
         VllmGate(),

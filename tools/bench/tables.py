@@ -1,0 +1,111 @@
+"""`python -m tools.bench.tables`: rewrite the tables of docs/benchmarks.md from the results."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from tools import models
+from tools.bench import jobs
+
+ROOT = Path(__file__).parents[2]
+RESULTS, PAGE = ROOT / "tools/results/nvidia-h200.jsonl", ROOT / "docs/benchmarks.md"
+
+Results = dict[tuple[str, str], dict[str, float]]
+"""By case and metric, each implementation's value."""
+
+# For each table: the cases, the metric, and whether more is better.
+TABLES = {
+    "transformers-decode": (r"transformers [^(]*, batch", "GPU us", False),
+    "transformers-shapes": (r"transformers .*layers", "GPU us", False),
+    "transformers-generate": (r"transformers", "wall us a token", False),
+    "transformers-host": (r"transformers", "wall us without CUDA graphs", False),
+    "transformers-memory": (r"transformers", "peak MB", False),
+    "vllm-gpu": (r"vLLM", "GPU us", False),
+    "vllm-wall": (r"vLLM", "wall us", False),
+    "vllm-start-up": (r"vLLM", "cold s|warm s|peak MB", False),
+    "vllm-capacity": (r"vLLM", "KV-cache tokens", True),
+    "bandwidth": (r"", "share of copy", True),
+    "static-cache": (r"rope_kv_cache, ", "GPU us", False),
+    "paged-cache": (r"paged rope_kv_cache, ", "GPU us", False),
+    "pointwise": (r"(add_rms|gated|qk_norm).*, ", "GPU us", False),
+}
+
+
+def _natural(key: tuple[str, str]) -> list[object]:
+    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", " ".join(key))]
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _markdown(header: list[str], rows: list[list[str]]) -> Iterator[str]:
+    for cells in (header, ["---"] * len(header), *rows):
+        yield f"| {' | '.join(cells)} |"
+
+
+def comparison(results: Results, cases: str, metrics: str, more_is_better: bool) -> Iterator[str]:
+    """Every implementation's value, and our gain over the best of the baselines."""
+    chosen = [key for key in results if re.match(cases, key[0]) and re.fullmatch(metrics, key[1])]
+    names = sorted(
+        {name for key in chosen for name in results[key]}, key=lambda n: ("ours" in n, n)
+    )
+    rows, gains, floors = [], [], []
+    for case, metric in sorted(chosen, key=_natural):
+        values = results[case, metric]
+        baselines = [value for name, value in values.items() if "ours" not in name]
+        gain = ""
+        if baselines and (ours := values.get("ours")):
+            gains.append(ours / max(baselines) if more_is_better else min(baselines) / ours)
+            gain = f"**{gains[-1]:.2f}x**"
+        label = re.sub(r"^(transformers|vLLM) ", "", case) + (
+            f", {metric}" if "|" in metrics else ""
+        )
+        rows.append([label, *(_number(values.get(name)) for name in names), gain])
+        floors.append(_share_of_floor(results, label, values) if metric == "GPU us" else "")
+    header = ["", *names, "Gain"]
+    if any(floors):
+        header, rows = [*header, "Floor"], [[*r, f] for r, f in zip(rows, floors, strict=True)]
+    if "rope_kv_cache" in cases and gains:
+        mean = f"**{statistics.geometric_mean(gains):.2f}x**"
+        rows.append(["geometric mean", *[""] * len(names), mean])
+    return _markdown(header, rows)
+
+
+def _share_of_floor(results: Results, label: str, values: dict[str, float]) -> str:
+    model, _, work = label.partition(", ")
+    if model not in models.SHAPES or not work.startswith("batch") or "ours" not in values:
+        return ""
+    floor = models.weight_bytes(model) / (1e6 * results["copy", "TB/s"]["copy"])
+    return f"{floor / values['ours']:.0%}"
+
+
+def compile_times(results: Results) -> Iterator[str]:
+    rows = []
+    for case, metric in sorted(results, key=_natural):
+        if metric == "s in our passes" and re.search(r"batch [18]$", case):
+            passes, whole = results[case, metric]["ours"], results[case, "compile s"]
+            cells = [_number(value) for value in (whole.get("inductor"), whole["ours"], passes)]
+            rows.append(
+                [case.removeprefix("transformers "), *cells, f"{passes / whole['ours']:.1%}"]
+            )
+    return _markdown(["", "inductor", "ours", "In our passes", "Share"], rows)
+
+
+def render(page: str) -> str:
+    results: Results = defaultdict(dict)
+    for row in jobs.load(RESULTS):
+        results[row["case"], row["metric"]][row["implementation"]] = row["value"]
+
+    def fill(match: re.Match[str]) -> str:
+        name = match[1]
+        lines = compile_times(results) if name == "compile" else comparison(results, *TABLES[name])
+        return "\n".join([f"<!-- table: {name} -->", *lines, "<!-- end -->"])
+
+    return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(PAGE.read_text()))
