@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, GraphModule
 
@@ -23,10 +23,16 @@ class _Stop(BaseException):
 class _StopAfter(CustomGraphPass):
     def __init__(self, inner: Callable[[Graph], None]) -> None:
         self.inner = inner
+        self.root: GraphModule | None = None
+
+    def compile(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        self.root = module
+        return compile_fx_inner(module, *args, **kwargs)
 
     def __call__(self, graph: Graph) -> None:
         self.inner(graph)
-        raise _Stop
+        if graph.owning_module is self.root:  # The branches of a `cond` come first.
+            raise _Stop
 
     def uuid(self) -> None:
         return None
@@ -37,14 +43,11 @@ class DryRunBackend(Backend):
 
     def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         if POST_PASS in patches:
-            patches = {
-                **patches,
-                POST_PASS: _StopAfter(patches[POST_PASS]),
-                "fx_graph_cache": False,
-            }
+            stop = _StopAfter(patches[POST_PASS])
+            patches = {**patches, POST_PASS: stop, "fx_graph_cache": False}
             try:
                 with torch._functorch.config.patch(enable_autograd_cache=False):
-                    compile_fx(copy.deepcopy(module), inputs, config_patches=patches)
+                    compile_fx(copy.deepcopy(module), inputs, stop.compile, patches)
             except _Stop:
                 pass
         return module.forward

@@ -56,7 +56,7 @@ class AddRMSNormFusionPattern(GraphPattern):
             AddRmsNorm, x=terms[0], residual=terms[1], out_dtype=dtype(node), **options
         )
         normed = reshaped(rewriter, rewriter.item(fused, 0), shape(node))
-        return {node: normed, **{total: rewriter.item(fused, 1) for total in totals}}
+        return {node: normed, **dict.fromkeys(totals, rewriter.item(fused, 1))}
 
     def objection(self, node: Node, target: Target) -> str | None:
         return "alone it saves no launch, and its call costs the host more than Inductor's does"

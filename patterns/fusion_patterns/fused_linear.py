@@ -29,7 +29,7 @@ from fusion_patterns import canonical
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.arithmetic import is_plain_add, other_operand
 from fusion_patterns.idioms.rms_norm import as_vector
-from fusion_patterns.layout import PERMUTE, RESHAPES, consumers, same_rows
+from fusion_patterns.layout import PERMUTE, RESHAPES, consumers, permutation, same_rows
 from fusion_patterns.nodes import (
     SPLITS,
     argument,
@@ -90,7 +90,7 @@ class FusedLinearPattern(GraphPattern):
             options.update({name: getattr(arguments, name) for name in names})
             results = [gate]
         elif len(group) == 1:
-            results[0], options["residual"] = _residual_add(rewriter, linear)
+            results[0], options["residual"] = _residual_add(rewriter, linear, add_norm)
 
         weights = [each.weight for each in group]
         read_early = [*weights, *filter(None, [options.get("norm_weight")])]
@@ -127,7 +127,11 @@ class FusedLinearPattern(GraphPattern):
 
 def _read_linear(node: Node) -> _Linear | None:
     *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
-    if dtype(node) not in FLOATS or not is_call(matrix, PERMUTE) or node.kwargs:
+    if dtype(node) not in FLOATS or node.kwargs:
+        return None
+    if not is_call(matrix, PERMUTE) or permutation(matrix) != [1, 0]:
+        if matrix.op == "placeholder":
+            raise Refusal("the weight is stored as [inputs, outputs]")
         return None
     weight = operand(matrix)
     if not (width(x) and width(node)):
@@ -216,7 +220,8 @@ def _prologue(rewriter: Rewriter, group: list[_Linear]) -> tuple[dict[str, Any],
         norm = vars(AddRmsNorm.bind(*add_norm.args, **add_norm.kwargs))
     else:
         norm = None
-    if norm is None or norm["bias"] is not None:
+    # Inside an `addmm`, what is added may be the sum that the prologue would make.
+    if norm is None or norm["bias"] is not None or (norm["residual"] and group[0].residual):
         return {"x": x}, None
     return {
         "x": reshaped(rewriter, norm["x"], shape(x)),
@@ -228,10 +233,14 @@ def _prologue(rewriter: Rewriter, group: list[_Linear]) -> tuple[dict[str, Any],
     }, add_norm
 
 
-def _residual_add(rewriter: Rewriter, linear: _Linear) -> tuple[Node, Node | None]:
+def _residual_add(
+    rewriter: Rewriter, linear: _Linear, add_norm: Node | None
+) -> tuple[Node, Node | None]:
     """The layer's result, after any add that its epilogue can take; and what is added."""
     if linear.residual:
         return linear.out, linear.residual
+    if add_norm is not None:  # What is added may be the sum that this very op makes.
+        return linear.out, None
     added, tokens = _added_to(linear.out), static(shape(linear.x)[0])
     # Above the crossover the add would be a kernel of its own, which Inductor could have fused.
     if added is None or tokens is None or tokens > MAX_TOKENS:

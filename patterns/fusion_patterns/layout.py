@@ -119,3 +119,9 @@ def same_strides(a: Node, b: Node) -> bool:
     return same_size(first.storage_offset(), second.storage_offset()) and all(
         same_size(first.stride(axis), second.stride(axis)) for axis in long_axes(a)
     )
+
+
+def is_returned(node: Node) -> bool:
+    """Whether the graph returns `node` or a view of it."""
+    views = (user for user in node.users if is_view(user) and operand(user) is node)
+    return any(user.op == "output" for user in node.users) or any(map(is_returned, views))

@@ -85,7 +85,8 @@ def is_last_dim(node: Node, dim: Any) -> bool:
 def number(item: Any) -> float | None:
     """A Python number, or a 0-d constant that holds one."""
     if is_call(item, aten.full.default) and not shape(item):
-        item = item.args[1]
+        is_exact = dtype(item) in (torch.float32, torch.float64) or item.args[1] in (0, 1, 0.5)
+        item = item.args[1] if is_exact and dtype(item).is_floating_point else None
     return float(item) if isinstance(item, int | float) else None
 
 

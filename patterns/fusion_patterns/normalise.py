@@ -8,7 +8,14 @@ from typing import Any
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Node
 
-from fusion_patterns.layout import PERMUTE, RESHAPES, is_view, permutation
+from fusion_patterns.layout import (
+    PERMUTE,
+    RESHAPES,
+    is_returned,
+    is_view,
+    permutation,
+    storage_owner,
+)
 from fusion_patterns.nodes import (
     CAST,
     argument,
@@ -42,16 +49,12 @@ def normalise(rewriter: Rewriter) -> None:
             continue
         _merge_with_producer(rewriter, node)
         if (written := _as_written(rewriter, node)) is not None:
-            twin = written
-        elif _is_identity(node):
-            twin = operand(node)
-        elif _is_worth_sharing(node):
-            twin = seen.setdefault(_key(node), node)
-        else:
-            continue
-        may_merge = written is not None or not _is_returned(node)
-        if twin is not node and rewriter.is_live(twin) and may_merge:
-            rewriter.redirect(node, twin)
+            rewriter.redirect(node, written)
+        elif _is_identity(node) or _is_worth_sharing(node):
+            twin = operand(node) if _is_identity(node) else seen.setdefault(_key(node), node)
+            # Results must not come to share memory.
+            if twin is not node and rewriter.is_live(twin) and not is_returned(node):
+                rewriter.redirect(node, twin)
 
 
 def _merge_with_producer(rewriter: Rewriter, node: Node) -> None:
@@ -68,6 +71,12 @@ def _as_written(rewriter: Rewriter, node: Node) -> Node | None:
     """
     if (piece := as_slice(node)) is None:
         return None
+
+    def may_stand_in(other: Node) -> bool:
+        owner = storage_owner(other)
+        is_private = owner.op == "call_function" and not is_returned(owner)
+        return is_private or not (is_returned(node) or rewriter.is_mutated(other))
+
     source, dim, indices = piece
     while is_call(source, aten.slice_scatter.default):
         bounds = [
@@ -80,11 +89,12 @@ def _as_written(rewriter: Rewriter, node: Node) -> Node | None:
             break
         updated = range(shape(source)[dim])[slice(*bounds)]
         if updated == indices:
-            return operand(source, 1)
+            patch = operand(source, 1)
+            return patch if dtype(patch) == dtype(node) and may_stand_in(patch) else None
         if not set(updated).isdisjoint(indices):
             break
         source = operand(source)
-    if source is piece[0]:
+    if source is piece[0] or not may_stand_in(source):
         return None
     with rewriter.graph.inserting_before(node):
         return rewriter.keep(sliced(rewriter, source, indices, dim), beside=node)
@@ -113,9 +123,3 @@ def _key(node: Node) -> Any:
     if is_call(node, *RESHAPES) and is_tensor(node):
         return RESHAPES, operand(node), str(value(node).shape)
     return node.target, tuple(node.all_input_nodes), repr(node.args), repr(node.kwargs)
-
-
-def _is_returned(node: Node) -> bool:
-    """Whether the graph returns `node` or a view of it. Results must not come to share memory."""
-    views = filter(is_view, node.users)
-    return any(user.op == "output" for user in node.users) or any(map(_is_returned, views))

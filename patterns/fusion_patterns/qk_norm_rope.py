@@ -15,7 +15,7 @@ from fusion_patterns import canonical
 from fusion_patterns.angles import find_lookup
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.heads import Heads, head_axis
-from fusion_patterns.nodes import dtype, operand, shape, static
+from fusion_patterns.nodes import dtype, operand, same_shape, shape, static
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped, sliced
 
@@ -115,11 +115,12 @@ def _angles(rewriter: Rewriter, rope: Node, cos: Node, sin: Node, axis: int) -> 
 
     style: Any = rope.kwargs["rotary_dim"], rope.kwargs["interleaved"]
     cosines, sines = find_lookup(cos, *style), find_lookup(sin, *style)
-    tokens = token_shape(cos)
+    tokens, sin_tokens = token_shape(cos), token_shape(sin)
     if (
         cosines
         and sines
         and cosines[2:] == sines[2:]
+        and same_shape(tokens, sin_tokens)
         and len(cosines.indices) == len(sines.indices)
     ):
         section, mixed = cosines.mrope or (None, False)
@@ -132,5 +133,5 @@ def _angles(rewriter: Rewriter, rope: Node, cos: Node, sin: Node, axis: int) -> 
         }
     return {
         "cos": reshaped(rewriter, cos, [*tokens, shape(cos)[-1]]),
-        "sin": reshaped(rewriter, sin, [*token_shape(sin), shape(sin)[-1]]),
+        "sin": reshaped(rewriter, sin, [*sin_tokens, shape(sin)[-1]]),
     }

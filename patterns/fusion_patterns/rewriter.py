@@ -18,10 +18,15 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_map_only
 
 from fusion_kernels.op import Op
-from fusion_patterns.layout import same_strides, storage_owner
-from fusion_patterns.nodes import aten, describe, dtype, same_shape, shape, value
+from fusion_patterns.layout import is_returned, same_strides, storage_owner
+from fusion_patterns.nodes import aten, describe, dtype, same_shape, same_size, shape, value
 
-_STRIDE_READERS = (aten.as_strided.default, aten.as_strided_scatter.default, aten.view.dtype)
+_STRIDE_READERS = (
+    aten.as_strided.default,
+    aten.as_strided_scatter.default,
+    aten.view.dtype,
+    aten.view_as_complex.default,
+)
 
 
 class Refusal(Exception):
@@ -128,6 +133,7 @@ class Rewriter:
         objection: str | None,
     ) -> None:
         """Hand each key's users to its value. Changes nothing if it raises `Refusal`."""
+        replaced = self._unshared(replaced)
         created = list(self._pending)
         inputs = {used for node in created for used in node.all_input_nodes} - set(created)
         self._check(replaced, inputs)
@@ -163,6 +169,18 @@ class Rewriter:
         before = node.all_input_nodes
         node.args = args
         self._bury_unused(before)
+
+    def _unshared(self, replaced: dict[Node, Node]) -> dict[Node, Node]:
+        """Copy each result that the graph returns, unless it has its memory to itself."""
+        taken, result = set(), dict(replaced)
+        for old, new in replaced.items():
+            if is_returned(old):
+                owner = storage_owner(new)
+                if owner in taken or not same_size(value(owner).numel(), value(new).numel()):
+                    layout = torch.contiguous_format
+                    result[old] = self.emit(aten.clone.default, new, memory_format=layout)
+                taken.add(owner)
+        return result
 
     def _check(self, replaced: dict[Node, Node], inputs: set[Node]) -> None:
         for old, new in replaced.items():

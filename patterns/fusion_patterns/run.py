@@ -8,7 +8,7 @@ from torch._inductor import pattern_matcher as pm
 from torch.fx import Graph, Node
 
 from fusion_kernels.hardware import Card, card_of
-from fusion_patterns.nodes import value
+from fusion_patterns.nodes import is_tensor, value
 from fusion_patterns.normalise import normalise
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.target import Target
@@ -16,6 +16,8 @@ from fusion_patterns.widths import pin_widths
 
 if TYPE_CHECKING:
     from fusion_patterns.base import GraphPattern
+
+_OLDEST_CARD = 80
 
 log = logging.getLogger("fusion_passes")
 
@@ -45,7 +47,8 @@ class Run:
 
         rewriter = self.rewriter
         try:
-            if self._token_range is None:  # Otherwise the host would drop the guards.
+            # Guards outlive `restore`, and a host that gives a token range drops them.
+            if self._token_range is None and self._may_fuse():
                 pin_widths(rewriter.graph)
             normalise(rewriter)
             self._raising = True
@@ -54,14 +57,19 @@ class Run:
             for rule in rules:  # One sweep each, since a rule builds on those before it.
                 self._apply([rule])
             rewriter.lower()
-        except BaseException:
-            rewriter.restore()
-            rewriter.finish()
-            raise
-        self._tally()
+            self._tally()
+        except Exception as error:
+            log.debug("the graph could not be rewritten", exc_info=True)
+            reason, output = f"rewriting the graph raised {error!r}", rewriter.graph.output_node()
+            self.fused, self.near_misses = [], [(name, reason, output) for name in self._selected]
         if not self.fused:
             rewriter.restore()
         rewriter.finish()
+
+    def _may_fuse(self) -> bool:
+        devices = {value(n).device for n in self.rewriter.graph.nodes if is_tensor(n)}
+        cards = [self._card] if self._card else map(card_of, devices)
+        return self._force or any(card.capability >= _OLDEST_CARD for card in cards)
 
     def _apply(self, rules: Iterable["GraphPattern"]) -> None:
         matcher = RulePass(self)
@@ -90,7 +98,7 @@ class Run:
         if self._force:
             return None
         card = self._card or card_of(value(next(iter(replaced))).device)
-        if card.capability < 80:
+        if card.capability < _OLDEST_CARD:
             return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
         return rule.objection(self.rewriter.pending_op(), Target(card, self._token_range))
 

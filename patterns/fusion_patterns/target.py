@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
 
 from fusion_kernels.hardware import Card
 from fusion_patterns.nodes import static
@@ -22,4 +26,24 @@ class Target:
         """
         if static(tokens) is None and self.token_range is not None:
             return self.token_range.start <= limit
-        return guard_or_false(tokens <= limit)
+        return (
+            bool(tokens <= limit)
+            if may_guard(tokens)
+            else not statically_known_true(tokens > limit)
+        )
+
+
+def may_guard(size: Any) -> bool:
+    """False for a size that depends on data, or that the user has marked as dynamic."""
+    if static(size) is not None:
+        return True
+    marked = {
+        symbol
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        for axis, rule in enumerate(
+            getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        )
+        if rule is not None and not rule.warn_only
+        for symbol in free_symbols(tracked.fake.shape[axis])
+    }
+    return not has_free_unbacked_symbols(size) and marked.isdisjoint(free_symbols(size))

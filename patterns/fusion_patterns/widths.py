@@ -7,9 +7,8 @@ symbolic head size too, and each is pinned here behind a guard. Token counts are
 import operator
 
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from fusion_patterns.layout import RESHAPES
+from fusion_patterns.layout import RESHAPES, is_view
 from fusion_patterns.nodes import (
     ADD,
     CAST,
@@ -27,6 +26,7 @@ from fusion_patterns.nodes import (
     unwidened,
     width,
 )
+from fusion_patterns.target import may_guard
 
 _ALONG_ROWS = (
     *ADD,
@@ -44,21 +44,34 @@ def pin_widths(graph: Graph) -> None:
     for node in graph.nodes:
         if is_call(node, aten.mean.dim, aten.sum.dim_IntList):
             squares, dims = unwidened(operand(node)), argument(node, 1, "dim") or []
-            if len(dims) == 1 and is_last_dim(squares, dims[0]) and is_square(squares):
+            is_variance = len(dims) == 1 and is_last_dim(squares, dims[0]) and is_square(squares)
+            if is_variance and argument(node, 2, "keepdim") and _is_rooted(node):
                 _pin(squares, depth=0)
         elif is_call(node, aten.cat.default) and is_last_dim(node, argument(node, 1, "dim", 0)):
             is_stack = width(node) == 2
             pieces = [
                 operand(p) if is_stack and is_call(p, *RESHAPES) else p for p in operand(node)
             ]
-            if len(pieces) in (2, 3) and is_call(pieces[0], aten.neg.default, *SUB):  # As in RoPE.
+            if len(pieces) in (2, 3) and len(shape(node)) >= 3 and _starts_a_rotation(pieces[0]):
                 for piece in pieces:
                     _pin(piece, depth=7)
 
 
+def _is_rooted(node: Node, depth: int = 3) -> bool:
+    """Whether a square root follows closely."""
+    roots = (aten.rsqrt.default, aten.sqrt.default, aten.pow.Tensor_Scalar)
+    return depth > 0 and any(is_call(u, *roots) or _is_rooted(u, depth - 1) for u in node.users)
+
+
+def _starts_a_rotation(piece: Node) -> bool:
+    if is_call(piece, aten.neg.default):
+        return is_view(operand(piece))
+    return is_call(piece, *SUB) and all(is_call(term, *MUL) for term in piece.args)
+
+
 def _pin(node: Node, depth: int) -> None:
     """Pin the last dimension of `node`, and of the tensors whose rows it is made from."""
-    if is_tensor(node) and shape(node) and not has_free_unbacked_symbols(shape(node)[-1]):
+    if is_tensor(node) and shape(node) and may_guard(shape(node)[-1]):
         int(shape(node)[-1])
     keeps_rows = is_call(node, aten.unsqueeze.default) and not is_last_dim(node, operand(node, 1))
     if depth and (keeps_rows or is_call(node, *_ALONG_ROWS)):

@@ -1,5 +1,6 @@
 """SmolLM2-135M-Instruct, whose residual stream has activations in the tens of thousands."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,41 +10,43 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fusion_passes.demo import MODEL
+from tests.families import in_float64
 from tests.harness import DEVICE, Interpreting
+from tools.accuracy import assert_accurate
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.__version__ >= "2.12", reason="run with the older version set only"),
     pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the model hub"),
 ]
-TEXT = (
-    "A river starts as rain on high ground. The water gathers in small streams, and the streams "
-    "join as they run downhill. On the plain the river slows, drops the sand that it has carried, "
-    "and bends from side to side until at last it reaches the sea."
-)
+TEXT = "A river starts as rain on high ground."
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_perplexity_is_within_half_a_percent(dtype):
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(DEVICE)
+def run_module(name):
+    """In a process without the interpreter: the kernels on a GPU, and the references elsewhere."""
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    environment.pop("ATEN_CPU_CAPABILITY")
+    return subprocess.check_output([sys.executable, "-m", name], env=environment, text=True)
+
+
+def test_perplexity_is_within_half_a_percent():
+    results = json.loads(run_module("tests.passes.perplexity").splitlines()[-1])
+    print(results)
+    assert len(results) == 2
+    for fused, unfused in results.values():
+        assert fused == pytest.approx(unfused, rel=0.005)
+
+
+def test_the_kernels_do_not_overflow_float16():
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16).to(DEVICE)
     ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
-    assert 32 < ids.shape[1] <= 64  # Few enough for our kernels rather than cuBLAS.
-
-    def perplexity(forward):
-        logits = forward(ids, use_cache=False).logits[0, :-1].float()
-        return torch.nn.functional.cross_entropy(logits, ids[0, 1:]).exp().item()
-
     backend = Interpreting()
-    fused, unfused = perplexity(torch.compile(model, backend=backend)), perplexity(model)
-    print(f"{dtype}: perplexity {fused:.4f} fused, {unfused:.4f} unfused")
+    runs = torch.compile(model, backend=backend), model, in_float64(model)
+    assert_accurate(*(forward(ids, use_cache=False).logits for forward in runs))
     assert backend.report.counts["fused_linear"] == 121
-    assert fused == pytest.approx(unfused, rel=0.005)
 
 
 def test_the_demo():
-    command = [sys.executable, "-m", "fusion_passes.demo"]
-    output = subprocess.check_output(
-        command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True
-    )
+    output = run_module("fusion_passes.demo")
     assert "fused: qk_norm_rope x30, rope_kv_cache x30" in output
     assert "Paris" in output.splitlines()[-1]

@@ -112,7 +112,9 @@ def _mean_square_of(node: Any) -> Node | None:
     squares, dims = unwidened(operand(reduction)), argument(reduction, 1, "dim") or []
     if len(dims) != 1 or not is_last_dim(squares, dims[0]) or not argument(reduction, 2, "keepdim"):
         return None
-    if not is_square(squares) or not (size := width(squares)) or dtype(squares) not in FLOATS:
+    if not is_square(squares) or dtype(squares) not in FLOATS:
         return None
+    if not (size := width(squares)):
+        raise Refusal("the norm's width is symbolic")
     is_mean = close(scale, 1 if reduction.target is aten.mean.dim else 1 / size)
     return unwidened(operand(squares)) if is_mean else None

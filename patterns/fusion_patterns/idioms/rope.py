@@ -140,9 +140,11 @@ def _by_pairs(joined: Node, first: Node, second: Node, interleaved: bool) -> _Ro
                 and (1, b, cos) in seconds
                 and (1, a, sin) in seconds
                 and width(cos) == width(sin) == width(a)
-                and (source := _paired(a, b, interleaved))
             ):
-                return _Rotation(joined, *source, cos, sin)
+                if source := _paired(a, b, interleaved):
+                    return _Rotation(joined, *source, cos, sin)
+                if _paired(a, b, not interleaved):
+                    raise Refusal("the rotation also moves channels between halves and pairs")
     return None
 
 
