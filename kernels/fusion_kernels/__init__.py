@@ -1,8 +1,13 @@
 """Triton kernels and their PyTorch references. Importing this defines `torch.ops.fusion.*`."""
 
-from fusion_kernels import add_rms_norm, gated_activation  # noqa: F401
-from fusion_kernels.linear import fused_linear  # noqa: F401
+from fusion_kernels import call_sites
+from fusion_kernels.add_rms_norm import AddRmsNorm
+from fusion_kernels.gated_activation import GatedActivation
+from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.op import set_pdl
-from fusion_kernels.rope import qk_norm_rope, rope_kv_cache  # noqa: F401
+from fusion_kernels.rope.qk_norm_rope import QKNormRope
+from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 
 __all__ = ["set_pdl"]
+
+call_sites.install(AddRmsNorm, GatedActivation, QKNormRope, RopeKVCache, FusedLinear)

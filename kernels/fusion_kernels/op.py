@@ -20,7 +20,7 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
 _LIBRARY = torch.library.Library("fusion", "FRAGMENT")
 _MAX_PLANS = 4096
-_plans: dict[tuple[Any, ...], Plan] = {}
+plans: dict[tuple[Any, ...], Plan] = {}
 _pdl = os.environ.get("FUSION_PASSES_PDL", "1").strip().lower() not in ("0", "false", "off", "no")
 
 
@@ -31,7 +31,7 @@ def set_pdl(enabled: bool) -> bool:
     """
     global _pdl
     previous, _pdl = _pdl, enabled
-    _plans.clear()
+    plans.clear()
     return previous
 
 
@@ -127,7 +127,7 @@ def register(cls: type[OpT]) -> type[OpT]:
     def triton(*args: Any) -> Any:
         tensors: list[Tensor] = []
         key = (cls, _signature(args, tensors))
-        plan, index = _plans.get(key), tensors[0].get_device()
+        plan, index = plans.get(key), tensors[0].get_device()
         if plan is not None and (index < 0 or index == torch._C._cuda_getDevice()):
             return plan.replay(tensors)
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
@@ -141,6 +141,11 @@ def register(cls: type[OpT]) -> type[OpT]:
     _LIBRARY.impl(name, on_cpu, "CPU")
     torch.library.register_fake(cls.overload, fake, lib=_LIBRARY)
     return cls
+
+
+def plan_for(cls: type[Op], args: Sequence[Any]) -> Plan | None:
+    """The plan that a call with these arguments has recorded."""
+    return plans.get((cls, _signature(args, [])))
 
 
 def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
@@ -165,7 +170,7 @@ def _record(cls: type[Op], key: tuple[Any, ...], args: Sequence[Any]) -> Any:
     plan = Plan(inputs, card_of(inputs[0].device), _pdl)
     results = call.launch(plan)
     plan.finish(results)
-    if len(_plans) >= _MAX_PLANS:
-        _plans.clear()
-    _plans[key] = plan
+    if len(plans) >= _MAX_PLANS:
+        plans.clear()
+    plans[key] = plan
     return results

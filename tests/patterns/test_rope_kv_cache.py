@@ -57,7 +57,7 @@ def test_inductor_makes_no_copy_of_the_cache():
             "def get_args(" if "def get_args(" in code else "def benchmark_"
         )
     ]
-    assert "torch.ops.fusion.rope_kv_cache" in calls
+    assert "torch.ops.fusion.rope_kv_cache.default.at_site(" in calls
     assert "empty_strided" not in calls and "clone" not in calls and "copy_" not in calls
 
 
