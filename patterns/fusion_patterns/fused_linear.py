@@ -115,8 +115,10 @@ class FusedLinearPattern(GraphPattern):
         problem = Problem(0, int(n), int(k), call.gate is not None, call.norm)
         if static(tokens) is not None:
             buckets = [bucket(int(tokens))]
-        else:  # Under Dynamo's guards, a single token gets a graph of its own.
-            buckets = list(TOKEN_BUCKETS[target.token_range is None :])
+        elif target.token_range is None:  # Dynamo gives a single token a graph of its own.
+            buckets = list(TOKEN_BUCKETS[1:])
+        else:
+            buckets = list(TOKEN_BUCKETS)
         configs = [linear_config(replace(problem, tokens=size), target.card) for size in buckets]
         if not target.may_be_at_most(tokens, MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens cuBLAS is as fast"

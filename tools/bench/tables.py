@@ -21,7 +21,6 @@ TABLES = {
     "transformers-shapes": (r"transformers .*layers", "GPU us", False),
     "transformers-generate": (r"transformers", "wall us a token", False),
     "transformers-host": (r"transformers", "wall us without CUDA graphs", False),
-    "transformers-memory": (r"transformers", "peak MB", False),
     "vllm-gpu": (r"vLLM", "GPU us", False),
     "vllm-wall": (r"vLLM", "wall us", False),
     "vllm-start-up": (r"vLLM", "cold s|warm s|peak MB", False),

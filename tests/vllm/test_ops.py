@@ -1,0 +1,14 @@
+"""Checks that need vLLM's ops but no engine. Importing vLLM changes torch, so each is a program."""
+
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", ["custom_ops", "paged_write"])
+def test_program(program, environment):
+    command = [sys.executable, "-m", f"tests.vllm.{program}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.endswith("all agree\n"), done.stderr[-4000:]
