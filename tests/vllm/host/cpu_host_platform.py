@@ -23,6 +23,7 @@ class Platform(interface.Platform):
     is_pin_memory_available = _answer(False)
     # Attention and collectives stay opaque ops, as on CUDA. Triton's interpreter runs attention.
     opaque_attention_op = use_custom_op_collectives = _answer(True)
+    get_device_communicator_cls = _answer("cpu_host_worker.Communicator")
     get_attn_backend_cls = _answer(AttentionBackendEnum.TRITON_ATTN.get_path())
 
     @classmethod

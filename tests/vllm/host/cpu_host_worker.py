@@ -6,6 +6,7 @@ import torch
 
 importlib.import_module("vllm.v1.worker.cpu.shm")  # It stubs out streams, events and pinning.
 
+from vllm.distributed.device_communicators import base_device_communicator  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 from vllm.v1.worker.cpu import buffer_utils  # noqa: E402
 
@@ -25,6 +26,12 @@ def record_snapshots(path):
         return report
 
     Pipeline.rewrite = rewrite_and_record
+
+
+class Communicator(base_device_communicator.DeviceCommunicatorBase):
+    def all_reduce(self, tensor):
+        """Into a new tensor, as on CUDA and as the op's schema promises to Inductor."""
+        return super().all_reduce(tensor.clone())
 
 
 class Worker(gpu_worker.Worker):
