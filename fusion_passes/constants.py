@@ -15,6 +15,8 @@ _THROUGH = {
     "mul": {"sigmoid"},
     "neg": _DIRECT,
 }
+_ON_SCORES = {"mul", "truediv", "tanh", "add", "sub", "masked_fill", "where", "cat", "getitem"}
+_ON_SCORES |= {"to", "float", "type_as", "view", "dropout"}
 
 
 def specialise_constants(module: GraphModule) -> None:
@@ -39,4 +41,17 @@ def _name(node: Node) -> str:
 
 def _takes_a_constant(user: Node) -> bool:
     followers = _THROUGH.get(_name(user), ())
-    return _name(user) in _DIRECT or any(_name(after) in followers for after in user.users)
+    if _name(user) in _DIRECT or any(_name(after) in followers for after in user.users):
+        return True
+    softmaxes = _reached(user, {"softmax"}) if _name(user) in ("mul", "truediv") else []
+    return any(_reached(each, {"matmul", "bmm", "einsum"}) for each in softmaxes)
+
+
+def _reached(start: Node, names: set[str], depth: int = 8) -> list[Node]:
+    """The calls in `names` that `start` leads to through steps such as attention's scores take."""
+    found, front = [], {start}
+    for _ in range(depth):
+        after = {user for node in front for user in node.users}
+        found += [node for node in after if _name(node) in names]
+        front = {node for node in after if _name(node) in _ON_SCORES}
+    return found

@@ -19,6 +19,7 @@ from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.report import Report, Skip
 from fusion_passes.selection import select
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.attention.rule import AttentionFusionPattern, share_mask_ranges
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.cache_lengths import batch_length_updates
 from fusion_patterns.fused_linear import FusedLinearPattern
@@ -61,6 +62,7 @@ class Pipeline(CustomGraphPass):
             AddRMSNormFusionPattern(),
             GatedActivationFusionPattern(),
             FusedLinearPattern(),
+            AttentionFusionPattern(),
         ]
 
     def token_range(self) -> range | None:
@@ -106,6 +108,7 @@ class Pipeline(CustomGraphPass):
             run = Run(graph, selected, self.force, self.card, self.token_range())
             run.rewrite([rule for rule in self.rules() if rule.name in reported_as] + own_rules)
             batch_length_updates(graph)
+            share_mask_ranges(graph)
             report.counts.update(run.fused)
             report.skipped = [
                 Skip(reported_as[name], reason, node.name, _source_line(node))

@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 # In the order in which they run: each may absorb the ops of those before it.
-PASS_NAMES = ("qk_norm_rope", "rope_kv_cache", "add_rms_norm", "gated_activation", "fused_linear")
+PASS_NAMES = (
+    "qk_norm_rope",
+    "rope_kv_cache",
+    "add_rms_norm",
+    "gated_activation",
+    "fused_linear",
+    "attention",
+)
 
 
 @dataclass(frozen=True)

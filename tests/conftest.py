@@ -13,6 +13,24 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 torch.set_num_threads(1)
 
 
+def _prepare_each_module_once():
+    """The interpreter searches all of `triton.language` anew at each call of a device function."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    slowly, prepared = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **kwargs):
+        if self.fn.__module__ in prepared:
+            return self.rewrite()(*args, **kwargs)
+        prepared.add(self.fn.__module__)
+        return slowly(self, *args, **kwargs)
+
+    InterpretedFunction.__call__ = call
+
+
+_prepare_each_module_once()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -22,6 +22,13 @@ def wait_for_inputs(PDL: tl.constexpr) -> None:
 
 
 @triton.jit
+def publish(PDL: tl.constexpr) -> None:
+    """End a kernel that has not called `start_successor`, so that its stores need no wait."""
+    if PDL:
+        tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Start moving the 128-byte lines at `pointers` into L2. NVIDIA only."""
     tl.inline_asm_elementwise(

@@ -83,9 +83,11 @@ class Plan:
         else:
             self._steps.append(_interpreted(kernel, programs, template, pointers))
 
-    def finish(self, results: Tensor | Sequence[Tensor]) -> None:
+    def finish(self, results: Tensor | Sequence[Tensor] | None) -> None:
         """Note what the op returns, and let go of the recorded call's tensors."""
-        if isinstance(results, Tensor):
+        if results is None:
+            self._pack = lambda found: None
+        elif isinstance(results, Tensor):
             self._results, self._pack = [self._slot(results)], lambda found: found[0]
         else:
             self._results = [self._slot(result) for result in results]

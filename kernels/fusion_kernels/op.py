@@ -120,8 +120,8 @@ def register(cls: type[OpT]) -> type[OpT]:
     def reference(*args: Any) -> Any:
         call = cls.bind(*args)
         call.validate()
-        return torch.utils._pytree.tree_map(
-            lambda result: result.clone(memory_format=torch.contiguous_format), call.reference()
+        return torch.utils._pytree.tree_map_only(
+            Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), call.reference()
         )
 
     def triton(*args: Any) -> Any:

@@ -10,13 +10,8 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import (
-    load,
-    narrow,
-    start_successor,
-    store,
-    wait_for_inputs,
-)
+from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.kv_cache import as_cached, destination
 from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.rope.heads import load_cos_sin, load_head, norm_and_rotate, store_head
 
@@ -52,48 +47,6 @@ def rope_config(q_heads: int, k_heads: int, head_dim: int, norm: str) -> RopeCon
 @triton.jit
 def _at(base: tl.tensor, strides: tl.tuple, i: tl.tensor, j: tl.tensor, k: tl.tensor) -> tl.tensor:
     return base + i * strides[0] + j * strides[1] + k * strides[2]
-
-
-@triton.jit
-def _destination(
-    slots: tl.tensor,
-    strides: tl.tuple,
-    token: tl.tensor,
-    batch: tl.tensor,
-    step: tl.tensor,
-    live: tl.tensor,
-    slot_count: tl.tensor,
-    cache_blocks: tl.tensor,
-    cache_size: tl.tensor,
-    PAGE: tl.constexpr,
-    CONSECUTIVE: tl.constexpr,
-) -> tl.tuple:
-    """Each token's block (or batch row) and offset in the cache, and whether it has a place."""
-    if PAGE is not None:
-        step = token
-    if CONSECUTIVE:
-        slot = tl.load(slots).to(tl.int64) + step
-    else:
-        live &= step < slot_count
-        slot = tl.load(slots + batch * strides[0] + step * strides[1], live, 0).to(tl.int64)
-    if PAGE is not None:
-        block, offset = slot // PAGE, slot % PAGE
-        live &= (slot >= 0) & (block < cache_blocks)
-    else:
-        block, offset = batch, tl.where(slot < 0, slot + cache_size, slot)
-        live &= (offset >= 0) & (offset < cache_size)
-    return block, offset, live
-
-
-@triton.jit
-def _as_cached(
-    x: tl.tensor, scale: tl.tensor, offsets: tl.tensor, live: tl.tensor, dtype: tl.constexpr
-) -> tl.tensor:
-    """What an unfused cache write would store: `x` rounded to `dtype`, over its scale."""
-    x = narrow(x, dtype).to(tl.float32)
-    if scale is not None:
-        x = tl.div_rn(x, tl.broadcast_to(tl.load(scale + offsets, live, 1.0), x.shape))
-    return x
 
 
 @triton.jit(
@@ -194,7 +147,7 @@ def rope_kernel(
     elif group < Q_GROUPS + K_GROUPS:
         x = load_head(_at(k, k_strides, batch, step, head), k_strides[3], live, LAYOUT)
         if v is not None:
-            place = _destination(
+            place = destination(
                 slots, slot_strides, token, batch, step, live, slot_count, cache_blocks, cache_size,
                 PAGE, CONSECUTIVE,
             )  # fmt: skip
@@ -216,19 +169,19 @@ def rope_kernel(
                 _at(k_cache, k_cache_strides, place[0], head, place[1]),
                 k_cache_strides[3],
                 place[2],
-                _as_cached(first, k_scale, head * scale_strides[0], live, dtype),
-                _as_cached(second, k_scale, head * scale_strides[0], live, dtype),
-                _as_cached(tail, k_scale, head * scale_strides[0], live, dtype),
+                as_cached(first, k_scale, head * scale_strides[0], live, dtype),
+                as_cached(second, k_scale, head * scale_strides[0], live, dtype),
+                as_cached(tail, k_scale, head * scale_strides[0], live, dtype),
                 LAYOUT,
             )
     elif v is not None:
         channel = tl.arange(0, BLOCK_V)[None, :].to(tl.int64)
         source = _at(v, v_strides, batch, step, head) + channel * v_strides[3]
         values = load(source, live & (channel < V_DIM))
-        block, offset, stored = _destination(
+        block, offset, stored = destination(
             slots, slot_strides, token, batch, step, live, slot_count, cache_blocks, cache_size,
             PAGE, CONSECUTIVE,
         )  # fmt: skip
-        values = _as_cached(values, v_scale, head * scale_strides[1], live, tl.float32)
+        values = as_cached(values, v_scale, head * scale_strides[1], live, tl.float32)
         target = _at(v_cache, v_cache_strides, block, head, offset) + channel * v_cache_strides[3]
         store(target, values, stored & (channel < V_DIM))

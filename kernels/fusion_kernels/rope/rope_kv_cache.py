@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusion_kernels.kv_cache import FP8 as FP8
+from fusion_kernels.kv_cache import Places, check_cache, paged_places, write
 from fusion_kernels.launch import next_power_of_2
-from fusion_kernels.op import FLOATS, Empty, register, require, require_float, widen
+from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
 from fusion_kernels.rope.qk_norm_rope import (
     INDEX_DTYPES,
@@ -16,8 +18,6 @@ from fusion_kernels.rope.qk_norm_rope import (
     QKNormRope,
     strides_of,
 )
-
-FP8 = torch.float8_e4m3fn
 
 
 @register
@@ -46,8 +46,8 @@ class RopeKVCache(QKNormRope):
         require_float(v=v)
         require(v.shape[:-1] == k.shape[:-1], "v {} does not go with k {}", v.shape, k.shape)
         require(v.shape[-1] <= MAX_HEAD_DIM, "v's head_dim is above {}", MAX_HEAD_DIM)
-        self._check_cache("k", k, self.k_cache, self.k_scale)
-        self._check_cache("v", v, self.v_cache, self.v_scale)
+        check_cache("k", k, self.k_cache, self.k_scale)
+        check_cache("v", v, self.v_cache, self.v_scale)
         shapes = self.k_cache.shape, self.v_cache.shape
         require(shapes[0][:3] == shapes[1][:3], "k_cache is {} but v_cache is {}", *shapes)
         if not self.paged:
@@ -58,16 +58,6 @@ class RopeKVCache(QKNormRope):
             per_row = not self.paged and slots.dim() == 2 and slots.shape[0] == shapes[0][0]
             require(slots.dim() <= 1 or per_row, "slots {} are not for k {}", slots.shape, k.shape)
 
-    def _check_cache(self, name: str, x: Tensor, cache: Tensor, scale: Tensor | None) -> None:
-        heads, head_dim = x.shape[-2:]
-        fits = cache.dim() == 4 and cache.shape[1] == heads and cache.shape[3] == head_dim
-        problem = "{}_cache must be [batch or blocks, {}, slots, {}], not {}"
-        require(fits, problem, name, heads, head_dim, cache.shape)
-        require(cache.dtype in (*FLOATS, FP8), "{}_cache cannot be {}", name, cache.dtype)
-        if scale is not None:
-            fits = scale.dtype == torch.float32 and scale.shape in ((), (1,), (heads,))
-            require(fits, "{}_scale must be 1 or {} float32 values", name, heads)
-
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
         k_shape = self.k.shape if self.return_k else (0,)
         return empty(self.q.shape, self.dtype), empty(k_shape, self.dtype)
@@ -75,27 +65,19 @@ class RopeKVCache(QKNormRope):
     def reference(self) -> tuple[Tensor, Tensor]:
         q, k = super().reference()
         if self.slots is not None and self.k_cache.shape[2] > 0:
-            token, block, offset = self._destinations(self.slots)
-            stores = (k, self.k_cache, self.k_scale), (self.v, self.v_cache, self.v_scale)
-            for x, cache, scale in stores:
-                x = widen(x.flatten(0, -3)[token])
-                if scale is not None:
-                    x = x / scale.reshape(-1, 1)
-                if cache.dtype == FP8:
-                    x = x.clamp(-448, 448)
-                cache[block, :, offset] = x.to(cache.dtype)
+            places = self._places(self.slots)
+            write(k, self.k_cache, self.k_scale, places)
+            write(self.v, self.v_cache, self.v_scale, places)
         return q, k if self.return_k else k.new_empty(0)
 
-    def _destinations(self, slots: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each token that is stored: its flat index, and its place in the cache."""
+    def _places(self, slots: Tensor) -> Places:
         blocks, _, size, _ = self.k_cache.shape
         length = self.k.shape[:-2].numel() if self.paged else self.k.shape[-3]
         if slots.dim() == 0:
             slots = slots + torch.arange(length, device=slots.device)
         slots = slots[..., :length].long()
         if self.paged:
-            (token,) = ((slots >= 0) & (slots < blocks * size)).nonzero(as_tuple=True)
-            return token, slots[token] // size, slots[token] % size
+            return paged_places(slots, self.k_cache)
         slots = slots.expand(blocks, -1)
         row, token = ((slots >= -size) & (slots < size)).nonzero(as_tuple=True)
         return row * length + token, row, slots[row, token]

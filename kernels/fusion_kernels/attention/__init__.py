@@ -1,0 +1,1 @@
+"""Attention over dense, paged and packed keys, on one online-softmax core."""

@@ -1,0 +1,125 @@
+"""What the attention ops share: their checks, their definition, and launching the kernel."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusion_kernels.attention.config import AttentionConfig
+from fusion_kernels.attention.kernel import STATE_PADDING, attention_kernel
+from fusion_kernels.launch import Plan, next_power_of_2
+from fusion_kernels.op import Op, require, require_float, widen
+from fusion_kernels.rope.qk_norm_rope import strides_of
+
+MAX_HEAD_DIM = 256
+UNLIMITED = 2**29
+"""Further than any key is from a query, and safe to add to a position in 32 bits."""
+
+_ABSENT: dict[str, Any] = {
+    **dict.fromkeys(("lse", "query_starts", "key_starts", "key_lengths", "block_table", "PAGE")),
+    **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides")),
+    **dict.fromkeys(("slopes", "q_scale", "k_scale", "v_scale")),
+    **dict.fromkeys(("last_block", "table_stride", "ROWS_ABOVE", "BLOCK_REQUESTS"), 0),
+    "ROWS_UP_TO": UNLIMITED,
+    "NATURAL": False,
+    "EARLY": False,
+}
+
+
+@dataclass
+class AttentionOp(Op):
+    """q is [..., tokens, heads, head_dim]. Consecutive heads share a head of keys and values."""
+
+    q: Tensor
+    scale: float | None
+    causal: bool
+    softcap: float | None
+    sinks: Tensor | None
+
+    @property
+    def factor(self) -> float:
+        return self.q.shape[-1] ** -0.5 if self.scale is None else self.scale
+
+    def check_heads(self, kv_heads: int, k_dim: int, v_dim: int) -> None:
+        heads, head_dim = self.q.shape[-2:]
+        problem = "{} heads of q cannot be grouped over {} heads of keys"
+        require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, problem, heads, kv_heads)
+        require(k_dim == head_dim, "q's head size is {} but the keys' is {}", head_dim, k_dim)
+        for size in (head_dim, v_dim):
+            require(0 < size <= MAX_HEAD_DIM, "head size {} is not in 1..{}", size, MAX_HEAD_DIM)
+        require(math.isfinite(self.factor), "scale must be finite, not {}", self.scale)
+        problem = "softcap must be positive and finite, not {}"
+        require(self.softcap is None or 0 < self.softcap < math.inf, problem, self.softcap)
+        self.check_per_head(sinks=self.sinks)
+
+    def check_per_head(self, **vectors: Tensor | None) -> None:
+        require_float(**vectors)
+        heads = self.q.shape[-2]
+        for name, vector in vectors.items():
+            if vector is not None:
+                problem = "{} must have one value for each of {} heads, not shape {}"
+                require(vector.shape == (heads,), problem, name, heads, vector.shape)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The definition: the output and the log-sum-exp, on [..., heads, tokens, channels]."""
+        k, v = (widen(x).repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+        scores = widen(q) @ k.mT * self.factor
+        if self.softcap is not None:
+            scores = (scores / self.softcap).tanh() * self.softcap
+        if bias is not None:
+            scores = scores + bias
+        hidden = hidden.expand_as(scores)
+        sinks = scores.new_full((), -math.inf) if self.sinks is None else self.sinks[:, None, None]
+        sinks = sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)
+        scores = torch.cat((scores.masked_fill(hidden, -math.inf), sinks), -1)
+        weights = scores.softmax(-1)[..., :-1].masked_fill(hidden, 0)
+        return weights @ v.masked_fill(hidden.all(-2)[..., None], 0), scores.logsumexp(-1)
+
+    def launch_kernel(
+        self, plan: Plan, config: AttentionConfig, items: int, max_splits: int, **arguments: Any
+    ) -> None:
+        """`items` programs for each head of keys, then the merge if any tile can be split."""
+        arguments = _ABSENT | arguments
+        kv_heads, head_dim = arguments["KV_HEADS"], self.q.shape[-1]
+        v_dim = arguments["out"].shape[-1]
+        block_v, programs = max(next_power_of_2(v_dim), 16), items * kv_heads
+        partial = None
+        if max_splits > 1:
+            shape = (programs, config.block_rows, block_v + STATE_PADDING.value)
+            partial = plan.empty(shape, torch.float32)
+        vectors = [self.sinks, *map(arguments.get, ("slopes", "q_scale", "k_scale", "v_scale"))]
+        arguments.update(
+            q=self.q,
+            partial=partial,
+            sinks=self.sinks,
+            q_strides=strides_of(self.q, 4),
+            out_strides=strides_of(arguments["out"], 4),
+            vector_strides=tuple(strides_of(vector, 1)[0] for vector in vectors),
+            tokens=self.q.shape[-3],
+            scale=float(self.factor),
+            softcap=None if self.softcap is None else float(self.softcap),
+            GROUP=self.q.shape[-2] // kv_heads,
+            HEAD_DIM=head_dim,
+            V_DIM=v_dim,
+            BLOCK_ROWS=config.block_rows,
+            BLOCK_KEYS=config.block_keys,
+            BLOCK_HEAD=max(next_power_of_2(head_dim), 16),
+            BLOCK_V=block_v,
+            MAX_SPLITS=max_splits,
+            NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
+        )
+        plan.kernel(
+            attention_kernel, programs, **arguments, MERGE=False, MERGE_ROWS=0, MERGE_SPLITS=0,
+            INTERIOR=config.interior, PREFETCH=config.prefetch, num_warps=config.num_warps,
+            num_stages=config.num_stages,
+        )  # fmt: skip
+        if partial is not None:
+            plan.kernel(
+                attention_kernel, programs, **arguments, MERGE=True, MERGE_ROWS=config.merge_rows,
+                MERGE_SPLITS=config.merge_splits, INTERIOR=False, PREFETCH=0,
+                num_warps=config.merge_warps,
+            )  # fmt: skip

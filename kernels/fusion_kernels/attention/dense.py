@@ -1,0 +1,130 @@
+"""`fusion.attention`: requests of equal size, with any mask, as over a static cache."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusion_kernels.attention.base import UNLIMITED, AttentionOp
+from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
+from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
+from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.op import Empty, register, require, require_float
+from fusion_kernels.rope.qk_norm_rope import strides_of
+
+
+@register
+@dataclass
+class Attention(AttentionOp):
+    """Returns [batch, queries, heads, v_dim]. `docs/ops.md` describes the arguments."""
+
+    schema = (
+        "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, "
+        "bool causal=False, float? softcap=None, Tensor? sinks=None, Tensor? ranges=None, "
+        "bool settled_ranges=False) -> Tensor"
+    )
+
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None
+    ranges: Tensor | None
+    settled_ranges: bool
+
+    def check(self) -> None:
+        q, k, v, mask, ranges = self.q, self.k, self.v, self.mask, self.ranges
+        require_float(q=q)
+        require(q.dim() == 4, "q must be [batch, queries, heads, head_dim], not {}", q.shape)
+        for name, x in (("k", k), ("v", v)):
+            problem = "{} must be [{}, heads, keys, head_dim], not {}"
+            require(x.dim() == 4 and x.shape[0] == q.shape[0], problem, name, q.shape[0], x.shape)
+            require(x.dtype == q.dtype, "q is {} but {} is {}", q.dtype, name, x.dtype)
+        require(k.shape[:3] == v.shape[:3], "k is {} but v is {}", k.shape, v.shape)
+        self.check_heads(k.shape[1], k.shape[3], v.shape[3])
+        if mask is not None:
+            check_mask(mask)
+            full = torch.Size((q.shape[0], q.shape[2], q.shape[1], k.shape[2]))
+            fits = all(n == m or n == 1 for n, m in zip(mask.shape[:3], full, strict=False))
+            problem = "mask {} does not broadcast to {} with an entry for each key"
+            require(fits and mask.shape[3] == full[3], problem, mask.shape, full)
+        if ranges is not None:
+            fits = mask is not None and ranges.shape == (*mask.shape[:3], 3)
+            require(fits and ranges.dtype == torch.int32, "ranges must be mask_ranges(mask)")
+
+    def outputs(self, empty: Empty) -> Tensor:
+        return empty((*self.q.shape[:3], self.v.shape[3]), self.q.dtype)
+
+    def reference(self) -> Tensor:
+        mask = self.mask
+        unseen = self.q.new_ones((self.q.shape[1], self.k.shape[2]), dtype=torch.bool)
+        unseen = unseen.triu(1) if self.causal else ~unseen
+        if mask is not None:
+            unseen = unseen | hidden(mask)
+        bias = mask if mask is not None and mask.is_floating_point() else None
+        out, _ = self.attend(self.q.transpose(1, 2), self.k, self.v, unseen, bias)
+        return out.transpose(1, 2).to(self.q.dtype)
+
+    def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
+        batch, length, heads, head_dim = self.q.shape
+        _, kv_heads, keys, v_dim = self.v.shape
+        rows = length * heads // kv_heads
+        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), self.q.itemsize, False)
+        if config is None and rows > DECODE_ROWS and self._suits_pytorch():
+            library = functools.partial(_pytorchs, causal=self.causal, scale=self.scale)
+            return plan.call(library, self.q, self.k, self.v)
+        config = config or attention_config(problem, plan.card)
+        out, mask, ranges = self.outputs(plan.empty), self.mask, self.ranges
+        if out.numel() == 0:
+            return out
+        if mask is not None and ranges is None:
+            ranges = MaskRanges(mask).launch(plan)
+        tiles = batch * cdiv(rows, config.block_rows)
+        splits = min(config.programs // (tiles * kv_heads), cdiv(keys, config.block_keys))
+        splits = min(max(splits, 1), config.max_splits)
+        self.launch_kernel(
+            plan,
+            config,
+            tiles * splits,
+            config.max_splits if splits > 1 else 1,
+            k=self.k,
+            v=self.v,
+            out=out,
+            mask=mask,
+            ranges=ranges,
+            k_strides=strides_of(self.k, 4),
+            v_strides=strides_of(self.v, 4),
+            mask_strides=_by_token(mask),
+            range_strides=_by_token(ranges),
+            requests=batch,
+            capacity=keys,
+            behind=UNLIMITED,
+            ahead=0 if self.causal else UNLIMITED,
+            slots=splits,
+            KV_HEADS=kv_heads,
+            NATURAL=mask is not None and mask.is_floating_point(),
+            EARLY=self.settled_ranges or self.ranges is None,
+        )
+        return out
+
+    def _suits_pytorch(self) -> bool:
+        """Whether cuDNN or FlashAttention takes it as it is. They are faster for such prefills."""
+        q, k, v = self.q, self.k, self.v
+        is_plain = self.mask is None and self.softcap is None and self.sinks is None
+        if not (is_plain and q.is_cuda and self.factor > 0 and k.shape == v.shape):
+            return False
+        if any(x.data_ptr() % 16 or any(step % 8 for step in x.stride()[:3]) for x in (q, k, v)):
+            return False
+        call = torch.backends.cuda.SDPAParams(q.transpose(1, 2), k, v, None, 0.0, self.causal, True)
+        return torch.backends.cuda.can_use_flash_attention(call)
+
+
+def _pytorchs(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
+    out = F.scaled_dot_product_attention(
+        q.transpose(1, 2), k, v, is_causal=causal, scale=scale, enable_gqa=True
+    )
+    return out.transpose(1, 2).contiguous()
+
+
+def _by_token(x: Tensor | None) -> tuple[int, ...] | None:
+    return None if x is None else strides_of(x.transpose(1, 2), 4)

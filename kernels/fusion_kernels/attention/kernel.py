@@ -1,0 +1,265 @@
+"""The kernel behind `attention`, `paged_attention` and `varlen_attention`.
+
+A program takes `BLOCK_ROWS` query rows that share one head of keys, and one split of the keys that
+those rows see. If there is more than one split, it leaves its softmax state in `partial`, and a
+second launch on the same grid, with `MERGE`, adds the states up in a fixed order.
+
+q and out are [batch, tokens, heads, channels]; k and v are [batch or blocks, heads, keys,
+channels]. With `query_starts` the batch is 1, and requests follow each other along the tokens.
+"""
+
+import triton
+import triton.language as tl
+
+from fusion_kernels.attention.keys import attend, load_rows, prefetch_keys
+from fusion_kernels.attention.mask_ranges import SOLID
+from fusion_kernels.attention.schedule import extent, find
+from fusion_kernels.attention.softmax import HIDDEN, begin, conclude, in_score_units, merge
+from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
+
+STATE_PADDING = tl.constexpr(16)
+"""A row of `partial` is the weighted values, then the top and the total in this many floats."""
+
+
+@triton.jit
+def _rows(row: tl.tensor, place: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
+    """The batch index, token and head of a request's query rows, and which of them exist."""
+    batch, first_token, length, kv_head = place
+    token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
+    return batch.to(tl.int64), token.to(tl.int64), head.to(tl.int64), row < length * GROUP
+
+
+@triton.jit
+def _at(base: tl.tensor, strides: tl.tuple, rows: tl.tuple) -> tl.tensor:
+    return base + rows[0] * strides[0] + rows[1] * strides[1] + rows[2] * strides[2]
+
+
+@triton.jit
+def _write(
+    state: tl.tuple,
+    rows: tl.tuple,
+    out: tl.tensor,
+    out_strides: tl.tuple,
+    lse: tl.tensor,
+    v_scale: tl.tensor,
+    HEADS: tl.constexpr,
+    V_DIM: tl.constexpr,
+    NATURAL: tl.constexpr,
+) -> None:
+    result, log_sum = conclude(state, NATURAL)
+    channel = tl.arange(0, result.shape[1])[None, :]
+    target = _at(out, out_strides, rows)[:, None] + channel.to(tl.int64) * out_strides[3]
+    store(target, result * v_scale, rows[3][:, None] & (channel < V_DIM))
+    if lse is not None:
+        tl.store(lse + rows[1] * HEADS + rows[2], log_sum, rows[3])
+
+
+@triton.jit
+def _scale(scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
+    return 1.0 if scale is None else tl.load(scale + offset)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "requests", "tokens", "capacity", "last_block", "table_stride", "behind", "ahead", "slots",
+    ]
+)  # fmt: skip
+def attention_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    lse: tl.tensor,
+    partial: tl.tensor,
+    query_starts: tl.tensor,
+    key_starts: tl.tensor,
+    key_lengths: tl.tensor,
+    block_table: tl.tensor,
+    mask: tl.tensor,
+    ranges: tl.tensor,
+    sinks: tl.tensor,
+    slopes: tl.tensor,
+    q_scale: tl.tensor,
+    k_scale: tl.tensor,
+    v_scale: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    out_strides: tl.tuple,
+    mask_strides: tl.tuple,
+    range_strides: tl.tuple,
+    vector_strides: tl.tuple,
+    requests: tl.tensor,
+    tokens: tl.tensor,
+    capacity: tl.tensor,
+    last_block: tl.tensor,
+    table_stride: tl.tensor,
+    behind: tl.tensor,
+    ahead: tl.tensor,
+    slots: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    V_DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    NATURAL: tl.constexpr,
+    ROWS_ABOVE: tl.constexpr,
+    ROWS_UP_TO: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    BLOCK_HEAD: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_REQUESTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+    MERGE: tl.constexpr,
+    MERGE_ROWS: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
+    INTERIOR: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A query sees the keys from `behind` before its position to `ahead` after it, or its range.
+
+    `EARLY` says that lengths, ranges and the block table may be read before the wait. The merge
+    always may: without `EARLY`, the first launch lets it start only after its own wait.
+    """
+    SHAPE: tl.constexpr = (HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE)
+    TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, ROWS_ABOVE, ROWS_UP_TO)
+    STATE: tl.constexpr = BLOCK_V + STATE_PADDING
+    HEADS: tl.constexpr = KV_HEADS * GROUP
+    wait_for_inputs(PDL and not (EARLY or MERGE))
+    start_successor(PDL)
+
+    program = tl.program_id(0)
+    kv_head, item = program % KV_HEADS, program // KV_HEADS
+    if query_starts is None:  # Every request is alike, and each tile has `slots` splits.
+        items = tl.cdiv(tokens * GROUP, BLOCK_ROWS) * slots
+        request, index, splits = item // items, item % items, slots
+        batch, first_token, length, keys, offset = request, item * 0, tokens, capacity, 0
+        k += batch.to(tl.int64) * k_strides[0]
+        v += batch.to(tl.int64) * v_strides[0]
+    else:
+        request, index, splits = find(
+            item, (query_starts, key_starts, key_lengths, requests, tokens, capacity),
+            behind + ahead, slots, TILING, MAX_SPLITS, BLOCK_REQUESTS,
+        )  # fmt: skip
+        if splits <= (1 if MERGE else 0):
+            wait_for_inputs(PDL)  # Our successor waits for this kernel alone.
+            return
+        first_token, length, first_key, keys = extent(
+            request, (query_starts, key_starts, key_lengths, requests, tokens, capacity)
+        )
+        batch, offset = item * 0, keys - length
+        k += first_key.to(tl.int64) * k_strides[2]
+        v += first_key.to(tl.int64) * v_strides[2]
+    k += kv_head.to(tl.int64) * k_strides[1]
+    v += kv_head.to(tl.int64) * v_strides[1]
+    if block_table is not None:
+        block_table += request.to(tl.int64) * table_stride
+
+    # Later rows see more keys, so they go first.
+    split = index % splits
+    first_row = (tl.cdiv(length * GROUP, BLOCK_ROWS) - 1 - index // splits) * BLOCK_ROWS
+    place, lane = (batch, first_token, length, kv_head), tl.arange(0, BLOCK_ROWS)
+    rows = _rows(first_row + lane, place, GROUP)
+    live, position = rows[3], offset + (first_row + lane) // GROUP
+    start, end = tl.maximum(position - behind, 0), tl.minimum(position + ahead + 1, keys)
+    if ranges is not None:
+        ranges = _at(ranges, range_strides, rows)
+        start = tl.maximum(start, tl.load(ranges, live, 0))
+        end = tl.minimum(end, tl.load(ranges + range_strides[3], live, 0))
+        kind = tl.load(ranges + 2 * range_strides[3], live, SOLID)
+    sees = live & (start < end)
+    span_end = tl.max(tl.where(sees, end, 0))
+    span_start = tl.min(tl.where(sees, start, span_end))
+
+    first_tile = span_start // BLOCK_KEYS
+    tiles = tl.cdiv(span_end, BLOCK_KEYS) - first_tile
+    splits = tl.maximum(tl.minimum(splits, tiles), 1)
+    if split >= splits or (MERGE and splits == 1):
+        wait_for_inputs(PDL)
+        return
+    channel = tl.arange(0, BLOCK_V)
+
+    if MERGE:
+        wait_for_inputs(PDL)
+        v_factor = _scale(v_scale, kv_head * vector_strides[4])
+        partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
+        count = tl.minimum(length * GROUP - first_row, BLOCK_ROWS)
+        for chunk in tl.range(split * MERGE_ROWS, count, splits * MERGE_ROWS, num_stages=1):
+            row = chunk + tl.arange(0, MERGE_ROWS)
+            state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_V)
+            for first in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
+                other = first + tl.arange(0, MERGE_SPLITS)[None, :]
+                saved = partial + (other * (KV_HEADS * BLOCK_ROWS) + row[:, None]) * STATE
+                there = (other < splits) & (row[:, None] < count)
+                others = (
+                    tl.load(saved + BLOCK_V, there, HIDDEN),
+                    load(saved + BLOCK_V + 1, there),
+                    load(saved[:, :, None] + channel[None, None, :], there[:, :, None]),
+                )
+                state = merge(state, others, NATURAL)
+            merged = _rows(first_row + row, place, GROUP)
+            _write(state, merged, out, out_strides, lse, v_factor, HEADS, V_DIM, NATURAL)
+    else:
+        low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
+        if PDL and EARLY:
+            if PREFETCH > 0 and tiles > 0:
+                prefetch_keys(
+                    (k, v, k_strides, v_strides, block_table, last_block),
+                    tl.maximum(low * BLOCK_KEYS, span_start),
+                    tl.minimum(high * BLOCK_KEYS, span_end), SHAPE, PREFETCH,
+                )  # fmt: skip
+            wait_for_inputs(PDL)
+
+        queries = load_rows(_at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
+        if queries.dtype.is_fp8():
+            queries = queries.to(tl.float16)
+        scale *= _scale(q_scale, kv_head * vector_strides[2])
+        scale *= _scale(k_scale, kv_head * vector_strides[3])
+        v_factor = _scale(v_scale, kv_head * vector_strides[4])
+        sink = tl.full((BLOCK_ROWS,), HIDDEN, tl.float32)
+        if sinks is not None:
+            sink = in_score_units(load(sinks + rows[2] * vector_strides[0], live), NATURAL)
+            sink = tl.where((split == 0) & (request < requests), sink, HIDDEN)
+        if slopes is not None:
+            slopes = in_score_units(load(slopes + rows[2] * vector_strides[1], live), NATURAL)
+        state, view = begin(sink, BLOCK_V), (start, end, position, span_start, span_end)
+
+        if mask is not None:
+            mask = _at(mask, mask_strides, rows)
+            irregular = tl.max(kind) != SOLID
+            for tile in tl.range(low, tl.where(irregular, high, low), num_stages=1):
+                state = attend(
+                    state, queries, tile, (k, v, k_strides, v_strides, block_table, last_block),
+                    view, scale, softcap, slopes, (mask, mask_strides[3], kind), SHAPE, True,
+                    NATURAL,
+                )  # fmt: skip
+            high = tl.where(irregular, low, high)
+        inner_low, inner = high, high * 0
+        if INTERIOR:
+            inner_low = tl.maximum(tl.cdiv(tl.max(tl.where(live, start, 0)), BLOCK_KEYS), low)
+            inner_high = tl.minimum(tl.min(tl.where(live, end, keys)) // BLOCK_KEYS, high)
+            inner = tl.maximum(inner_high - inner_low, 0)
+            for tile in range(inner_low, inner_low + inner):
+                state = attend(
+                    state, queries, tile, (k, v, k_strides, v_strides, block_table, last_block),
+                    view, scale, softcap, slopes, None, SHAPE, False, NATURAL,
+                )  # fmt: skip
+        for edge in range(low, high - inner):
+            state = attend(
+                state, queries, tl.where(edge < inner_low, edge, edge + inner),
+                (k, v, k_strides, v_strides, block_table, last_block), view, scale, softcap, slopes,
+                None, SHAPE, True, NATURAL,
+            )  # fmt: skip
+
+        if MAX_SPLITS > 1 and splits > 1:
+            saved = partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE
+            tl.store(saved[:, None] + channel[None, :], state[2], live[:, None])
+            tl.store(saved + BLOCK_V, state[0], live)
+            tl.store(saved + BLOCK_V + 1, state[1], live)
+        else:
+            _write(state, rows, out, out_strides, lse, v_factor, HEADS, V_DIM, NATURAL)

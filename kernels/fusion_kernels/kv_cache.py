@@ -1,0 +1,88 @@
+"""What the ops that store keys and values share. A cache: [batch or blocks, heads, slots, dim]."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusion_kernels.device_functions import narrow
+from fusion_kernels.op import FLOATS, require, widen
+
+FP8 = torch.float8_e4m3fn
+
+Places = tuple[Tensor, Tensor, Tensor]
+"""For each token that is stored: its flat index, its block or batch row, and its offset there."""
+
+
+def check_scale(name: str, scale: Tensor | None, heads: int) -> None:
+    if scale is not None:
+        fits = scale.dtype == torch.float32 and scale.shape in ((), (1,), (heads,))
+        require(fits, "{}_scale must be 1 or {} float32 values", name, heads)
+
+
+def check_cache(name: str, x: Tensor, cache: Tensor, scale: Tensor | None) -> None:
+    heads, head_dim = x.shape[-2:]
+    fits = cache.dim() == 4 and cache.shape[1] == heads and cache.shape[3] == head_dim
+    problem = "{}_cache must be [batch or blocks, {}, slots, {}], not {}"
+    require(fits, problem, name, heads, head_dim, cache.shape)
+    require(cache.dtype in (*FLOATS, FP8), "{}_cache cannot be {}", name, cache.dtype)
+    check_scale(name, scale, heads)
+
+
+def paged_places(slots: Tensor, cache: Tensor) -> Places:
+    blocks, _, size, _ = cache.shape
+    (token,) = ((slots >= 0) & (slots < blocks * size)).nonzero(as_tuple=True)
+    return token, slots[token] // size, slots[token] % size
+
+
+def write(x: Tensor, cache: Tensor, scale: Tensor | None, places: Places) -> None:
+    """The definition of a cache write."""
+    token, block, offset = places
+    x = widen(x.flatten(0, -3)[token])
+    if scale is not None:
+        x = x / scale.reshape(-1, 1)
+    if cache.dtype == FP8:
+        x = x.clamp(-448, 448)
+    cache[block, :, offset] = x.to(cache.dtype)
+
+
+@triton.jit
+def destination(
+    slots: tl.tensor,
+    strides: tl.tuple,
+    token: tl.tensor,
+    batch: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    slot_count: tl.tensor,
+    cache_blocks: tl.tensor,
+    cache_size: tl.tensor,
+    PAGE: tl.constexpr,
+    CONSECUTIVE: tl.constexpr,
+) -> tl.tuple:
+    """Each token's block (or batch row) and offset in the cache, and whether it has a place."""
+    if PAGE is not None:
+        step = token
+    if CONSECUTIVE:
+        slot = tl.load(slots).to(tl.int64) + step
+    else:
+        live &= step < slot_count
+        slot = tl.load(slots + batch * strides[0] + step * strides[1], live, 0).to(tl.int64)
+    if PAGE is not None:
+        block, offset = slot // PAGE, slot % PAGE
+        live &= (slot >= 0) & (block < cache_blocks)
+    else:
+        block, offset = batch, tl.where(slot < 0, slot + cache_size, slot)
+        live &= (offset >= 0) & (offset < cache_size)
+    return block, offset, live
+
+
+@triton.jit
+def as_cached(
+    x: tl.tensor, scale: tl.tensor, offsets: tl.tensor, live: tl.tensor, dtype: tl.constexpr
+) -> tl.tensor:
+    """What an unfused cache write would store: `x` rounded to `dtype`, over its scale."""
+    x = narrow(x, dtype).to(tl.float32)
+    if scale is not None:
+        x = tl.div_rn(x, tl.broadcast_to(tl.load(scale + offsets, live, 1.0), x.shape))
+    return x

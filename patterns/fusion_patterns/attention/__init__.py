@@ -1,0 +1,1 @@
+"""The `attention` pass: reading each spelling, and what replaces it."""

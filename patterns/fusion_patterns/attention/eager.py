@@ -1,0 +1,280 @@
+"""Reading attention that is spelled out, from the product with the values back to q and k.
+
+    softmax([softcap * tanh(]scale * q @ k.T[)] [+ mask] [, sinks]) @ v
+
+Each step may be followed by casts, and by reshapes that leave queries and keys where they are.
+"""
+
+import math
+import operator
+from typing import Any
+
+import torch
+from torch._inductor import inductor_prims
+from torch.fx import Node
+
+from fusion_patterns.attention.operands import EXPAND, Found, shared, starts_at, unpadded
+from fusion_patterns.attention.sdpa import filler
+from fusion_patterns.idioms.arithmetic import is_plain_add, split_scale
+from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
+from fusion_patterns.nodes import (
+    CAST,
+    DIV,
+    SUB,
+    argument,
+    aten,
+    describe,
+    dtype,
+    is_call,
+    is_float_cast,
+    is_last_dim,
+    is_tensor,
+    narrowed,
+    operand,
+    same_shape,
+    same_size,
+    shape,
+    sole_user,
+    unwidened,
+    users,
+)
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.views import permuted, reshaped
+
+PRODUCTS = (aten.bmm.default, aten.sum.dim_IntList)
+_ONLINE = inductor_prims.prepare_softmax_online
+_SURELY_HIDDEN = -1e8
+"""A score that is filled in to hide a key, whatever the dtype."""
+
+
+def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
+    if (operands := _as_product(node)) is None:
+        return None
+    reader = _Reader(rewriter, operands[0])
+    if not reader.softmax():
+        return None
+    return reader.scores(node, operands[1])
+
+
+def _as_product(node: Node) -> tuple[Node, Node] | None:
+    """The operands of a `bmm`. Under `max-autotune`, one with a single row has become a sum."""
+    if is_call(node, aten.bmm.default):
+        return operand(node), operand(node, 1)
+    if not is_call(node, aten.sum.dim_IntList) or node.args[1:] != ([2],):
+        return None
+    if not is_call(product := operand(node), aten.mul.Tensor) or len(shape(product)) != 4:
+        return None
+    a, b = product.args
+    if not (is_call(a, aten.unsqueeze.default) and is_call(b, aten.unsqueeze.default)):
+        return None
+    batch, rows, inner, columns = shape(product)
+    fits = same_shape(shape(a), (batch, rows, inner, 1))
+    fits = fits and same_shape(shape(b), (batch, 1, inner, columns))
+    fits = fits and same_shape(shape(operand(a)), (batch, rows, inner))
+    fits = fits and same_shape(shape(operand(b)), (batch, inner, columns))
+    return (operand(a), operand(b)) if fits else None
+
+
+def _over_keys(node: Any, x: Node, target: Any, index: int) -> bool:
+    """Whether `node` is `target` over the last axis of `x`, or result `index` of a fused form."""
+    if is_call(node, operator.getitem) and operand(node, 1) == index:
+        call = operand(node)
+        keeps = is_call(call, aten.max.dim) and index == 0 and argument(call, 2, "keepdim")
+        keeps = keeps or is_call(call, _ONLINE)
+        return bool(keeps) and operand(call) is x and is_last_dim(x, operand(call, 1))
+    if not is_call(node, target) or operand(node) is not x or not argument(node, 2, "keepdim"):
+        return False
+    axes = argument(node, 1, "dim") or ()
+    return len(axes) == 1 and is_last_dim(x, axes[0])
+
+
+def _is_shift(node: Node) -> bool:
+    """`x - max(x)`, which a softmax does not notice."""
+    is_plain = is_call(node, *SUB) and len(node.args) == 2 and not node.kwargs
+    return is_plain and _over_keys(operand(node, 1), operand(node), aten.amax.default, 0)
+
+
+def _comes_from_product(node: Any, depth: int = 10) -> bool:
+    if not is_tensor(node) or not depth or node.op != "call_function":
+        return False
+    return _as_product(node) is not None or _comes_from_product(operand(node), depth - 1)
+
+
+class _Reader:
+    """`node` moves from the weights towards the scores."""
+
+    def __init__(self, rewriter: Rewriter, weights: Node) -> None:
+        self.rewriter, self.node = rewriter, weights
+        self.roundings: set[torch.dtype] = set()
+        self.leading: tuple[Any, ...] = ()
+        """The batch and the heads, once a step has shown them apart."""
+        self.kept: Node | None = None
+        """The slice that drops the sink's weight."""
+
+    def move(self, node: Node) -> Node:
+        """Go to `node`, and on through whatever changes no value."""
+        while True:
+            self.roundings.add(dtype(node))
+            if len(shape(node)) == 4 and not self.leading:
+                self.leading = shape(node)[:2]
+            if is_call(node, *RESHAPES):
+                passes = same_shape(shape(node)[-2:], shape(operand(node))[-2:])
+            elif is_call(node, EXPAND):
+                passes = same_shape(shape(node), shape(operand(node)))
+            else:
+                passes = is_call(node, *COPIES) or is_float_cast(node)
+            if not passes:
+                self.node = node
+                return node
+            node = operand(node)
+
+    def softmax(self) -> bool:
+        node = self.move(self.node)
+        if is_call(node, aten.slice.Tensor) and is_last_dim(node, argument(node, 1, "dim", 0)):
+            self.kept, node = node, self.move(operand(node))
+        if is_call(node, aten.where.self) and _is_safe_softmax(node):
+            node = self.move(operand(node, 2))
+        if not is_call(node, *DIV) or not is_call(power := operand(node), aten.exp.default):
+            return False
+        total, exponent = operand(node, 1), operand(power)
+        is_online = _is_shift(exponent) and _over_keys(total, operand(exponent), None, 1)
+        self.move(exponent)
+        return is_online or _over_keys(total, power, aten.sum.dim_IntList, -1)
+
+    def factor(self) -> float:
+        """Move through constant factors, and return their product."""
+        product = 1.0
+        while (found := split_scale(self.node))[0] is not self.node:
+            product *= found[1]
+            self.move(found[0])
+        return product
+
+    def scores(self, second: Node, values: Node) -> Found | None:
+        scale = self.factor()
+        while _is_shift(self.node):
+            self.move(operand(self.node))
+            scale *= self.factor()
+        sinks = self.sinks()
+        mask = self.mask()
+        if scale != 1 and (mask or sinks):
+            raise Refusal("the scores are scaled after they are masked")
+        scale, softcap = scale * self.factor(), None
+        if is_call(self.node, aten.tanh.default):
+            self.move(operand(self.node))
+            scale, softcap = scale * self.factor(), scale
+        first = self.node
+        if (operands := _as_product(first)) is None:
+            if not any(map(_comes_from_product, [first, *first.all_input_nodes])):
+                return None  # Weights of some other kind, such as a router's.
+            raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
+        _check_private(first, second)
+
+        result = second
+        if is_call(user := sole_user(result), *RESHAPES):
+            result = user
+        result = narrowed(result)
+        if not self.roundings <= {torch.float32, dtype(result)}:
+            raise Refusal("the scores or weights are rounded to a dtype of their own")
+        leading = self.leading or (1, shape(first)[0])
+
+        def in_4d(x: Node) -> Node:
+            if is_call(x, PERMUTE) and list(operand(x, 1)) == [0, 2, 1]:
+                return permuted(self.rewriter, in_4d(operand(x)), [0, 1, 3, 2])
+            return reshaped(self.rewriter, x, (*leading, *shape(x)[1:]))
+
+        q, k, v = map(in_4d, (*operands, values))
+        k = permuted(self.rewriter, k, [0, 1, 3, 2])
+        return Found(q, k, v, result, scale, mask, softcap=softcap, sinks=sinks)
+
+    def check_axes(self, node: Node) -> None:
+        """Operands that broadcast against `node` must do so against the op's batch and heads."""
+        if not same_shape(shape(node)[:-2], self.leading or shape(node)[:1]):
+            raise Refusal("the scores are not [batch, heads, queries, keys] where they are masked")
+
+    def sinks(self) -> Node | None:
+        if (kept := self.kept) is None:
+            return None
+        joined = self.node
+        if is_call(joined, aten.cat.default) and is_last_dim(joined, argument(joined, 1, "dim", 0)):
+            start = 1 if starts_at(kept, 1) else 0
+            scores, *extra = operand(joined)[:: 1 - 2 * start]
+            fits = starts_at(kept, start) and same_size(shape(scores)[-1], shape(kept)[-1])
+            if fits and len(extra) == 1 and same_size(shape(extra[0])[-1], 1):
+                self.check_axes(joined)
+                self.move(scores)
+                return self.per_head(extra[0], shape(joined)[-3])
+        raise Refusal("some of the attention weights are dropped, and not those of one sink")
+
+    def per_head(self, sinks: Node, heads: Any) -> Node:
+        while is_call(sinks := unwidened(sinks), EXPAND):
+            sinks = operand(sinks)
+        rank = len(shape(sinks))
+        if long_axes(sinks) not in ([], [rank - 3]) or not same_size(
+            math.prod(shape(sinks)), heads
+        ):
+            raise Refusal("the sinks are not one value for each head")
+        return reshaped(self.rewriter, unreshaped(sinks), (heads,))
+
+    def mask(self) -> Node | None:
+        node = self.node
+        if is_plain_add(node) and all(map(is_tensor, node.args)):
+            scores, mask = sorted(node.args, key=lambda x: not _comes_from_product(x))
+            mask = unpadded(unwidened(mask))
+        elif is_call(node, aten.where.self):
+            fills_true = filler(operand(node, 1)) is not None
+            scores, fill = (operand(node, i) for i in ((2, 1) if fills_true else (1, 2)))
+            mask = self.filled(unpadded(operand(node)), fills_true, filler(fill), dtype(node))
+        else:
+            return None
+        if not same_shape(shape(scores), shape(node)):
+            raise Refusal("the mask is larger than the scores")
+        self.check_axes(node)
+        self.move(scores)
+        return mask
+
+    def filled(self, where: Node, hides: bool, fill: float | None, precision: torch.dtype) -> Node:
+        """The mask for `masked_fill`. `hides` says whether it is True that hides a key."""
+        if fill is None or fill > max(_SURELY_HIDDEN, torch.finfo(precision).min):
+            raise Refusal("scores are replaced by something that does not hide their keys")
+        if hides == (fill == -math.inf):
+            is_not = is_call(where, aten.bitwise_not.default)
+            where = (
+                operand(where) if is_not else shared(self.rewriter, aten.logical_not.default, where)
+            )
+        if fill == -math.inf:
+            return where
+        # Additive, so that a row in which everything is filled keeps its equal weights.
+        ones = shared(self.rewriter, CAST, where, torch.bfloat16)
+        return shared(self.rewriter, aten.mul.Tensor, ones, torch.finfo(torch.bfloat16).min)
+
+
+def _is_safe_softmax(node: Node) -> bool:
+    """PyTorch's `where((x == -inf).all(-1, True), 0, softmax(x))`, as it is decomposed."""
+    steps = (aten.logical_not.default, aten.any.dim, aten.logical_not.default, aten.eq.Scalar)
+    zeros, quotient, test = operand(node, 1), operand(node, 2), node
+    for target in steps:
+        if not is_call(test := operand(test), target):
+            return False
+        if target is aten.any.dim and test.args[1:] != (-1, True):
+            return False
+    if not is_call(zeros, aten.full.default) or operand(zeros, 1) != 0:
+        return False
+    if not is_call(quotient, *DIV) or not is_call(power := operand(quotient), aten.exp.default):
+        return False
+    # Inductor may have moved a factor out of `x`, and the test is then on the scaled scores.
+    shift = split_scale(operand(power))[0]
+    same = _is_shift(shift) and split_scale(operand(shift))[0] is split_scale(operand(test))[0]
+    return same and operand(test, 1) == -math.inf
+
+
+def _check_private(first: Node, second: Node) -> None:
+    """Nothing may need the scores or the weights but the product with the values."""
+    pending, seen = [first], {second}
+    while pending:
+        node = pending.pop()
+        if is_returned(node):
+            raise Refusal("the graph returns the attention weights or scores")
+        if node > second:
+            raise Refusal(f"{describe(node)} also reads the attention weights or scores")
+        pending += [user for user in users(node) if user not in seen]
+        seen.update(pending)

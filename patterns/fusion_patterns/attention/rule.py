@@ -1,0 +1,122 @@
+"""repeat_kv, then SDPA or a spelled-out softmax(q @ k.T) @ v  ->  fusion.attention"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fusion_kernels.attention.config import DECODE_ROWS, is_tuned
+from fusion_kernels.attention.dense import Attention
+from fusion_kernels.attention.mask_ranges import MaskRanges
+from fusion_patterns.attention.eager import PRODUCTS, read_eager
+from fusion_patterns.attention.operands import Found, as_4d_mask, original
+from fusion_patterns.attention.sdpa import SDPA, read_sdpa
+from fusion_patterns.base import GraphPattern
+from fusion_patterns.layout import COPIES, PERMUTE, permutation
+from fusion_patterns.nodes import (
+    dtype,
+    is_call,
+    same_shape,
+    same_size,
+    shape,
+    sole_user,
+    static,
+    value,
+)
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.target import Target
+from fusion_patterns.views import permuted, reshaped
+
+_SWAP = [0, 2, 1, 3]
+_WAS = "fusion_passes_was"
+"""A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
+
+
+class AttentionFusionPattern(GraphPattern):
+    name = "attention"
+    anchors = (*SDPA, *PRODUCTS)
+
+    def get_inputs(self) -> list[Tensor]:
+        q, k, v = (torch.randn(1, heads, tokens, 16) for heads, tokens in ((4, 1), (2, 9), (2, 9)))
+        return [q.bfloat16(), k.bfloat16(), v.bfloat16(), torch.arange(9).view(1, 1, 1, 9) < 6]
+
+    def pattern(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).contiguous()
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        found = read_sdpa(node) if is_call(node, *SDPA) else read_eager(rewriter, node)
+        if found is None:
+            return None
+        q, k, v, scale = _operands(rewriter, found)
+        mask = found.mask and as_4d_mask(rewriter, found.mask, shape(k)[2])
+        fused = rewriter.emit_op(
+            Attention, q=permuted(rewriter, q, _SWAP), k=k, v=v, mask=mask, scale=scale,
+            causal=found.causal, softcap=found.softcap, sinks=found.sinks,
+        )  # fmt: skip
+        fused.meta[_WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
+        return _result(rewriter, found.result, fused)
+
+    def objection(self, node: Node, target: Target) -> str | None:
+        call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
+        was_library_call, was_repeated = node.meta[_WAS]
+        sizes = [static(x.shape[3]) for x in (call.q, call.v)]
+        if not is_tuned(target.card, call.q.dtype, *sizes):
+            return (
+                "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are "
+                "multiples of 16 (force=True fuses it anyway)"
+            )
+        rows = call.q.shape[1] * (call.q.shape[2] // call.k.shape[1])
+        if not was_library_call:
+            return None
+        if call.mask is None and not was_repeated and (static(rows) or 0) > DECODE_ROWS:
+            return "PyTorch's own kernel is faster for a prefill with no mask, and copies nothing"
+        has_bias = call.mask is not None and call.mask.is_floating_point()
+        if has_bias and not target.may_be_at_most(rows, DECODE_ROWS):
+            return "PyTorch's own kernel is faster for a prefill with a bias"
+        return None
+
+
+def _operands(rewriter: Rewriter, found: Found) -> tuple[Node, Node, Node, float | None]:
+    """q, k and v in the result's dtype and with their own numbers of heads, and the scale."""
+    wanted, scaled = dtype(found.result), found.scale is not None
+    (q, q_factor), (k, k_factor), (v, _) = (
+        original(rewriter, x, wanted, scaled and index < 2)
+        for index, x in enumerate((found.q, found.k, found.v))
+    )
+    if not same_shape(shape(q), shape(found.q)):
+        q, q_factor = found.q, 1.0
+    if not same_size(shape(k)[1], shape(v)[1]):
+        k, k_factor, v = found.k, 1.0, found.v
+    if {dtype(q), dtype(k), dtype(v)} != {wanted}:
+        raise Refusal("q, k, v and the result do not have one dtype")
+    return q, k, v, None if found.scale is None else found.scale * q_factor * k_factor
+
+
+def _result(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
+    """The op's result has tokens before heads, so it also stands for the copy that puts them so."""
+    heads_first = [shape(fused)[axis] for axis in _SWAP]
+    swap = sole_user(old)
+    if (
+        same_shape(shape(old), heads_first)
+        and is_call(swap, PERMUTE)
+        and permutation(swap) == _SWAP
+    ):
+        copy = sole_user(swap)
+        return {copy if is_call(copy, *COPIES) else swap: fused}
+    return {old: reshaped(rewriter, permuted(rewriter, fused, _SWAP), shape(old))}
+
+
+def share_mask_ranges(graph: Graph) -> None:
+    """Scan each mask once, for all the layers that use it."""
+    scans: dict[Node, Node] = {}
+    for node in sorted(graph.find_nodes(op="call_function", target=Attention.overload)):
+        mask = node.kwargs.get("mask")
+        if _WAS not in node.meta or mask is None or "ranges" in node.kwargs:
+            continue
+        if mask not in scans:
+            with graph.inserting_before(node):
+                scans[mask] = graph.call_function(MaskRanges.overload, (mask,))
+            with value(mask).fake_mode:
+                scans[mask].meta["val"] = MaskRanges.overload(value(mask))
+        node.kwargs = {**node.kwargs, "ranges": scans[mask], "settled_ranges": True}
