@@ -35,12 +35,13 @@ FAMILIES = {
     "phi3": {"num_key_value_heads": 4},
     "glm4": {},
     "olmo2": {},
+    "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 16},
 }
 
 
 def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
-    settings = {**_SIZES, **FAMILIES[family], "num_hidden_layers": layers, **changes}
+    settings = {**_SIZES, **FAMILIES.get(family, {}), "num_hidden_layers": layers, **changes}
     auto = AutoModel if family == "qwen3_vl_text" else AutoModelForCausalLM
     # Not `model.to(dtype)`: RoPE's frequencies stay in float32, as in a loaded model.
     model = auto.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
@@ -52,7 +53,7 @@ def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):
 
 def in_float64(model):
     exact = copy.deepcopy(model).double()
-    if hasattr(exact.config, "num_experts"):
+    if hasattr(exact.config, "num_experts_per_tok"):
         exact.set_experts_implementation("eager")  # The grouped product has no float64.
     return exact
 
@@ -65,11 +66,11 @@ def static_cache(model, batch, slots=24):
     return cache
 
 
-def run_steps(forward, model, ids, lengths):
+def run_steps(forward, model, ids, lengths, mask=None):
     """The outputs for `ids`, fed to a static cache `lengths` tokens at a time."""
     cache, outputs, start = static_cache(model, len(ids)), [], 0
     for length in lengths:
-        extra = {}
+        extra = {} if mask is None else {"attention_mask": mask[:, : start + length].clone()}
         if model.config.model_type == "qwen3_vl_text":  # Three different rows of positions.
             steps = torch.arange(start, start + length, device=DEVICE).expand(len(ids), -1)
             extra["position_ids"] = torch.stack((steps, 2 * steps + 1, 30 - steps))

@@ -12,7 +12,7 @@ import multiprocessing
 import os
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, Pr
 from fusion_kernels.linear.fused_linear import FusedLinear
 from tools import models
 from tools.accuracy import relative_error
+from tools.bench.attention import PAGE, Batch
+from tools.bench.kernels import randn
 from tools.timing import capture, gpu_time
 
 _MIN_GAIN = 0.003  # Of the whole chain's time; less is noise.
@@ -40,6 +42,7 @@ def seeds(problem: Problem) -> list[LinearConfig]:
     if problem.tokens == 1:
         whole = min(next_power_of_2(problem.k), 4096)
         tiles = [(2, 1024, 4, 1), (4, 1024, 4, 1), (8, 1024, 8, 1), (2, whole, 8, 1)]
+        tiles += [(4, 512, 2, 1), (8, 512, 4, 1)]
         tiles += [(rows, 1024, 4, min(cdiv(problem.k, 1024), 4)) for rows in (2, 4)]
         return [LinearConfig("gemv", *tile, prefetch=4096, early_start=True) for tile in tiles]
     splits = min(max(128 // cdiv(problem.n, 64), 2), 8)
@@ -67,7 +70,7 @@ def neighbours(config: LinearConfig, problem: Problem) -> Iterator[LinearConfig]
             yield replace(config, **changes)
 
     yield replace(config, early_start=not config.early_start)
-    yield from (replace(config, prefetch=size) for size in (0, 512, 2048))
+    yield from (replace(config, prefetch=size) for size in (0, 512, 2048, 4096))
     yield from scaled("block_n")
     yield from scaled("block_k")
     if config.kernel == "gemv":
@@ -129,12 +132,12 @@ def is_sensible(config: LinearConfig, problem: Problem) -> bool:
 
 
 def example(problem: Problem, device: str) -> FusedLinear:
-    def randn(*shape: int) -> Tensor:
+    def drawn(*shape: int) -> Tensor:
         return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
-    weight = randn(problem.n * (2 if problem.gated else 1), problem.k).mul_(problem.k**-0.5)
-    x, added = randn(problem.tokens, problem.k), randn(problem.tokens, problem.k)
-    norm = {"x_residual": added, "norm": True, "norm_weight": randn(problem.k)}
+    weight = drawn(problem.n * (2 if problem.gated else 1), problem.k).mul_(problem.k**-0.5)
+    x, added = drawn(problem.tokens, problem.k), drawn(problem.tokens, problem.k)
+    norm = {"x_residual": added, "norm": True, "norm_weight": drawn(problem.k)}
     return FusedLinear.bind(
         x, [weight], [], activation="silu" if problem.gated else None, constant_weights=True,
         **(norm if problem.norm else {}),
@@ -157,16 +160,36 @@ def _compile(candidate: tuple[Problem, LinearConfig]) -> bool:
     return True
 
 
+def attention_step(model: str, tokens: int) -> Callable[[], Any]:
+    """RoPE and attention for `tokens` requests, at a short context."""
+    shape = models.SHAPES[model]
+    heads = (shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"])
+    batch = Batch(heads, tokens, 1, 160)
+    cache, k, angles = randn(*batch.shape), randn(tokens, *heads[1:]), randn(tokens, heads[2])
+    caches, slots = cache.transpose(1, 2).chunk(2, -1), batch.table[:, 0] * PAGE
+
+    def step() -> None:
+        torch.ops.fusion.rope_kv_cache(batch.q, k, k, angles, angles, *caches, slots, paged=True)
+        batch.ours(cache)
+
+    step()
+    return step
+
+
 class Chain:
     """A model's linear layers at one token count, or its output head, and their best settings."""
 
-    def __init__(self, problems: list[Problem], best: dict[Problem, LinearConfig]) -> None:
+    def __init__(
+        self, model: str, problems: list[Problem], best: dict[Problem, LinearConfig]
+    ) -> None:
         self.problems, self.best = problems, best
         size = sum(2 * p.n * p.k * (2 if p.gated else 1) for p in problems)
         depth = max(int(_CHAIN_BYTES // size) + 1, 2)
         self.layers = [[example(problem, "cuda") for problem in problems] for _ in range(depth)]
         self.exact = [call.reference() for call in self.layers[0]]
         self.scratch = torch.zeros(8, device="cuda")
+        is_head = len(problems) == 1  # Sampling follows it, and overlaps with nothing.
+        self.between = self.scratch.zero_ if is_head else attention_step(model, problems[0].tokens)
         self.pool = torch.cuda.graph_pool_handle()
         self.keep_pool = capture(self.scratch.clone, self.pool)
         self.plans: dict[tuple[int, LinearConfig], Plan] = {}
@@ -192,8 +215,8 @@ class Chain:
             for layer in self.layers:
                 for index, (plan, call) in enumerate(zip(plans, layer, strict=True)):
                     plan.replay([tensor for _, tensor in call.tensors()])
-                    if index == 0:  # Attention comes here, and overlaps with nothing.
-                        self.scratch.zero_()
+                    if index == 0:
+                        self.between()
 
         return gpu_time(capture(work, self.pool).replay, samples=7).us / len(self.layers)
 
@@ -258,7 +281,7 @@ def main() -> None:
         usable = {p: [c for c, done in compiling[p] if done.get()] for p in group}
         if not any(usable.values()):
             continue
-        chain = Chain(group, best)
+        chain = Chain(model, group, best)
         for problem in sorted(group, key=lambda p: -p.n * p.k):
             chain.improve(problem, [*usable[problem], CUBLAS])
             best.setdefault(problem, CUBLAS)

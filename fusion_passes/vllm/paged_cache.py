@@ -15,7 +15,8 @@ from vllm.logger import init_logger
 from vllm.utils.torch_utils import LayerName, LayerNameType
 
 from fusion_kernels.rope.qk_norm_rope import OPTIONS_SCHEMA, QKNormRope
-from fusion_kernels.rope.rope_kv_cache import FP8, RopeKVCache
+from fusion_kernels.rope.rope_kv_cache import RopeKVCache
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, open_cache
 from fusion_patterns.layout import consumers, unreshaped
 from fusion_patterns.nodes import argument, is_call, outputs_of, same_shape, shape
 from fusion_patterns.rewriter import Refusal, Rewriter
@@ -25,20 +26,23 @@ from fusion_patterns.views import reshaped
 logger = init_logger("vllm.fusion_passes")
 
 # Their write is a plain store into [blocks, heads, block size, k then v], whatever its strides.
-_PLAIN_WRITES = ("FlashAttentionImpl", "TritonAttentionImpl", "FlashInferImpl")
-_PLAIN_DTYPES = ("auto", "float16", "bfloat16")
-_FP8_DTYPES = ("fp8", "fp8_e4m3")
+_PLAIN_WRITES = (
+    "FlashAttentionImpl",
+    "TritonAttentionImpl",
+    "FlashInferImpl",
+    "FusionAttentionImpl",
+)
 _DEFAULTS = tuple(p.default_value for p in QKNormRope.overload._schema.arguments[4:])
 
 
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> bool:
     writer = backend.do_kv_cache_update
-    known = writer.__module__.startswith("vllm.") and writer.__qualname__.startswith(
-        tuple(f"{name}." for name in _PLAIN_WRITES)
-    )
-    is_fp8 = cache_dtype in _FP8_DTYPES and not torch.version.hip
-    if known and fits and is_decoder and (is_fp8 or cache_dtype in _PLAIN_DTYPES):
+    known = writer.__module__.startswith(
+        ("vllm.", "fusion_passes.")
+    ) and writer.__qualname__.startswith(tuple(f"{name}." for name in _PLAIN_WRITES))
+    is_fp8 = cache_dtype in FP8_CACHES and not torch.version.hip
+    if known and fits and is_decoder and (is_fp8 or cache_dtype in PLAIN_CACHES):
         return True
     logger.warning(
         "fusion-passes: rope_kv_cache leaves the write to %s, because it does not know how that "
@@ -70,11 +74,9 @@ def _rope_kv_cache(
         impl.do_kv_cache_update(layer, k.flatten(0, -3), v.flatten(0, -3), cache, slots)
         return q, k, done
 
-    scales = None, None
-    if layer.kv_cache_dtype in _FP8_DTYPES:
-        cache, scales = cache.view(FP8), (layer._k_scale, layer._v_scale)
-    caches, options = cache.split_with_sizes(widths, 3), options + _DEFAULTS[len(options) :]
-    return *RopeKVCache.run(q, k, v, cos, sin, *caches, slots, *options, True, *scales), done
+    *caches, k_scale, v_scale = open_cache(layer, cache, widths)
+    options += (*_DEFAULTS[len(options) :], True, k_scale, v_scale)
+    return *RopeKVCache.run(q, k, v, cos, sin, *caches, slots, *options), done
 
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,10 +1,11 @@
-"""The entry point that gives vLLM's `CompilationConfig` a `custom_passes` field.
+"""The entry point that gives `CompilationConfig` a `custom_passes` field, and names our backend.
 
 `LLM(...)` builds its config before general plugins load, so this is a platform plugin that claims
 no platform: those load while vLLM is first imported. Until someone uses the field, it imports only
 the standard library, and it never raises.
 """
 
+import contextlib
 import functools
 import sys
 from dataclasses import field
@@ -21,6 +22,15 @@ _CONFIG_MODULE = "vllm.config.compilation"
 def register() -> None:
     too_late = _CONFIG_MODULE in sys.modules
     after_import(_CONFIG_MODULE, functools.partial(_hook, too_late=too_late))
+    after_import("vllm.v1.attention.backends.registry", _offer_backend)
+
+
+def _offer_backend(module: ModuleType) -> None:
+    """Be `attention_backend="CUSTOM"`, by name only, until someone else claims that."""
+    with contextlib.suppress(Exception):
+        custom = module.AttentionBackendEnum.CUSTOM
+        if not custom.is_overridden():
+            module.register_backend(custom, "fusion_passes.vllm.backend.FusionAttentionBackend")
 
 
 def _hook(module: ModuleType, too_late: bool) -> None:

@@ -86,12 +86,29 @@ def _watch_workers(module: ModuleType) -> None:
 
 
 def _warm_up(worker: Any, *args: Any, **kwargs: Any) -> Any:
+    routed = _route_attention(worker.vllm_config, worker.device)
     result = worker.compile_or_warm_up_model(*args, **kwargs)
-    _summarise(worker.vllm_config, speaks=getattr(worker, "local_rank", 0) == 0)
+    _summarise(worker.vllm_config, routed, speaks=getattr(worker, "local_rank", 0) == 0)
     return result
 
 
-def _summarise(config: Any, speaks: bool) -> None:
+def _route_attention(config: Any, device: Any) -> Report:
+    from vllm.compilation.counter import compilation_counter
+
+    ours = _pass_of(config.compilation_config)
+    assert ours is not None
+    is_compiled = compilation_counter.num_models_seen and not _why_not_compiled(config)
+    if "attention" not in ours.selection.names or not is_compiled:
+        return Report()
+    try:
+        from fusion_passes.vllm.decodes import route_decodes
+
+        return route_decodes(config, device, ours.force)
+    except (ImportError, AttributeError) as error:
+        raise releases.cannot_hook(f"{error} (with '-attention' the other passes run)") from error
+
+
+def _summarise(config: Any, routed: Report, speaks: bool) -> None:
     from vllm.compilation.caching import aot_compile_hash_factors
     from vllm.compilation.counter import compilation_counter
 
@@ -116,11 +133,11 @@ def _summarise(config: Any, speaks: bool) -> None:
         logger.warning("fusion-passes: no pass ran, because %s", cause)
     elif compilation_counter.num_aot_artifacts_loaded and not compiled:
         try:
-            logger.info("fusion-passes: %s", _one_line(Report.from_json(kept.read_text())))
+            logger.info("fusion-passes: %s", _one_line(Report.from_json(kept.read_text()), routed))
         except (OSError, ValueError):
             logger.info("fusion-passes: the graphs came from vLLM's cache, without their report")
     elif compiled or report != Report():
-        logger.info("fusion-passes: %s", _one_line(report))
+        logger.info("fusion-passes: %s", _one_line(report, routed))
         with contextlib.suppress(OSError):  # A read-only cache must not stop the server.
             folder.mkdir(parents=True, exist_ok=True)
             (draft := kept.with_suffix(f".{os.getpid()}")).write_text(report.to_json())
@@ -139,5 +156,8 @@ def _why_not_compiled(config: Any) -> str | None:
     return None
 
 
-def _one_line(report: Report) -> str:
+def _one_line(*parts: Report) -> str:
+    report = Report()
+    for part in parts:
+        report.add(part)
     return "; ".join(str(report).splitlines())

@@ -13,6 +13,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fusion_kernels.add_rms_norm import AddRmsNorm
+from fusion_kernels.attention.dense import Attention
+from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
+from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.hardware import Card
 from fusion_kernels.launch import Plan
@@ -45,6 +48,8 @@ class CompilingPlan(Plan):
         facts = {
             "case": self.case,
             "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
+            "shared": compiled.metadata.shared,
+            "merge": bool(arguments.get("MERGE")),
             "waits": bool(wait),
             "early": len(re.findall(r"\b(?:ld\.global|st\.global|cp\.async\.c)", before)),
             "wide": bool(
@@ -92,6 +97,34 @@ def cases(card):
     yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
     split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)
     yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
+
+    yield from attention_cases(cache.dtype, scale)
+
+
+def attention_cases(cache_dtype, scale):
+    """With the settings that need the most shared memory."""
+    starts, table = empty(3, dtype=torch.int32), empty(2, 64, dtype=torch.int32)
+    cache, vector = empty(4, 2, 16, 128), empty(8)
+    call = PagedAttention.bind(
+        empty(2, 8, 128), cache, cache, table, starts, starts[:2], settled_tables=True
+    )
+    yield "decode with settled tables", call, None
+    x, cache = empty(600, 2, 256), empty(4, 2, 16, 256, dtype=cache_dtype)
+    yield "cache write", WriteKVCache.bind(x, x, cache, cache, starts, scale, scale), None
+    x, cache = (each.to(torch.float16) if cache_dtype != FP8 else each for each in (x, cache))
+    call = PagedAttention.bind(
+        empty(2000, 8, 256, dtype=x.dtype), cache, cache, table, starts, starts[:2], window=9,
+        softcap=2.0, alibi_slopes=vector, sinks=vector, return_lse=True, k_scale=scale,
+    )  # fmt: skip
+    yield "mixed batch", call, None
+    x = empty(9000, 8, 80)
+    yield "varlen", VarlenAttention.bind(x, x, x, starts, starts), None
+    mask, ranges = empty(1, 1, 4096, 4096, dtype=torch.float32), empty(1, 1, 4096, 3).int()
+    for dim in (128, 256):
+        q, k = empty(1, 4096, 8, dim), empty(1, 2, 4096, dim)
+        yield "biased prefill", Attention.bind(q, k, k, mask, ranges=ranges), None
+    q, k = empty(1, 1, 8, 64, dtype=torch.float32), empty(1, 2, 4096, 64, dtype=torch.float32)
+    yield "decode with its own scan", Attention.bind(q, k, k, mask[:, :, :1]), None
 
 
 if __name__ == "__main__":

@@ -5,9 +5,17 @@ import sys
 
 import pytest
 
+SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}
+"""The least that a card which gets the same settings has."""
+MAY_READ_EARLY = (
+    "gemv on constant weights",
+    "decode with settled tables",
+    "decode with its own scan",
+)
+
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90", "sm_100", "gfx942"])
+@pytest.mark.parametrize("arch", SHARED_MEMORY)
 def test_every_kernel_compiles(arch, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_ahead", arch],
@@ -18,11 +26,14 @@ def test_every_kernel_compiles(arch, pytestconfig):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     launches = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(launches) == 13
+    assert len(launches) == 25
     for launch in launches:
         assert launch["binary"] > 0
         assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch
-        if launch["waits"]:  # Only constant weights may be touched before the wait.
-            assert bool(launch["early"]) == (launch["case"] == "gemv on constant weights"), launch
+        if launch["waits"] and not launch["merge"]:
+            assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
+            assert launch["case"] != MAY_READ_EARLY[0] or launch["early"]
+        if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.
+            assert launch["shared"] <= SHARED_MEMORY[arch], launch
         if arch != "gfx942":
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"

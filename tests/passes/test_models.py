@@ -24,10 +24,11 @@ def expected_counts(family, layers, linears=True):
         "rope_kv_cache": layers,
         "add_rms_norm": 1 if family == "olmo2" else 2 * layers,  # OLMo 2 norms, then adds.
         "gated_activation": layers,
+        "attention": layers,
     }
     if linears:
         # qkv, out, gate and up, down, and the head. The experts are no linear layers; a router is.
-        per_layer = 3 if family == "qwen3_moe" else 4
+        per_layer = 3 if family in ("qwen3_moe", "gpt_oss") else 4
         counts["fused_linear"] = per_layer * layers + (family != "qwen3_vl_text")
     return counts
 
@@ -61,6 +62,41 @@ def test_prefill_and_decode_at_dynamic_shapes(family):
     check_model(tiny_model(family, layers=1), backend, 3, (7, 1), dynamic=True, fullgraph=True)
     assert backend.report.counts == times(expected_counts(family, 1, linears=False), graphs=2)
     assert_snapshot(SNAPSHOTS / f"{family}_dynamic_prefill.txt", snapshot(backend.after[0].graph))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "implementation", "changes"),
+    [
+        ("llama", "eager", {}),
+        ("mistral", "sdpa", {"sliding_window": 4}),
+        ("gemma3_text", "eager", {"sliding_window": 4}),
+        ("gemma2", "eager", {"attn_logit_softcapping": 2.0}),
+        ("gpt_oss", "eager", {"sliding_window": 4}),
+    ],
+)
+def test_attention_on_a_left_padded_batch_and_past_the_window(family, implementation, changes):
+    model = tiny_model(family, **changes)
+    model.set_attn_implementation(implementation)
+    backend, exact = Interpreting(["attention"]), in_float64(model)
+    ids = torch.randint(VOCABULARY, (2, 7), device=DEVICE)
+    mask = torch.arange(7, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)
+    compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
+    runs = ((compiled, model), (model, model), (exact, exact))
+    assert_accurate(*(run_steps(*run, ids, (6, 1), mask)[mask] for run in runs))
+    assert backend.report.counts == {"attention": 4} and not backend.report.skipped
+    name = f"{family}_{implementation}_attention.txt"
+    lines = snapshot(backend.after[1].graph).splitlines(keepends=True)
+    assert_snapshot(SNAPSHOTS / name, "".join(line for line in lines if "fusion::" in line))
+
+
+def test_a_model_that_returns_its_attention_weights_keeps_its_attention():
+    model, backend = tiny_model("llama", layers=1), Interpreting(["attention"])
+    model.set_attn_implementation("eager")
+    ids = torch.randint(VOCABULARY, (1, 5), device=DEVICE)
+    ours = torch.compile(model, backend=backend)(ids, output_attentions=True, use_cache=False)
+    assert ours.attentions[0].shape == (1, 4, 5, 5) and not backend.report.counts
+    assert backend.reasons == {("attention", "the graph returns the attention weights or scores")}
 
 
 @pytest.mark.slow

@@ -191,13 +191,19 @@ def test_dynamic_shapes(spelling):
     fused(function, *qkv, *rest[spelling], dynamic=True)
 
 
-def test_the_products_that_max_autotune_turns_into_sums():
+def as_a_sum(a, b):
+    return (a.unsqueeze(-1) * b.unsqueeze(1)).sum(2)
+
+
+def padded(a, b):
+    whole = torch.bmm(F.pad(a, (0, 4, 0, 7, 0, 0)), F.pad(b, (0, 4, 0, 4, 0, 0)))
+    return whole[:, :-7][:, :, :-4]
+
+
+@pytest.mark.parametrize("bmm", [as_a_sum, padded])
+def test_what_inductor_makes_of_the_products(bmm):
     def product(a, b):
-        return (
-            (a.flatten(0, 1).unsqueeze(-1) * b.flatten(0, 1).unsqueeze(1))
-            .sum(2)
-            .unflatten(0, (2, 4))
-        )
+        return bmm(a.flatten(0, 1), b.flatten(0, 1)).unflatten(0, (2, 4))
 
     def function(q, k, v, mask):
         return product((product(q, repeat_kv(k).mT) / 4 + mask).softmax(-1), repeat_kv(v))

@@ -74,12 +74,13 @@ def start(folder, name, environment, prompts, new_tokens, options, **job):
     return wait
 
 
-def summary_for(layers, cache=True, forced=True):
+def summary_for(layers, cache=True, forced=True, attention=True):
     counts = {
         "qk_norm_rope": layers,
         "rope_kv_cache": layers * cache,
         "add_rms_norm": 2 * layers - (not forced),  # No linear layer absorbs the last one.
         "gated_activation": layers,
         "fused_linear": 4 * layers,
+        "attention": layers * attention,
     }
     return "fused: " + ", ".join(f"{name} x{count}" for name, count in counts.items() if count)

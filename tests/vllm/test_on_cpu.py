@@ -75,11 +75,12 @@ def test_custom_passes(family, tmp_path, environment):
         assert not snapshots.exists()
 
 
-def test_tensor_parallelism_and_the_users_own_splitting_ops(tmp_path, environment):
+def test_tensor_parallelism_our_backend_and_the_users_own_splitting_ops(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
     cuts = ["vllm::unified_attention_with_output", "vllm::unified_kv_cache_update"]
     compilation = {"custom_passes": ["all"], "splitting_ops": cuts}
-    run = generate(tmp_path, environment, compilation, tensor_parallel_size=2)
+    options = {"tensor_parallel_size": 2, "attention_backend": "CUSTOM"}
+    run = generate(tmp_path, environment, compilation, **options)
     assert_agrees(run, model)
     fused, skipped = run.summary.split("; ")
     assert fused == summary_for(1, cache=False)
@@ -96,7 +97,7 @@ def test_the_route_that_patches_nothing(tmp_path, environment):
         tmp_path, environment, compilation, {"unpatched": ["all"]}, model_impl="transformers"
     )
     assert_agrees(run, model)
-    assert f"fusion-passes, in one graph: {summary_for(1)}\n" in run.log
+    assert f"fusion-passes, in one graph: {summary_for(1, attention=False)}\n" in run.log
 
 
 def test_vllm_serve(tmp_path, environment):

@@ -69,7 +69,9 @@ def test_against_stock_vllm(cache_dtype, tmp_path, environment):
     errors = fused.error(model), stock.error(model)
     print(f"relative error of log-probabilities: {errors[0]:.5f} fused, {errors[1]:.5f} stock")
     assert errors[0] <= RATIO * errors[1]
-    assert fused.summary.startswith(summary_for(LAYERS, forced=False))
+    is_plain = cache_dtype == "auto"
+    assert fused.summary.startswith(summary_for(LAYERS, forced=False, attention=is_plain))
+    assert is_plain or "faster on an FP8 cache" in fused.summary
 
 
 @pytest.mark.parametrize(
@@ -79,11 +81,23 @@ def test_against_stock_vllm(cache_dtype, tmp_path, environment):
         ("qwen3", {"custom_ops": ["all"], "cudagraph_mode": "PIECEWISE"}, {}),
         ("qwen3", {"use_inductor_graph_partition": True}, {"attention_backend": "TRITON_ATTN"}),
         ("qwen3", {}, {"model_impl": "transformers"}),
+        ("qwen3", {"cudagraph_mode": "FULL"}, {}),
+        ("gemma3_text", {}, {}),
+        ("gemma3_text", {}, {"attention_backend": "CUSTOM"}),
     ],
-    ids=["custom ops", "piecewise", "graph partition", "transformers"],
+    ids=[
+        "custom ops",
+        "piecewise",
+        "graph partition",
+        "transformers",
+        "full",
+        "sliding",
+        "our backend",
+    ],
 )
 def test_settings(family, compilation, options, tmp_path, environment):
-    model = saved_model(family, tmp_path)
+    windows = {"sliding_window": 24, "layer_types": [*["sliding_attention"] * 2, "full_attention"]}
+    model = saved_model(family, tmp_path, **(windows if family == "gemma3_text" else {}))
     run = launch(
         tmp_path, "job", environment, {"custom_passes": ["all"], **compilation}, **options
     )()
@@ -126,4 +140,5 @@ def test_a_draft_model(tmp_path, environment):
     run = launch(tmp_path, "job", environment, compilation, **options)()
     assert_as_accurate_as_transformers(run, model)
     assert f"rope_kv_cache x{2 * LAYERS}" in run.summary
+    assert f", attention x{2 * LAYERS}" in run.summary
     assert run.counters["num_accepted_tokens"] > 0.7 * run.counters["num_draft_tokens"]

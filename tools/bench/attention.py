@@ -1,4 +1,4 @@
-"""The attention kernels against FlashAttention-3 and Triton as vLLM calls them, and against cuDNN."""
+"""Our attention against FlashAttention-3 and Triton as vLLM calls them, and against cuDNN."""
 
 import functools
 from collections.abc import Callable
@@ -16,9 +16,19 @@ from tools.bench.kernels import randn
 from tools.timing import Timing, capture, copy_bandwidth, gpu_time
 
 HEADS = {"16/8x128": (16, 8, 128), "32/8x64": (32, 8, 64), "32/8x128": (32, 8, 128)}
+HEADS |= {"8/4x256": (8, 4, 256), "32/32x96": (32, 32, 96)}
 PAGE, MAX_MODEL_LEN = 16, 16384
 DECODES = [(batch, keys) for batch in (1, 8) for keys in (128, 512, 2048, 8192)]
-DECODES += [(4, 1024), (32, 128), (32, 2048), (64, 8192), (256, 128), (256, 2048)]
+DECODES += [
+    (4, 1024),
+    (32, 128),
+    (32, 2048),
+    (40, 4096),
+    (64, 8192),
+    (72, 4096),
+    (256, 128),
+    (256, 2048),
+]
 PREFILLS = [(1, 512), (1, 4096), (8, 1024)]
 COLD_BYTES = 2**28
 """Calls take turns over this much cache, five times the size of L2, or over 64 layers."""
@@ -113,7 +123,7 @@ def paged(heads: str) -> Measurements:
             return found | {"vLLM's Triton": batch.triton}
         return found | {"FA3 as captured": batch.flash(True)}
 
-    sizes = [(requests, 1, keys) for requests, keys in DECODES] + [(1, 4, 2048), (32, 4, 2048)]
+    sizes = [(requests, 1, keys) for requests, keys in DECODES] + [(1, 4, 2048), (32, 8, 2048)]
     sizes += [(requests, length, length) for requests, length in PREFILLS]
     batches = [Batch(HEADS[heads], *size) for size in sizes]
     for pdl in (False, True):
@@ -187,7 +197,9 @@ def dense(heads: str) -> Measurements:
     for label, (calls, size) in prepared.items():
         layers = list(randn(min(-(-COLD_BYTES // (2 * size.numel())), 64), *size))
         for implementation, call in calls.items():
-            yield row(f"dense {heads}, {label}", "GPU us", implementation, time_layers(call, layers))
+            yield row(
+                f"dense {heads}, {label}", "GPU us", implementation, time_layers(call, layers)
+            )
 
 
 def jobs() -> list[Job]:

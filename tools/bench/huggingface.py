@@ -38,21 +38,23 @@ def _compile(function: Any, implementation: str) -> tuple[Any, Any]:
     return torch.compile(function, options=options, dynamic=False, fullgraph=True), None
 
 
-def _step(model: Any, label: str, implementation: str, batch: int, tokens: int) -> Measurements:
-    """One forward pass of `tokens` tokens on a `StaticCache`, after a 128-token prompt."""
+def _step(
+    model: Any, label: str, implementation: str, batch: int, tokens: int, prompt: int = PROMPT
+) -> Measurements:
+    """One forward pass of `tokens` tokens on a `StaticCache`, after `prompt` tokens."""
     from transformers import StaticCache
 
     others = torch.cuda.memory_allocated() - sum(p.nbytes for p in model.parameters())
-    slots = PROMPT + tokens if tokens > 1 else 1024 if batch <= 8 else 256
+    slots = prompt + tokens if tokens > 1 else max(1024 if batch <= 8 else 256, prompt + 128)
     cache = StaticCache(model.config, max_cache_len=slots)
-    ids = torch.randint(1000, (batch, PROMPT + tokens), device="cuda")
-    model(ids[:, :PROMPT], past_key_values=cache, logits_to_keep=1)
-    ids = ids[:, PROMPT:].clone()
+    ids = torch.randint(1000, (batch, prompt + tokens), device="cuda")
+    model(ids[:, :prompt], past_key_values=cache, logits_to_keep=1)
+    ids = ids[:, prompt:].clone()
     lengths = [layer.cumulative_length for layer in cache.layers]
 
     def rewind() -> None:
         torch._foreach_zero_(lengths)
-        torch._foreach_add_(lengths, PROMPT)
+        torch._foreach_add_(lengths, prompt)
 
     def forward(ids: Tensor) -> Tensor:
         return model(ids, past_key_values=cache, logits_to_keep=1).logits
@@ -78,6 +80,7 @@ def _step(model: Any, label: str, implementation: str, batch: int, tokens: int) 
     yield None
 
     case = f"transformers {label}, " + (f"batch {batch}" if tokens == 1 else f"prefill {tokens}")
+    case += f" at {prompt}" * (prompt != PROMPT)
     yield row(case, "GPU us", implementation, gpu_time(graph.replay, samples=41))
     rewind()
     yield row(case, "wall us without CUDA graphs", implementation, wall_time(run, samples=41))
@@ -94,7 +97,7 @@ def decode(name: str, implementation: str) -> Measurements:
 
 def other_shapes(name: str, implementation: str) -> Measurements:
     model, label = _model(name, FEW_LAYERS), f"{name} ({FEW_LAYERS} layers)"
-    shapes = [(8, 1), (64, 1), (256, 1), (1, 2048)]
+    shapes = [(8, 1), (64, 1), (256, 1), (1, 2048), (1, 1, 8192), (8, 1, 8192)]
     steps = [_step(model, label, implementation, *shape) for shape in shapes]
     for step in steps:
         next(step)

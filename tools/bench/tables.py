@@ -28,6 +28,9 @@ TABLES = {
     "bandwidth": (r"", "share of copy", True),
     "static-cache": (r"rope_kv_cache, ", "GPU us", False),
     "paged-cache": (r"paged rope_kv_cache, ", "GPU us", False),
+    "paged-decode": (r"paged decode", "GPU us", False),
+    "paged-prefill": (r"paged prefill", "GPU us", False),
+    "dense-attention": (r"dense ", "GPU us", False),
     "pointwise": (r"(add_rms|gated|qk_norm).*, ", "GPU us", False),
 }
 
@@ -75,7 +78,7 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
 
 def _share_of_floor(results: Results, label: str, values: dict[str, float]) -> str:
     model, _, work = label.partition(", ")
-    if model not in models.SHAPES or not work.startswith("batch") or "ours" not in values:
+    if model not in models.SHAPES or not re.fullmatch(r"batch \d+", work) or "ours" not in values:
         return ""
     floor = models.weight_bytes(model) / (1e6 * results["copy", "TB/s"]["copy"])
     return f"{floor / values['ours']:.0%}"

@@ -20,6 +20,7 @@ from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time
 from tools.timing import Timing, copy_bandwidth, wall_time
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
+LONG_PROMPT, LONG_BATCHES = 8192, (1, 8)
 PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -40,7 +41,7 @@ def _options(name: str, implementation: str) -> dict[str, Any]:
         "load_format": "dummy",
         "dtype": "bfloat16",
         "skip_tokenizer_init": True,
-        "max_model_len": 4352,
+        "max_model_len": LONG_PROMPT + 256,
         "max_num_seqs": BATCHES[-1],
         "enable_prefix_caching": False,
         "compilation_config": {"custom_passes": PASSES[implementation]},
@@ -90,7 +91,10 @@ def engine(name: str, implementation: str) -> Measurements:
     from vllm import LLM, SamplingParams
 
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
-    llm = LLM(**options, kv_cache_memory_bytes=7 * 2**30, gpu_memory_utilization=0.01)
+    shape = models.SHAPES[name]
+    token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
+    cache_bytes = token_bytes * LONG_BATCHES[-1] * options["max_model_len"]
+    llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
 
     def generate(batch: int, length: int, new_tokens: int) -> None:
@@ -114,6 +118,11 @@ def engine(name: str, implementation: str) -> Measurements:
         timer.start()
         generate(batch, PROMPT, 48)
         yield row(case, "wall us", implementation, timer.wall_time(batch))
+    for batch in LONG_BATCHES:
+        timer.start(head_start=16_000_000)
+        generate(batch, LONG_PROMPT, 24)
+        case = f"vLLM {name}, batch {batch} at {LONG_PROMPT}"
+        yield row(case, "GPU us", implementation, timer.gpu_time(batch))
     for length in PREFILLS:
         case = f"vLLM {name}, prefill {length}"
         timer.start(head_start=100_000_000)
@@ -125,7 +134,7 @@ def engine(name: str, implementation: str) -> Measurements:
     # The largest batch that vLLM schedules is what it sizes the KV cache by.
     torch.cuda.reset_peak_memory_stats()
     generate(8, PREFILLS[-1], 1)
-    peak = torch.cuda.max_memory_allocated() - 7 * 2**30
+    peak = torch.cuda.max_memory_allocated() - cache_bytes
     yield row(f"vLLM {name}, prefill 4096", "peak MB", implementation, peak / 1e6)
 
 

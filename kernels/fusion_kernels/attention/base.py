@@ -19,7 +19,7 @@ UNLIMITED = 2**29
 
 _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("lse", "query_starts", "key_starts", "key_lengths", "block_table", "PAGE")),
-    **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides")),
+    **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides", "mask_keys")),
     **dict.fromkeys(("slopes", "q_scale", "k_scale", "v_scale")),
     **dict.fromkeys(("last_block", "table_stride", "ROWS_ABOVE", "BLOCK_REQUESTS"), 0),
     "ROWS_UP_TO": UNLIMITED,
@@ -80,18 +80,22 @@ class AttentionOp(Op):
         return weights @ v.masked_fill(hidden.all(-2)[..., None], 0), scores.logsumexp(-1)
 
     def launch_kernel(
-        self, plan: Plan, config: AttentionConfig, items: int, max_splits: int, **arguments: Any
+        self, plan: Plan, config: AttentionConfig, items: int, split_items: int, **arguments: Any
     ) -> None:
-        """`items` programs for each head of keys, then the merge if any tile can be split."""
+        """`items` programs for each head of keys. The first `split_items` may need merging."""
         arguments = _ABSENT | arguments
         kv_heads, head_dim = arguments["KV_HEADS"], self.q.shape[-1]
         v_dim = arguments["out"].shape[-1]
         block_v, programs = max(next_power_of_2(v_dim), 16), items * kv_heads
         partial = None
-        if max_splits > 1:
-            shape = (programs, config.block_rows, block_v + STATE_PADDING.value)
+        if split_items:
+            shape = (split_items * kv_heads, config.block_rows, block_v + STATE_PADDING.value)
             partial = plan.empty(shape, torch.float32)
         vectors = [self.sinks, *map(arguments.get, ("slopes", "q_scale", "k_scale", "v_scale"))]
+        for name in "kv":
+            block_step, _, slot_step, _ = arguments[f"{name}_strides"]
+            arguments[f"{name.upper()}_BLOCK"] = block_step if arguments["PAGE"] else 0
+            arguments[f"{name.upper()}_SLOT"] = slot_step
         arguments.update(
             q=self.q,
             partial=partial,
@@ -109,17 +113,20 @@ class AttentionOp(Op):
             BLOCK_KEYS=config.block_keys,
             BLOCK_HEAD=max(next_power_of_2(head_dim), 16),
             BLOCK_V=block_v,
-            MAX_SPLITS=max_splits,
+            MAX_SPLITS=config.max_splits if split_items else 1,
+            MASK_STAGES=config.mask_stages,
             NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
         )
+        registers = {"maxnreg": config.registers} if config.registers else {}
         plan.kernel(
-            attention_kernel, programs, **arguments, MERGE=False, MERGE_ROWS=0, MERGE_SPLITS=0,
-            INTERIOR=config.interior, PREFETCH=config.prefetch, num_warps=config.num_warps,
-            num_stages=config.num_stages,
+            attention_kernel, programs + 1, **arguments, **registers, MERGE=False, MERGE_ROWS=0,
+            MERGE_SPLITS=0, MERGE_SHARES=1, INTERIOR=config.interior, PREFETCH=config.prefetch,
+            num_warps=config.num_warps, num_stages=config.num_stages,
         )  # fmt: skip
         if partial is not None:
             plan.kernel(
-                attention_kernel, programs, **arguments, MERGE=True, MERGE_ROWS=config.merge_rows,
-                MERGE_SPLITS=config.merge_splits, INTERIOR=False, PREFETCH=0,
+                attention_kernel, len(partial) * config.merge_shares + 1, **arguments, MERGE=True,
+                MERGE_ROWS=config.merge_rows, MERGE_SPLITS=config.merge_splits,
+                MERGE_SHARES=config.merge_shares, INTERIOR=False, PREFETCH=0,
                 num_warps=config.merge_warps,
             )  # fmt: skip

@@ -1,6 +1,6 @@
 """Launch settings for attention: a pure function of the problem and the card."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -9,6 +9,10 @@ from fusion_kernels.launch import next_power_of_2
 
 DECODE_ROWS = 64
 """Up to this many query rows (tokens times the heads of a group), a request is a decode."""
+NOT_TUNED = (
+    "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are multiples of 16"
+)
+_SMS = 132
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,8 @@ class Problem:
     """Requests times heads of keys: the programs that there are before any split."""
     head_dim: int
     element_size: int
-    paged: bool
+    mask_size: int = 0
+    """The bytes in an entry of the mask, if there is one."""
 
 
 @dataclass(frozen=True)
@@ -34,8 +39,13 @@ class AttentionConfig:
     """How many programs fill the GPU. Keys are split until there are about this many."""
     max_splits: int = 32
     merge_rows: int = 1
-    merge_splits: int = 16
-    merge_warps: int = 4
+    merge_splits: int = 32
+    merge_shares: int = 2
+    """The programs of the merge for each split. They share the tile's rows."""
+    merge_warps: int = 1
+    mask_stages: int = 1
+    """For the loop that reads the mask. More stages cost every loop registers."""
+    registers: int | None = None
     prefetch: int = 0
     """Keys that a program pulls into L2 before it waits for its queries."""
     interior: bool = False
@@ -49,14 +59,50 @@ def is_tuned(card: Card, dtype: torch.dtype, *head_sizes: int | None) -> bool:
 
 
 def attention_config(problem: Problem, card: Card) -> AttentionConfig:
-    decode = problem.rows <= DECODE_ROWS
+    is_decode = problem.rows <= DECODE_ROWS
     rows = max(next_power_of_2(problem.rows), 16)
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
-        return AttentionConfig(min(rows, 128), 32, programs=8, merge_rows=16, interior=not decode)
+        return AttentionConfig(
+            min(rows, 128), 32, programs=4, merge_rows=32, merge_shares=1, interior=not is_decode
+        )
     if card.capability != 90 or problem.element_size > 2:
-        return AttentionConfig(min(rows, 32), 32, num_stages=1, programs=256)
-    if decode:
-        return AttentionConfig(rows, 64, 4, 3, programs=264, prefetch=128)
+        return AttentionConfig(min(rows, 32), 32, num_stages=1, programs=256, merge_splits=16)
+    return _decode(problem, rows) if is_decode else _prefill(problem)
+
+
+def _decode(problem: Problem, rows: int) -> AttentionConfig:
+    heads, wide = problem.heads, problem.head_dim > 128
+    if rows > 16:
+        rows = rows if heads <= 64 else DECODE_ROWS
+        programs = _SMS if rows == DECODE_ROWS or wide else 2 * _SMS
+        return AttentionConfig(
+            rows, 32 if wide else 64, 4, 3, programs, merge_splits=16 if wide else 32,
+            merge_shares=4, prefetch=64,
+        )  # fmt: skip
+    if wide:
+        return AttentionConfig(16, 64, 4, 3 if heads <= _SMS else 2, _SMS, merge_splits=16)
+    keys = 128 if problem.head_dim <= 64 else 64
+    if heads <= 8:  # Few programs, whose latency is what counts.
+        warps = 4 if problem.mask_size else 8
+        return AttentionConfig(16, keys, warps, 2, 2 * _SMS, merge_shares=4, prefetch=keys)
+    if heads <= 2 * _SMS:
+        return AttentionConfig(16, keys, 4, 2, 4 * _SMS, prefetch=keys)
+    # Four programs fit on an SM. A last wave that is far from full is evened out by splitting.
+    programs = 8 * _SMS if heads <= 352 else 2 * heads if 4 * _SMS < heads <= 720 else 4 * _SMS
+    config = AttentionConfig(16, keys, 4, 2, programs, merge_shares=1)
+    if problem.mask_size:
+        return replace(config, block_keys=keys // 2, num_stages=3, mask_stages=3, registers=128)
+    return config
+
+
+def _prefill(problem: Problem) -> AttentionConfig:
+    if problem.head_dim <= 64:
+        keys, warps, stages = 64, 4, 3
+    elif problem.head_dim <= 128:
+        keys, warps, stages = (64, 8, 3) if problem.mask_size else (128, 8, 2)
+    else:
+        keys, warps, stages = (32, 8, 3) if problem.mask_size else (64, 8, 2)
     return AttentionConfig(
-        128, 64, 8, 3, programs=132, merge_rows=16, merge_splits=4, interior=True
-    )
+        128, keys, warps, stages, _SMS, merge_rows=16, merge_splits=4, merge_warps=4,
+        mask_stages=stages, interior=True,
+    )  # fmt: skip

@@ -69,7 +69,8 @@ class Attention(AttentionOp):
         batch, length, heads, head_dim = self.q.shape
         _, kv_heads, keys, v_dim = self.v.shape
         rows = length * heads // kv_heads
-        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), self.q.itemsize, False)
+        sizes = self.q.itemsize, 0 if self.mask is None else self.mask.itemsize
+        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), *sizes)
         if config is None and rows > DECODE_ROWS and self._suits_pytorch():
             library = functools.partial(_pytorchs, causal=self.causal, scale=self.scale)
             return plan.call(library, self.q, self.k, self.v)
@@ -86,7 +87,7 @@ class Attention(AttentionOp):
             plan,
             config,
             tiles * splits,
-            config.max_splits if splits > 1 else 1,
+            tiles * splits if splits > 1 else 0,
             k=self.k,
             v=self.v,
             out=out,
@@ -96,6 +97,7 @@ class Attention(AttentionOp):
             v_strides=strides_of(self.v, 4),
             mask_strides=_by_token(mask),
             range_strides=_by_token(ranges),
+            mask_keys=None if mask is None else keys,
             requests=batch,
             capacity=keys,
             behind=UNLIMITED,

@@ -2,7 +2,7 @@
 
 A program takes `BLOCK_ROWS` query rows that share one head of keys, and one split of the keys that
 those rows see. If there is more than one split, it leaves its softmax state in `partial`, and a
-second launch on the same grid, with `MERGE`, adds the states up in a fixed order.
+second launch, with `MERGE`, adds the states up in a fixed order.
 
 q and out are [batch, tokens, heads, channels]; k and v are [batch or blocks, heads, keys,
 channels]. With `query_starts` the batch is 1, and requests follow each other along the tokens.
@@ -11,7 +11,7 @@ channels]. With `query_starts` the batch is 1, and requests follow each other al
 import triton
 import triton.language as tl
 
-from fusion_kernels.attention.keys import attend, load_rows, prefetch_keys
+from fusion_kernels.attention.keys import attend, load_rows, look_up, prefetch_keys
 from fusion_kernels.attention.mask_ranges import SOLID
 from fusion_kernels.attention.schedule import extent, find
 from fusion_kernels.attention.softmax import HIDDEN, begin, conclude, in_score_units, merge
@@ -52,6 +52,19 @@ def _write(
     store(target, result * v_scale, rows[3][:, None] & (channel < V_DIM))
     if lse is not None:
         tl.store(lse + rows[1] * HEADS + rows[2], log_sum, rows[3])
+
+
+@triton.jit
+def _merge_saved(
+    state: tl.tuple, saved: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, NATURAL: tl.constexpr
+) -> tl.tuple:
+    """`saved` is (each row's first state, the step to its next, which rows exist, the splits)."""
+    CHANNELS: tl.constexpr = state[2].shape[1]
+    split = first + tl.arange(0, COUNT)[None, :]
+    place, there = saved[0][:, None] + split * saved[1], saved[2][:, None] & (split < saved[3])
+    weighted = load(place[:, :, None] + tl.arange(0, CHANNELS)[None, None, :], there[:, :, None])
+    top, total = tl.load(place + CHANNELS, there, HIDDEN), load(place + CHANNELS + 1, there)
+    return merge(state, (top, total, weighted), NATURAL)
 
 
 @triton.jit
@@ -97,6 +110,7 @@ def attention_kernel(
     behind: tl.tensor,
     ahead: tl.tensor,
     slots: tl.tensor,
+    mask_keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     KV_HEADS: tl.constexpr,
@@ -104,6 +118,10 @@ def attention_kernel(
     HEAD_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     PAGE: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    K_SLOT: tl.constexpr,
+    V_BLOCK: tl.constexpr,
+    V_SLOT: tl.constexpr,
     NATURAL: tl.constexpr,
     ROWS_ABOVE: tl.constexpr,
     ROWS_UP_TO: tl.constexpr,
@@ -116,6 +134,8 @@ def attention_kernel(
     MERGE: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
+    MERGE_SHARES: tl.constexpr,
+    MASK_STAGES: tl.constexpr,
     INTERIOR: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
@@ -126,14 +146,21 @@ def attention_kernel(
     `EARLY` says that lengths, ranges and the block table may be read before the wait. The merge
     always may: without `EARLY`, the first launch lets it start only after its own wait.
     """
-    SHAPE: tl.constexpr = (HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE)
+    SHAPE: tl.constexpr = (
+        HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE, K_BLOCK, K_SLOT, V_BLOCK, V_SLOT,
+    )  # fmt: skip
     TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, ROWS_ABOVE, ROWS_UP_TO)
     STATE: tl.constexpr = BLOCK_V + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
     wait_for_inputs(PDL and not (EARLY or MERGE))
     start_successor(PDL)
 
-    program = tl.program_id(0)
+    # Our successor waits for this kernel alone, so one program must wait even if all are idle.
+    if tl.program_id(0) == tl.num_programs(0) - 1:
+        wait_for_inputs(PDL)
+        return
+
+    program, share = tl.program_id(0) // MERGE_SHARES, tl.program_id(0) % MERGE_SHARES
     kv_head, item = program % KV_HEADS, program // KV_HEADS
     if query_starts is None:  # Every request is alike, and each tile has `slots` splits.
         items = tl.cdiv(tokens * GROUP, BLOCK_ROWS) * slots
@@ -147,7 +174,6 @@ def attention_kernel(
             behind + ahead, slots, TILING, MAX_SPLITS, BLOCK_REQUESTS,
         )  # fmt: skip
         if splits <= (1 if MERGE else 0):
-            wait_for_inputs(PDL)  # Our successor waits for this kernel alone.
             return
         first_token, length, first_key, keys = extent(
             request, (query_starts, key_starts, key_lengths, requests, tokens, capacity)
@@ -180,38 +206,43 @@ def attention_kernel(
     tiles = tl.cdiv(span_end, BLOCK_KEYS) - first_tile
     splits = tl.maximum(tl.minimum(splits, tiles), 1)
     if split >= splits or (MERGE and splits == 1):
-        wait_for_inputs(PDL)
         return
-    channel = tl.arange(0, BLOCK_V)
 
     if MERGE:
+        count = tl.minimum(length * GROUP - first_row, BLOCK_ROWS)
+        first = (split * MERGE_SHARES + share) * MERGE_ROWS
+        if first >= count:
+            return
+        partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
         wait_for_inputs(PDL)
         v_factor = _scale(v_scale, kv_head * vector_strides[4])
-        partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
-        count = tl.minimum(length * GROUP - first_row, BLOCK_ROWS)
-        for chunk in tl.range(split * MERGE_ROWS, count, splits * MERGE_ROWS, num_stages=1):
+        for chunk in tl.range(first, count, splits * MERGE_SHARES * MERGE_ROWS, num_stages=1):
             row = chunk + tl.arange(0, MERGE_ROWS)
+            saved = (partial + row * STATE, KV_HEADS * BLOCK_ROWS * STATE, row < count, splits)
             state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_V)
-            for first in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
-                other = first + tl.arange(0, MERGE_SPLITS)[None, :]
-                saved = partial + (other * (KV_HEADS * BLOCK_ROWS) + row[:, None]) * STATE
-                there = (other < splits) & (row[:, None] < count)
-                others = (
-                    tl.load(saved + BLOCK_V, there, HIDDEN),
-                    load(saved + BLOCK_V + 1, there),
-                    load(saved[:, :, None] + channel[None, None, :], there[:, :, None]),
-                )
-                state = merge(state, others, NATURAL)
+            if splits <= 8 and MERGE_SPLITS > 8:
+                state = _merge_saved(state, saved, 0, 8, NATURAL)
+            else:
+                for other in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
+                    state = _merge_saved(state, saved, other, MERGE_SPLITS, NATURAL)
             merged = _rows(first_row + row, place, GROUP)
             _write(state, merged, out, out_strides, lse, v_factor, HEADS, V_DIM, NATURAL)
     else:
         low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
+        source = (k, v, k_strides[3], v_strides[3], block_table, last_block)
+        view = (start, end, position, span_start, span_end)
+        inner_low, inner = high, high * 0
+        if INTERIOR:
+            inner_low = tl.maximum(tl.cdiv(tl.max(tl.where(live, start, 0)), BLOCK_KEYS), low)
+            inner_high = tl.minimum(tl.min(tl.where(live, end, keys)) // BLOCK_KEYS, high)
+            inner = tl.maximum(inner_high - inner_low, 0)
+            inner_block = look_up(source, inner_low, view, SHAPE)
+        block = look_up(source, tl.where(low < inner_low, low, low + inner), view, SHAPE)
         if PDL and EARLY:
             if PREFETCH > 0 and tiles > 0:
                 prefetch_keys(
-                    (k, v, k_strides, v_strides, block_table, last_block),
-                    tl.maximum(low * BLOCK_KEYS, span_start),
-                    tl.minimum(high * BLOCK_KEYS, span_end), SHAPE, PREFETCH,
+                    source, low * BLOCK_KEYS,
+                    high * BLOCK_KEYS, view, SHAPE, PREFETCH,
                 )  # fmt: skip
             wait_for_inputs(PDL)
 
@@ -227,38 +258,38 @@ def attention_kernel(
             sink = tl.where((split == 0) & (request < requests), sink, HIDDEN)
         if slopes is not None:
             slopes = in_score_units(load(slopes + rows[2] * vector_strides[1], live), NATURAL)
-        state, view = begin(sink, BLOCK_V), (start, end, position, span_start, span_end)
+        state = begin(sink, BLOCK_V)
 
         if mask is not None:
             mask = _at(mask, mask_strides, rows)
             irregular = tl.max(kind) != SOLID
-            for tile in tl.range(low, tl.where(irregular, high, low), num_stages=1):
+            for tile in tl.range(low, tl.where(irregular, high, low), num_stages=MASK_STAGES):
                 state = attend(
-                    state, queries, tile, (k, v, k_strides, v_strides, block_table, last_block),
-                    view, scale, softcap, slopes, (mask, mask_strides[3], kind), SHAPE, True,
-                    NATURAL,
+                    state, queries, tile, block, source,
+                    view, scale, softcap, slopes, (mask, mask_strides[3], kind, live, mask_keys),
+                    SHAPE, True, NATURAL,
                 )  # fmt: skip
-            high = tl.where(irregular, low, high)
-        inner_low, inner = high, high * 0
+            high, inner = tl.where(irregular, low, high), tl.where(irregular, 0, inner)
         if INTERIOR:
-            inner_low = tl.maximum(tl.cdiv(tl.max(tl.where(live, start, 0)), BLOCK_KEYS), low)
-            inner_high = tl.minimum(tl.min(tl.where(live, end, keys)) // BLOCK_KEYS, high)
-            inner = tl.maximum(inner_high - inner_low, 0)
             for tile in range(inner_low, inner_low + inner):
                 state = attend(
-                    state, queries, tile, (k, v, k_strides, v_strides, block_table, last_block),
+                    state, queries, tile, inner_block, source,
                     view, scale, softcap, slopes, None, SHAPE, False, NATURAL,
                 )  # fmt: skip
+                inner_block = look_up(source, tile + 1, view, SHAPE)
         for edge in range(low, high - inner):
             state = attend(
-                state, queries, tl.where(edge < inner_low, edge, edge + inner),
-                (k, v, k_strides, v_strides, block_table, last_block), view, scale, softcap, slopes,
+                state, queries, tl.where(edge < inner_low, edge, edge + inner), block,
+                source, view, scale, softcap, slopes,
                 None, SHAPE, True, NATURAL,
             )  # fmt: skip
+            block = look_up(
+                source, edge + 1 + tl.where(edge + 1 < inner_low, 0, inner), view, SHAPE
+            )
 
         if MAX_SPLITS > 1 and splits > 1:
             saved = partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE
-            tl.store(saved[:, None] + channel[None, :], state[2], live[:, None])
+            tl.store(saved[:, None] + tl.arange(0, BLOCK_V)[None, :], state[2], live[:, None])
             tl.store(saved + BLOCK_V, state[0], live)
             tl.store(saved + BLOCK_V + 1, state[1], live)
         else:

@@ -25,6 +25,7 @@ _PAGED = (
     f"{_OPTIONS.format(True)}, Tensor? q_scale=None, Tensor? k_scale=None, Tensor? v_scale=None, "
     "bool settled_tables=False"
 )
+_REQUEST_BLOCKS = (32, 128, 512, 2048, 8192, 32768)
 
 
 def _check_indices(name: str, x: Tensor, entries: int | None = None) -> None:
@@ -72,6 +73,8 @@ class _Ragged(AttentionOp):
         require(self.q.dim() == 3, "q must be [tokens, heads, head_dim], not {}", self.q.shape)
         _check_indices("query_starts", self.query_starts)
         require(self.query_starts.shape[0] > 0, "query_starts needs one entry more than requests")
+        most = _REQUEST_BLOCKS[-1]
+        require(self.query_starts.shape[0] <= most, "it takes at most {} requests", most - 1)
         for name, size in (("window", self.window), ("max_query_len", self.max_query_len)):
             require(size is None or size > 0, "{} must be positive, not {}", name, size)
         self.check_per_head(alibi_slopes=self.alibi_slopes)
@@ -120,14 +123,14 @@ class _Ragged(AttentionOp):
             "behind": behind,
             "ahead": 0 if self.causal else behind,
             "KV_HEADS": kv_heads,
-            "BLOCK_REQUESTS": 32 if requests < 32 else 256,
+            "BLOCK_REQUESTS": next(n for n in _REQUEST_BLOCKS if n > requests),
         }
         longest = group * min(self.max_query_len or tokens, tokens)
         kinds, width, paged = [(longest, 0, UNLIMITED)], max(head_dim, v_dim), "PAGE" in arguments
         if longest > DECODE_ROWS and requests > 1 and paged and config is None:
             kinds = [(longest, DECODE_ROWS, UNLIMITED), (min(group, DECODE_ROWS), 0, DECODE_ROWS)]
         for rows, above, up_to in kinds:
-            problem = Problem(rows, requests * kv_heads, width, self.q.itemsize, paged)
+            problem = Problem(rows, requests * kv_heads, width, self.q.itemsize)
             chosen = config or attention_config(problem, plan.card)
             block = chosen.block_rows
             # Each request, and the padding after them, may end in a tile that is not full.
@@ -137,9 +140,9 @@ class _Ragged(AttentionOp):
             slots = chosen.programs // kv_heads
             if slots < 2 or (rows > DECODE_ROWS and 2 * tokens * group > slots * block):
                 slots = 0
-            splits = chosen.max_splits if slots else 1
+            items = min(tiles + slots, tiles * chosen.max_splits)
             self.launch_kernel(
-                plan, chosen, min(tiles + slots, tiles * splits), splits, **arguments, slots=slots,
+                plan, chosen, items, min(slots, items), **arguments, slots=slots,
                 ROWS_ABOVE=above, ROWS_UP_TO=up_to,
             )  # fmt: skip
 
@@ -298,7 +301,7 @@ class PagedAttentionInto(_Paged):
     def reference(self) -> Tensor:
         out, lse = super().reference()
         self.out.copy_(out)
-        return lse  # type: ignore[no-any-return]
+        return lse
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
         lse = self.outputs(plan.empty)

@@ -3,6 +3,7 @@
 A request's query rows (tokens times the heads of a group) are cut into tiles, and a tile's keys
 into splits. An item is one split of one tile. `slots` items fill the GPU; they are shared out in
 proportion to the keys that each tile has, so one long request among short ones is split the most.
+The items of tiles that are split come first, and there are at most `slots` of them.
 Tokens after the last request count as one more request, which has no keys.
 """
 
@@ -30,17 +31,6 @@ def extent(request: tl.tensor, batch: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _tiles(request: tl.tensor, batch: tl.tuple, reach: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
-    """The tiles of query rows that are this launch's to do, and the tiles of keys for each."""
-    GROUP: tl.constexpr = TILING[0]
-    _, length, _, keys = extent(request, batch)
-    rows = length * GROUP
-    ours = (rows > TILING[3]) & (rows <= TILING[4])
-    keys = tl.minimum(keys, reach + length)
-    return tl.where(ours, tl.cdiv(rows, TILING[1]), 0), tl.cdiv(keys, TILING[2])
-
-
-@triton.jit
 def find(
     item: tl.tensor,
     batch: tl.tuple,
@@ -55,25 +45,21 @@ def find(
     There are no splits if the item has nothing to do. `reach` is the most keys that a query sees.
     `TILING` is (group size, tile rows, tile keys, above how many rows, up to how many rows).
     """
-    lanes = tl.arange(0, BLOCK_REQUESTS)
+    request = tl.arange(0, BLOCK_REQUESTS)
+    _, length, _, keys = extent(request, batch)
+    rows = length * TILING[0]
+    row_tiles = tl.where((rows > TILING[3]) & (rows <= TILING[4]), tl.cdiv(rows, TILING[1]), 0)
     if MAX_SPLITS > 1:
-        work = lanes * 0
-        for first in tl.range(0, batch[3] + 1, BLOCK_REQUESTS, num_stages=1):
-            row_tiles, key_tiles = _tiles(first + lanes, batch, reach, TILING)
-            work += row_tiles * key_tiles
-        share = slots / tl.maximum(tl.sum(work), 1).to(tl.float32)
-
-    before, request, index, count = item * 0, lanes * 0, lanes * 0, lanes * 0
-    for first in tl.range(0, batch[3] + 1, BLOCK_REQUESTS, num_stages=1):
-        row_tiles, key_tiles = _tiles(first + lanes, batch, reach, TILING)
-        splits = lanes * 0 + 1
-        if MAX_SPLITS > 1:
-            fair = (key_tiles * share + 1e-4).to(tl.int32)
-            splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles), MAX_SPLITS), 1)
+        key_tiles = tl.cdiv(tl.minimum(keys, reach + length), TILING[2])
+        work = tl.sum((row_tiles * key_tiles).to(tl.float32))
+        fair = (key_tiles * (slots / tl.maximum(work, 1.0)) + 1e-4).to(tl.int32)
+        splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles), MAX_SPLITS), 1)
         items = row_tiles * splits
-        own = item - before - (tl.cumsum(items) - items)
-        hit = (own >= 0) & (own < items)
-        request, index = tl.where(hit, first + lanes, request), tl.where(hit, own, index)
-        count = tl.where(hit, splits, count)
-        before += tl.sum(items)
-    return tl.sum(request), tl.sum(index), tl.sum(count)
+        shared, whole = tl.where(splits > 1, items, 0), tl.where(splits > 1, 0, items)
+        end = tl.where(splits > 1, tl.cumsum(shared), tl.sum(shared) + tl.cumsum(whole))
+    else:
+        splits, items, end = request * 0 + 1, row_tiles, tl.cumsum(row_tiles)
+    hit = (item >= end - items) & (item < end)
+    found = tl.sum(tl.where(hit, request * (MAX_SPLITS + 1) + splits, 0))
+    index = tl.sum(tl.where(hit, item - end + items, 0))
+    return found // (MAX_SPLITS + 1), index, found % (MAX_SPLITS + 1)

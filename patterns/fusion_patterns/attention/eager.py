@@ -48,23 +48,32 @@ _SURELY_HIDDEN = -1e8
 
 
 def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
-    if (operands := _as_product(node)) is None:
-        return None
+    result = node
+    while (operands := _as_product(result)) is None:
+        if not is_call(user := sole_user(result), aten.slice.Tensor):
+            return None
+        result = user
     reader = _Reader(rewriter, operands[0])
     if not reader.softmax():
         return None
-    return reader.scores(node, operands[1])
+    return reader.scores(node, operands[1], result)
 
 
 def _as_product(node: Node) -> tuple[Node, Node] | None:
-    """The operands of a `bmm`. Under `max-autotune`, one with a single row has become a sum."""
-    if is_call(node, aten.bmm.default):
-        return operand(node), operand(node, 1)
+    """The operands of a `bmm`, which Inductor may have padded, or turned into a sum."""
+    whole = node
+    while is_call(whole, aten.slice.Tensor) and starts_at(whole, 0):
+        whole = operand(whole)
+    if is_call(whole, aten.bmm.default):
+        a, b = (_before_padding(operand(whole, i)) for i in (0, 1))
+        (batch, rows, inner), columns = shape(a), shape(b)[2]
+        fits = same_shape(shape(b), (batch, inner, columns))
+        return (a, b) if fits and same_shape(shape(node), (batch, rows, columns)) else None
     if not is_call(node, aten.sum.dim_IntList) or node.args[1:] != ([2],):
         return None
     if not is_call(product := operand(node), aten.mul.Tensor) or len(shape(product)) != 4:
         return None
-    a, b = product.args
+    a, b = operand(product), operand(product, 1)
     if not (is_call(a, aten.unsqueeze.default) and is_call(b, aten.unsqueeze.default)):
         return None
     batch, rows, inner, columns = shape(product)
@@ -73,6 +82,14 @@ def _as_product(node: Node) -> tuple[Node, Node] | None:
     fits = fits and same_shape(shape(operand(a)), (batch, rows, inner))
     fits = fits and same_shape(shape(operand(b)), (batch, inner, columns))
     return (operand(a), operand(b)) if fits else None
+
+
+def _before_padding(node: Node) -> Node:
+    if is_call(node, aten.constant_pad_nd.default) and not argument(node, 2, "value"):
+        sizes = operand(node, 1)
+        if all(isinstance(n, int) and n >= 0 for n in sizes) and not any(sizes[::2]):
+            return operand(node)
+    return node
 
 
 def _over_keys(node: Any, x: Node, target: Any, index: int) -> bool:
@@ -84,7 +101,7 @@ def _over_keys(node: Any, x: Node, target: Any, index: int) -> bool:
         return bool(keeps) and operand(call) is x and is_last_dim(x, operand(call, 1))
     if not is_call(node, target) or operand(node) is not x or not argument(node, 2, "keepdim"):
         return False
-    axes = argument(node, 1, "dim") or ()
+    axes = argument(node, 1, "dim") or []
     return len(axes) == 1 and is_last_dim(x, axes[0])
 
 
@@ -149,7 +166,7 @@ class _Reader:
             self.move(found[0])
         return product
 
-    def scores(self, second: Node, values: Node) -> Found | None:
+    def scores(self, second: Node, values: Node, result: Node) -> Found | None:
         scale = self.factor()
         while _is_shift(self.node):
             self.move(operand(self.node))
@@ -169,7 +186,6 @@ class _Reader:
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
         _check_private(first, second)
 
-        result = second
         if is_call(user := sole_user(result), *RESHAPES):
             result = user
         result = narrowed(result)
@@ -218,7 +234,9 @@ class _Reader:
     def mask(self) -> Node | None:
         node = self.node
         if is_plain_add(node) and all(map(is_tensor, node.args)):
-            scores, mask = sorted(node.args, key=lambda x: not _comes_from_product(x))
+            scores, mask = sorted(
+                (operand(node), operand(node, 1)), key=lambda x: not _comes_from_product(x)
+            )
             mask = unpadded(unwidened(mask))
         elif is_call(node, aten.where.self):
             fills_true = filler(operand(node, 1)) is not None

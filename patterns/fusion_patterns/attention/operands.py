@@ -96,7 +96,7 @@ def _unrepeated(rewriter: Rewriter, node: Node, axis: int) -> Node | None:
 def unpadded(mask: Node) -> Node:
     """A mask before it was broadcast, or padded so that its rows are aligned."""
     while True:
-        source = operand(mask) if mask.args else None
+        source: Any = operand(mask) if mask.args else None
         if is_call(mask, EXPAND) and same_shape(shape(source)[-1:], shape(mask)[-1:]):
             mask = source
         elif is_call(mask, aten.slice.Tensor) and is_call(source, aten.constant_pad_nd.default):

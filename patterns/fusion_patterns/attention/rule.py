@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fusion_kernels.attention.config import DECODE_ROWS, is_tuned
+from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
 from fusion_patterns.attention.eager import PRODUCTS, read_eager
@@ -62,18 +62,15 @@ class AttentionFusionPattern(GraphPattern):
         was_library_call, was_repeated = node.meta[_WAS]
         sizes = [static(x.shape[3]) for x in (call.q, call.v)]
         if not is_tuned(target.card, call.q.dtype, *sizes):
-            return (
-                "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are "
-                "multiples of 16 (force=True fuses it anyway)"
-            )
+            return f"{NOT_TUNED} (force=True fuses it anyway)"
         rows = call.q.shape[1] * (call.q.shape[2] // call.k.shape[1])
         if not was_library_call:
             return None
         if call.mask is None and not was_repeated and (static(rows) or 0) > DECODE_ROWS:
             return "PyTorch's own kernel is faster for a prefill with no mask, and copies nothing"
         has_bias = call.mask is not None and call.mask.is_floating_point()
-        if has_bias and not target.may_be_at_most(rows, DECODE_ROWS):
-            return "PyTorch's own kernel is faster for a prefill with a bias"
+        if has_bias and not (was_repeated and target.may_be_at_most(rows, DECODE_ROWS)):
+            return "PyTorch's own kernel is faster with a bias, except in a decode with repeat_kv"
         return None
 
 

@@ -24,7 +24,10 @@ class Platform(interface.Platform):
     # Attention and collectives stay opaque ops, as on CUDA. Triton's interpreter runs attention.
     opaque_attention_op = use_custom_op_collectives = _answer(True)
     get_device_communicator_cls = _answer("cpu_host_worker.Communicator")
-    get_attn_backend_cls = _answer(AttentionBackendEnum.TRITON_ATTN.get_path())
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, *args, **kwargs):
+        return (selected_backend or AttentionBackendEnum.TRITON_ATTN).get_path()
 
     @classmethod
     def import_kernels(cls):

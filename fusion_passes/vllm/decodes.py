@@ -1,0 +1,109 @@
+"""The `attention` pass in vLLM: our kernel for decode batches, and the layer's own for the rest.
+
+Attention is opaque in vLLM's graphs, so this rewrites none. It stands in front of each layer's
+backend, from before CUDA graphs are captured.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+
+from fusion_kernels.attention.base import MAX_HEAD_DIM
+from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
+from fusion_kernels.hardware import card_of
+from fusion_passes.report import Report, Skip
+from fusion_passes.vllm.backend import FusionAttentionImpl
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend
+
+_KNOWN = ("FlashAttentionImpl.forward", "TritonAttentionImpl.forward")
+# A batch that has any of these is not plain attention.
+_EXTRAS = ("mm_prefix_range_tensor", "mm_prefix_query_range_tensor", "rswa_prefix_lens")
+
+
+class _Router:
+    """Takes the place of one backend object's `forward`."""
+
+    def __init__(self, impl: Any, device: torch.device, limit: int, by_tokens: bool) -> None:
+        self.theirs, self.limit, self.by_tokens = impl.forward, limit, by_tokens
+        self.slopes = None if impl.alibi_slopes is None else impl.alibi_slopes.to(device)
+
+    def __call__(
+        self,
+        layer: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kv_cache: Tensor,
+        attn_metadata: Any,
+        output: Tensor,
+        **options: Any,
+    ) -> Tensor:
+        if (batch := attn_metadata) is not None:
+            longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
+            if longest <= self.limit and _is_plain(batch, options):
+                attend(layer, query, kv_cache, batch, output, self.slopes, longest)
+                return output
+        return self.theirs(layer, query, key, value, kv_cache, batch, output=output, **options)
+
+
+def _is_plain(batch: Any, options: dict[str, Any]) -> bool:
+    if batch.causal is not True or getattr(batch, "use_cascade", False):
+        return False
+    extras = [*options.values(), *(getattr(batch, name, None) for name in _EXTRAS)]
+    return all(extra is None for extra in extras)
+
+
+def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
+    """Count the layers whose decodes are now ours. With `force`, so are their prefills."""
+    report, compilation = Report(), config.compilation_config
+    # A graph that is captured for mixed batches is replayed whatever their longest query.
+    by_tokens = compilation.cudagraph_mode.mixed_mode().name == "FULL"
+    for name, layer in compilation.static_forward_context.items():
+        if (impl := getattr(layer, "impl", None)) is None:
+            continue
+        if not isinstance(impl, FusionAttentionImpl) and not isinstance(impl.forward, _Router):
+            limit = 2**31 if force else _longest_decode(config, impl, by_tokens)
+            if reason := _obstacle(layer, impl) or (not force and _objection(layer, device, limit)):
+                report.skipped.append(Skip("attention", reason, name))
+                continue
+            impl.forward = _Router(impl, device, limit, by_tokens)
+        report.counts["attention"] += 1
+    return report
+
+
+def _longest_decode(config: Any, impl: Any, by_tokens: bool) -> int:
+    """Short prefills stay with vLLM too: their kernels would be compiled during a request."""
+    rows = DECODE_ROWS if getattr(impl, "head_size", 0) <= 128 else 16
+    fits = rows // getattr(impl, "num_queries_per_kv", 1)
+    return fits if by_tokens else min(fits, 1 + config.num_speculative_tokens)
+
+
+def _obstacle(layer: Any, impl: Any) -> str | None:
+    forward = type(impl).forward
+    if not (forward.__module__.startswith("vllm.") and forward.__qualname__ in _KNOWN):
+        return f"it stands in only for FlashAttention and Triton, not for {type(impl).__name__}"
+    if impl.attn_type != "decoder":
+        return f"an {getattr(impl.attn_type, 'value', impl.attn_type)} layer is left to vLLM"
+    if impl.total_cp_world_size > 1:
+        return "our kernel has no context parallelism"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and how our kernel splits keys depends on the batch"
+    if getattr(impl, "use_alibi_sqrt", False) or getattr(impl, "chunk_lookback", -1) >= 0:
+        return "our kernel has neither square-root ALiBi nor chunked look-back"
+    if layer.kv_cache_dtype not in PLAIN_CACHES + (() if torch.version.hip else FP8_CACHES):
+        return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"
+    if layer.kv_cache_dtype not in ("auto", str(layer.dtype).removeprefix("torch."), *FP8_CACHES):
+        return "the cache has another dtype than the model"
+    if impl.head_size > MAX_HEAD_DIM or layer.head_size_v != impl.head_size:
+        return f"its heads are above {MAX_HEAD_DIM} channels, or of two sizes"
+    return None
+
+
+def _objection(layer: Any, device: torch.device, limit: int) -> str | None:
+    if not is_tuned(card_of(device), layer.dtype, layer.head_size):
+        return NOT_TUNED
+    if layer.kv_cache_dtype in FP8_CACHES:
+        return "vLLM's kernel is faster on an FP8 cache"
+    return None if limit else "too many heads share their keys for one tile of our decode kernel"

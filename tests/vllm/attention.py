@@ -1,0 +1,133 @@
+"""`python -m tests.vllm.attention`: our backend and our router against vLLM's Triton backend."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
+
+from fusion_kernels.hardware import HOPPER
+from fusion_kernels.kv_cache import FP8
+from fusion_passes.vllm import decodes
+from fusion_passes.vllm.backend import FusionAttentionBackend, FusionAttentionImpl
+from tests.harness import DEVICE, indices, randn
+from tests.kernels.attention_cases import starts
+
+HALF = torch.float16  # The interpreter cannot run vLLM's kernel in bfloat16.
+
+
+def layer_of(kind, cache_dtype="auto", slopes=None, window=None, **options):
+    impl = kind(4, 64, 0.2, 2, slopes, window, cache_dtype, **options)
+    scales = {f"_{x}_scale": torch.tensor(0.5 + i, device=DEVICE) for i, x in enumerate("qkv")}
+    sizes = {"head_size": 64, "head_size_v": 64, "dtype": HALF}
+    return SimpleNamespace(impl=impl, kv_cache_dtype=cache_dtype, **sizes, **scales)
+
+
+def step(layer, queries=(1, 5), **changes):
+    """Write new keys after 20 old ones in each request, then attend."""
+    torch.manual_seed(0)
+    tokens, table = sum(queries), indices([[3, 0], [1, 2]], torch.int32)
+    q, (k, v) = randn(tokens, 4, 64, dtype=HALF), randn(2, tokens, 2, 64, dtype=HALF)
+    cache = randn(4, 16, 2, 128, dtype=HALF).transpose(1, 2)
+    if layer.kv_cache_dtype == "fp8":
+        cache = cache.to(FP8).view(torch.uint8)
+    slots = indices(
+        [16 * b + 4 + i for b, n in zip((0, 2), queries, strict=True) for i in range(n)]
+    )
+    fields = "seq_threshold_3D num_par_softmax_segments softmax_segm_output softmax_segm_max"
+    fields += " softmax_segm_expsum mm_prefix_range_tensor rswa_prefix_lens rswa_window"
+    metadata = SimpleNamespace(
+        **dict.fromkeys(fields.split()), num_actual_tokens=tokens, max_query_len=max(queries),
+        query_start_loc=starts(queries), seq_lens=indices(queries, torch.int32) + 20,
+        max_seq_len=32, block_table=table, causal=True, use_cascade=False,
+    )  # fmt: skip
+    vars(metadata).update(changes)
+    layer.impl.do_kv_cache_update(layer, k, v, cache, slots)
+    return layer.impl.forward(layer, q, k, v, cache, metadata, output=torch.empty_like(q))
+
+
+def route(layer, force=False, mode=CUDAGraphMode.FULL_AND_PIECEWISE, drafts=0):
+    layers = {"attention": layer, "experts": SimpleNamespace()}
+    compilation = SimpleNamespace(static_forward_context=layers, cudagraph_mode=mode)
+    config = SimpleNamespace(compilation_config=compilation, num_speculative_tokens=drafts)
+    return decodes.route_decodes(config, torch.device(DEVICE), force)
+
+
+def both_agree_with_vllm():
+    slopes, sinks = [0.5, 0.25, 0.1, 0.01], randn(4, dtype=torch.float32) + 2
+    for options in ({"window": 7, "logits_soft_cap": 3.0, "sinks": sinks}, {"slopes": slopes}):
+        theirs, routed = (layer_of(TritonAttentionImpl, **options) for _ in range(2))
+        if "slopes" in options:
+            theirs.impl.alibi_slopes = theirs.impl.alibi_slopes.to(DEVICE)
+        assert route(routed, force=True).counts == {"attention": 1}
+        for ours in (routed, layer_of(FusionAttentionImpl, **options)):
+            torch.testing.assert_close(step(ours), step(theirs), atol=2e-3, rtol=2e-3)
+    encoders = (
+        layer_of(kind, window=3, attn_type="encoder_only")
+        for kind in (FusionAttentionImpl, TritonAttentionImpl)
+    )
+    outputs = (step(layer, seq_lens=indices([1, 5], torch.int32)) for layer in encoders)
+    torch.testing.assert_close(*outputs, atol=2e-3, rtol=2e-3)
+    if DEVICE == "cuda":  # The interpreter misrounds vLLM's casts to FP8.
+        outputs = (step(layer_of(k, "fp8")) for k in (FusionAttentionImpl, TritonAttentionImpl))
+        torch.testing.assert_close(*outputs, atol=0.02, rtol=0.02)
+
+
+def only_plain_decodes_are_routed():
+    def is_ours(queries, routing=(), **changes):
+        layer = layer_of(TritonAttentionImpl)
+        assert route(layer, **dict(routing)).counts == route(layer).counts == {"attention": 1}
+        layer.impl.forward.theirs = lambda *args, **kwargs: None
+        return step(layer, queries, **changes) is not None
+
+    decodes.card_of = lambda device: HOPPER
+    assert is_ours((1, 1)) and not is_ours((1, 2))
+    assert is_ours((4, 4), {"drafts": 3}) and not is_ours((4, 5), {"drafts": 3})
+    assert not is_ours((1, 1), use_cascade=True) and not is_ours((1, 1), causal=False)
+    assert not is_ours((1, 1), mm_prefix_range_tensor=indices([0]))
+    assert not is_ours((1, 1), {"mode": CUDAGraphMode.FULL}, num_actual_tokens=64)
+
+
+def layers_that_stay_say_why():
+    class Other(TritonAttentionImpl):
+        def forward(self):
+            pass
+
+    parallel = layer_of(TritonAttentionImpl)
+    parallel.impl.total_cp_world_size = 2
+    for layer, reason in (
+        (layer_of(Other), "not for Other"),
+        (parallel, "no context parallelism"),
+        (layer_of(TritonAttentionImpl, "fp8"), "faster on an FP8 cache"),
+        (layer_of(TritonAttentionImpl, "fp8_e5m2"), "cannot read"),
+        (layer_of(TritonAttentionImpl, attn_type="encoder_only"), "an encoder_only layer"),
+        (layer_of(TritonAttentionImpl, use_alibi_sqrt=True), "square-root ALiBi"),
+    ):
+        report = route(layer)
+        assert not report.counts and reason in report.skipped[0].reason
+        assert "forward" not in vars(layer.impl)
+
+
+def the_backend_refuses_what_it_lacks():
+    assert AttentionBackendEnum.CUSTOM.get_class() is FusionAttentionBackend
+    assert not FusionAttentionBackend.supports_kv_cache_dtype("fp8_e5m2")
+    assert not FusionAttentionBackend.supports_mm_prefix()
+    with pytest.raises(ValueError, match="does not support chunk_lookback"):
+        layer_of(FusionAttentionImpl, chunk_lookback=0)
+    impl = FusionAttentionImpl.__new__(FusionAttentionImpl)
+    impl.total_cp_world_size = 2
+    with pytest.raises(ValueError, match="does not support context parallelism"):
+        impl.__init__(4, 64, 0.2, 2)
+
+
+if __name__ == "__main__":
+    if DEVICE == "cpu":  # vLLM's cache write asks.
+        torch.cuda.get_device_capability = lambda *args: (9, 0)
+    with torch.no_grad():
+        both_agree_with_vllm()
+        only_plain_decodes_are_routed()
+        layers_that_stay_say_why()
+        the_backend_refuses_what_it_lacks()
+    print("all agree")
