@@ -248,7 +248,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="the table to write; by default the package's")
     options = parser.parse_args()
     deadline = time.monotonic() + options.seconds
-    workers = multiprocessing.get_context("fork").Pool(os.cpu_count())  # Before CUDA starts.
+    workers = multiprocessing.get_context("spawn").Pool(os.cpu_count())
 
     arch = card_of(torch.device("cuda")).arch
     out = options.out or Path(fusion_kernels.__file__).with_name("tables") / f"{arch}.json"

@@ -4,6 +4,7 @@ Attention is opaque in vLLM's graphs, so this rewrites none. It stands in front 
 backend, from before CUDA graphs are captured.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from vllm import envs
 
 from fusion_kernels.attention.base import MAX_HEAD_DIM
-from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
+from fusion_kernels.attention.config import NOT_TUNED, Problem, beats_flash_attention, is_tuned
 from fusion_kernels.hardware import card_of
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backend import FusionAttentionImpl
@@ -25,8 +26,12 @@ _EXTRAS = ("mm_prefix_range_tensor", "mm_prefix_query_range_tensor", "rswa_prefi
 class _Router:
     """Takes the place of one backend object's `forward`."""
 
-    def __init__(self, impl: Any, device: torch.device, limit: int, by_tokens: bool) -> None:
-        self.theirs, self.limit, self.by_tokens = impl.forward, limit, by_tokens
+    def __init__(self, impl: Any, config: Any, device: torch.device, force: bool) -> None:
+        self.theirs, self.force = impl.forward, force
+        # A graph that is captured for mixed batches is replayed whatever their longest query.
+        self.by_tokens = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
+        # Short prefills stay with vLLM too: their kernels would be compiled during a request.
+        self.limit = math.inf if self.by_tokens else 1 + config.num_speculative_tokens
         self.slopes = None if impl.alibi_slopes is None else impl.alibi_slopes.to(device)
 
     def __call__(
@@ -42,10 +47,16 @@ class _Router:
     ) -> Tensor:
         if (batch := attn_metadata) is not None:
             longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
-            if longest <= self.limit and _is_plain(batch, options):
+            pays = longest <= self.limit and _pays(layer.impl, longest, len(batch.seq_lens))
+            if (pays or self.force) and _is_plain(batch, options):
                 attend(layer, query, kv_cache, batch, output, self.slopes, longest)
                 return output
         return self.theirs(layer, query, key, value, kv_cache, batch, output=output, **options)
+
+
+def _pays(impl: Any, queries: int, requests: int) -> bool:
+    rows, heads = queries * impl.num_queries_per_kv, requests * impl.num_kv_heads
+    return beats_flash_attention(Problem(rows, heads, impl.head_size, 2))
 
 
 def _is_plain(batch: Any, options: dict[str, Any]) -> bool:
@@ -57,27 +68,17 @@ def _is_plain(batch: Any, options: dict[str, Any]) -> bool:
 
 def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
     """Count the layers whose decodes are now ours. With `force`, so are their prefills."""
-    report, compilation = Report(), config.compilation_config
-    # A graph that is captured for mixed batches is replayed whatever their longest query.
-    by_tokens = compilation.cudagraph_mode.mixed_mode().name == "FULL"
-    for name, layer in compilation.static_forward_context.items():
+    report = Report()
+    for name, layer in config.compilation_config.static_forward_context.items():
         if (impl := getattr(layer, "impl", None)) is None:
             continue
         if not isinstance(impl, FusionAttentionImpl) and not isinstance(impl.forward, _Router):
-            limit = 2**31 if force else _longest_decode(config, impl, by_tokens)
-            if reason := _obstacle(layer, impl) or (not force and _objection(layer, device, limit)):
+            if reason := _obstacle(layer, impl) or (not force and _objection(layer, device)):
                 report.skipped.append(Skip("attention", reason, name))
                 continue
-            impl.forward = _Router(impl, device, limit, by_tokens)
+            impl.forward = _Router(impl, config, device, force)
         report.counts["attention"] += 1
     return report
-
-
-def _longest_decode(config: Any, impl: Any, by_tokens: bool) -> int:
-    """Short prefills stay with vLLM too: their kernels would be compiled during a request."""
-    rows = DECODE_ROWS if getattr(impl, "head_size", 0) <= 128 else 16
-    fits = rows // getattr(impl, "num_queries_per_kv", 1)
-    return fits if by_tokens else min(fits, 1 + config.num_speculative_tokens)
 
 
 def _obstacle(layer: Any, impl: Any) -> str | None:
@@ -101,9 +102,9 @@ def _obstacle(layer: Any, impl: Any) -> str | None:
     return None
 
 
-def _objection(layer: Any, device: torch.device, limit: int) -> str | None:
+def _objection(layer: Any, device: torch.device) -> str | None:
     if not is_tuned(card_of(device), layer.dtype, layer.head_size):
         return NOT_TUNED
     if layer.kv_cache_dtype in FP8_CACHES:
         return "vLLM's kernel is faster on an FP8 cache"
-    return None if limit else "too many heads share their keys for one tile of our decode kernel"
+    return None if _pays(layer.impl, 1, 1) else "vLLM's kernel is faster for so many heads"

@@ -153,6 +153,11 @@ def test_more_requests_than_one_pass_of_the_schedule_takes():
     check(PagedAttention, *paged(requests, 2, 1, v_dim=32), config=SPLIT)
 
 
+def test_a_last_wave_is_split_beside_a_long_request():
+    config = AttentionConfig(16, 16, programs=8, max_splits=8, min_tiles=2, merge_rows=2)
+    check(PagedAttention, *paged([(1, 130), *[(1, 20)] * 8, (1, 600)], 2, 1), config=config)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_batches(seed):
     pick = random.Random(seed)

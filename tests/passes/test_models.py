@@ -1,5 +1,6 @@
 """Unmodified transformers models: site counts, snapshots and accuracy."""
 
+import copy
 from pathlib import Path
 
 import pytest
@@ -78,7 +79,8 @@ def test_prefill_and_decode_at_dynamic_shapes(family):
 def test_attention_on_a_left_padded_batch_and_past_the_window(family, implementation, changes):
     model = tiny_model(family, **changes)
     model.set_attn_implementation(implementation)
-    backend, exact = Interpreting(["attention"]), in_float64(model)
+    # In float64, transformers' own eager attention makes NaN of the rows that are padding.
+    backend, exact = Interpreting(["attention"]), copy.deepcopy(model).float()
     ids = torch.randint(VOCABULARY, (2, 7), device=DEVICE)
     mask = torch.arange(7, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)
     compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)

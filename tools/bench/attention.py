@@ -19,16 +19,8 @@ HEADS = {"16/8x128": (16, 8, 128), "32/8x64": (32, 8, 64), "32/8x128": (32, 8, 1
 HEADS |= {"8/4x256": (8, 4, 256), "32/32x96": (32, 32, 96)}
 PAGE, MAX_MODEL_LEN = 16, 16384
 DECODES = [(batch, keys) for batch in (1, 8) for keys in (128, 512, 2048, 8192)]
-DECODES += [
-    (4, 1024),
-    (32, 128),
-    (32, 2048),
-    (40, 4096),
-    (64, 8192),
-    (72, 4096),
-    (256, 128),
-    (256, 2048),
-]
+DECODES += [(4, 1024), (32, 128), (32, 2048), (64, 8192), (256, 128), (256, 2048)]
+DECODES += [(24, 4096), (48, 4096), (72, 4096), (136, 2048)]  # These fill the GPU unevenly.
 PREFILLS = [(1, 512), (1, 4096), (8, 1024)]
 COLD_BYTES = 2**28
 """Calls take turns over this much cache, five times the size of L2, or over 64 layers."""

@@ -25,6 +25,7 @@ _ABSENT: dict[str, Any] = {
     "ROWS_UP_TO": UNLIMITED,
     "NATURAL": False,
     "EARLY": False,
+    "EVEN_WAVES": False,
 }
 
 
@@ -114,6 +115,7 @@ class AttentionOp(Op):
             BLOCK_HEAD=max(next_power_of_2(head_dim), 16),
             BLOCK_V=block_v,
             MAX_SPLITS=config.max_splits if split_items else 1,
+            MIN_TILES=config.min_tiles,
             MASK_STAGES=config.mask_stages,
             NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
         )

@@ -12,7 +12,7 @@ DECODE_ROWS = 64
 NOT_TUNED = (
     "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are multiples of 16"
 )
-_SMS = 132
+_SMS, _FEW_HEADS = 132, 64
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,8 @@ class AttentionConfig:
     programs: int = 0
     """How many programs fill the GPU. Keys are split until there are about this many."""
     max_splits: int = 32
+    min_tiles: int = 1
+    """The fewest tiles of keys in a split."""
     merge_rows: int = 1
     merge_splits: int = 32
     merge_shares: int = 2
@@ -58,6 +60,14 @@ def is_tuned(card: Card, dtype: torch.dtype, *head_sizes: int | None) -> bool:
     return card.capability == 90 and dtype.itemsize == 2 and sizes_fit
 
 
+def beats_flash_attention(problem: Problem) -> bool:
+    """Whether a paged decode keeps up with FlashAttention-3 at any length of context."""
+    is_narrow = problem.head_dim <= 128
+    if problem.heads > _FEW_HEADS:
+        return is_narrow and problem.rows <= 16
+    return problem.rows <= (DECODE_ROWS if is_narrow else 16)
+
+
 def attention_config(problem: Problem, card: Card) -> AttentionConfig:
     is_decode = problem.rows <= DECODE_ROWS
     rows = max(next_power_of_2(problem.rows), 16)
@@ -72,37 +82,39 @@ def attention_config(problem: Problem, card: Card) -> AttentionConfig:
 
 def _decode(problem: Problem, rows: int) -> AttentionConfig:
     heads, wide = problem.heads, problem.head_dim > 128
+    keys = 128 if problem.head_dim <= 64 else 64
     if rows > 16:
-        rows = rows if heads <= 64 else DECODE_ROWS
+        rows = rows if heads <= _FEW_HEADS else DECODE_ROWS
         programs = _SMS if rows == DECODE_ROWS or wide else 2 * _SMS
         return AttentionConfig(
-            rows, 32 if wide else 64, 4, 3, programs, merge_splits=16 if wide else 32,
+            rows, 32 if wide else keys, 4, 3, programs, merge_splits=16 if wide else 32,
             merge_shares=4, prefetch=64,
         )  # fmt: skip
     if wide:
-        return AttentionConfig(16, 64, 4, 3 if heads <= _SMS else 2, _SMS, merge_splits=16)
-    keys = 128 if problem.head_dim <= 64 else 64
+        stages, programs = (3, _SMS) if heads <= _FEW_HEADS else (2, 2 * _SMS)
+        return AttentionConfig(16, keys, 4, stages, programs, merge_splits=16)
     if heads <= 8:  # Few programs, whose latency is what counts.
         warps = 4 if problem.mask_size else 8
         return AttentionConfig(16, keys, warps, 2, 2 * _SMS, merge_shares=4, prefetch=keys)
+    # With so few registers, four programs fit on an SM.
+    config = AttentionConfig(16, keys, 4, 2, 4 * _SMS, min_tiles=128 // keys, registers=128)
     if heads <= 2 * _SMS:
-        return AttentionConfig(16, keys, 4, 2, 4 * _SMS, prefetch=keys)
-    # Four programs fit on an SM. A last wave that is far from full is evened out by splitting.
-    programs = 8 * _SMS if heads <= 352 else 2 * heads if 4 * _SMS < heads <= 720 else 4 * _SMS
-    config = AttentionConfig(16, keys, 4, 2, programs, merge_shares=1)
+        return replace(config, prefetch=keys)
+    programs = 8 * _SMS if heads <= 352 else 4 * _SMS  # Unsplit, too few would be at work.
+    config = replace(config, programs=programs, min_tiles=256 // keys, merge_shares=1)
     if problem.mask_size:
-        return replace(config, block_keys=keys // 2, num_stages=3, mask_stages=3, registers=128)
+        return replace(config, block_keys=keys // 2, num_stages=3, mask_stages=3)
     return config
 
 
 def _prefill(problem: Problem) -> AttentionConfig:
     if problem.head_dim <= 64:
-        keys, warps, stages = 64, 4, 3
+        keys, warps, stages = 64, 4 if problem.rows * problem.heads > 256 * _SMS else 8, 3
     elif problem.head_dim <= 128:
         keys, warps, stages = (64, 8, 3) if problem.mask_size else (128, 8, 2)
     else:
         keys, warps, stages = (32, 8, 3) if problem.mask_size else (64, 8, 2)
     return AttentionConfig(
-        128, keys, warps, stages, _SMS, merge_rows=16, merge_splits=4, merge_warps=4,
-        mask_stages=stages, interior=True,
+        128, keys, warps, stages, _SMS, min_tiles=256 // keys, merge_rows=16, merge_splits=4,
+        merge_warps=4, mask_stages=stages, interior=True,
     )  # fmt: skip

@@ -81,7 +81,9 @@ class Attention(AttentionOp):
         if mask is not None and ranges is None:
             ranges = MaskRanges(mask).launch(plan)
         tiles = batch * cdiv(rows, config.block_rows)
-        splits = min(config.programs // (tiles * kv_heads), cdiv(keys, config.block_keys))
+        splits = min(
+            config.programs // (tiles * kv_heads), cdiv(keys, config.block_keys) // config.min_tiles
+        )
         splits = min(max(splits, 1), config.max_splits)
         self.launch_kernel(
             plan,

@@ -131,6 +131,8 @@ def attention_kernel(
     BLOCK_V: tl.constexpr,
     BLOCK_REQUESTS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    MIN_TILES: tl.constexpr,
+    EVEN_WAVES: tl.constexpr,
     MERGE: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
@@ -149,7 +151,7 @@ def attention_kernel(
     SHAPE: tl.constexpr = (
         HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE, K_BLOCK, K_SLOT, V_BLOCK, V_SLOT,
     )  # fmt: skip
-    TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, ROWS_ABOVE, ROWS_UP_TO)
+    TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, ROWS_ABOVE, ROWS_UP_TO, MIN_TILES)
     STATE: tl.constexpr = BLOCK_V + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
     wait_for_inputs(PDL and not (EARLY or MERGE))
@@ -171,7 +173,7 @@ def attention_kernel(
     else:
         request, index, splits = find(
             item, (query_starts, key_starts, key_lengths, requests, tokens, capacity),
-            behind + ahead, slots, TILING, MAX_SPLITS, BLOCK_REQUESTS,
+            behind + ahead, slots, TILING, MAX_SPLITS, BLOCK_REQUESTS, EVEN_WAVES,
         )  # fmt: skip
         if splits <= (1 if MERGE else 0):
             return
@@ -204,7 +206,7 @@ def attention_kernel(
 
     first_tile = span_start // BLOCK_KEYS
     tiles = tl.cdiv(span_end, BLOCK_KEYS) - first_tile
-    splits = tl.maximum(tl.minimum(splits, tiles), 1)
+    splits = tl.maximum(tl.minimum(splits, tiles // MIN_TILES), 1)
     if split >= splits or (MERGE and splits == 1):
         return
 

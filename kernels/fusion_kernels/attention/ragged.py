@@ -140,10 +140,12 @@ class _Ragged(AttentionOp):
             slots = chosen.programs // kv_heads
             if slots < 2 or (rows > DECODE_ROWS and 2 * tokens * group > slots * block):
                 slots = 0
-            items = min(tiles + slots, tiles * chosen.max_splits)
+            even_waves = 0 < slots < min(tiles, requests)
+            shared = slots * (2 if even_waves else 1)
+            items = min(tiles + shared, tiles * chosen.max_splits)
             self.launch_kernel(
-                plan, chosen, items, min(slots, items), **arguments, slots=slots,
-                ROWS_ABOVE=above, ROWS_UP_TO=up_to,
+                plan, chosen, items, min(shared, items), **arguments, slots=slots,
+                ROWS_ABOVE=above, ROWS_UP_TO=up_to, EVEN_WAVES=even_waves,
             )  # fmt: skip
 
 

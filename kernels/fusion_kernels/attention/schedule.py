@@ -3,7 +3,8 @@
 A request's query rows (tokens times the heads of a group) are cut into tiles, and a tile's keys
 into splits. An item is one split of one tile. `slots` items fill the GPU; they are shared out in
 proportion to the keys that each tile has, so one long request among short ones is split the most.
-The items of tiles that are split come first, and there are at most `slots` of them.
+With `EVEN_WAVES`, the tiles that would make a last, nearly empty wave are split to fill one.
+The items of tiles that are split come first: at most `slots`, or twice that with `EVEN_WAVES`.
 Tokens after the last request count as one more request, which has no keys.
 """
 
@@ -39,11 +40,13 @@ def find(
     TILING: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_REQUESTS: tl.constexpr,
+    EVEN_WAVES: tl.constexpr,
 ) -> tl.tuple:
     """An item's request, its index among that request's items, and the splits of each tile there.
 
     There are no splits if the item has nothing to do. `reach` is the most keys that a query sees.
-    `TILING` is (group size, tile rows, tile keys, above how many rows, up to how many rows).
+    `TILING` is (group size, tile rows, tile keys, above how many rows, up to how many rows, the
+    fewest tiles of keys in a split).
     """
     request = tl.arange(0, BLOCK_REQUESTS)
     _, length, _, keys = extent(request, batch)
@@ -53,7 +56,13 @@ def find(
         key_tiles = tl.cdiv(tl.minimum(keys, reach + length), TILING[2])
         work = tl.sum((row_tiles * key_tiles).to(tl.float32))
         fair = (key_tiles * (slots / tl.maximum(work, 1.0)) + 1e-4).to(tl.int32)
-        splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles), MAX_SPLITS), 1)
+        if EVEN_WAVES:
+            count = tl.sum(row_tiles)
+            left = tl.where(count > slots, count % slots, 0)
+            fair = tl.maximum(
+                fair, tl.where(tl.cumsum(row_tiles) <= left, slots // tl.maximum(left, 1), 0)
+            )
+        splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles // TILING[5]), MAX_SPLITS), 1)
         items = row_tiles * splits
         shared, whole = tl.where(splits > 1, items, 0), tl.where(splits > 1, 0, items)
         end = tl.where(splits > 1, tl.cumsum(shared), tl.sum(shared) + tl.cumsum(whole))
