@@ -48,7 +48,8 @@ def _step(
     slots = prompt + tokens if tokens > 1 else max(1024 if batch <= 8 else 256, prompt + 128)
     cache = StaticCache(model.config, max_cache_len=slots)
     ids = torch.randint(1000, (batch, prompt + tokens), device="cuda")
-    model(ids[:, :prompt], past_key_values=cache, logits_to_keep=1)
+    for piece in ids[:, :prompt].split(1024, 1):
+        model(piece, past_key_values=cache, logits_to_keep=1)
     ids = ids[:, prompt:].clone()
     lengths = [layer.cumulative_length for layer in cache.layers]
 
