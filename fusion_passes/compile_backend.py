@@ -48,7 +48,7 @@ class Backend:
             new = Report(skipped=[Skip(name, reason) for name in self.pipeline.selection.names])
             compiled = self.compile(module, inputs, patches)
         else:
-            specialise_constants(module)
+            specialise_constants(module, "attention" in self.pipeline.selection.names)
             theirs = patches.get(POST_PASS, inductor_config.post_grad_custom_post_pass)
             ours = Chain(theirs, self.pipeline) if theirs else self.pipeline
             try:

@@ -16,15 +16,19 @@ _THROUGH = {
     "neg": _DIRECT,
 }
 _ON_SCORES = {"mul", "truediv", "tanh", "add", "sub", "masked_fill", "where", "cat", "getitem"}
-_ON_SCORES |= {"to", "float", "type_as", "view", "dropout"}
+_ON_SCORES |= {"to", "float", "type", "type_as", "view", "dropout"}
 
 
-def specialise_constants(module: GraphModule) -> None:
+def specialise_constants(module: GraphModule, attention: bool) -> None:
+    tests = [_takes_a_constant]
+    # Without `dynamic=True` a float is an input only once it has changed, and will change again.
+    if attention and not torch._dynamo.config.assume_static_by_default:
+        tests.append(_scales_attention)
     for node in list(module.graph.nodes):
         number = node.meta.get("example_value")
         if not isinstance(number, torch.SymFloat) or has_free_unbacked_symbols(number):
             continue
-        if _name(node) == "item" and any(map(_takes_a_constant, node.users)):
+        if _name(node) == "item" and any(test(user) for test in tests for user in node.users):
             constant = guard_float(number)
             for user in list(node.users):
                 user.args, user.kwargs = torch.fx.map_arg(
@@ -41,10 +45,15 @@ def _name(node: Node) -> str:
 
 def _takes_a_constant(user: Node) -> bool:
     followers = _THROUGH.get(_name(user), ())
-    if _name(user) in _DIRECT or any(_name(after) in followers for after in user.users):
-        return True
+    return _name(user) in _DIRECT or any(_name(after) in followers for after in user.users)
+
+
+def _scales_attention(user: Node) -> bool:
+    """Whether a softmax follows, and then a product with batched values rather than a weight."""
     softmaxes = _reached(user, {"softmax"}) if _name(user) in ("mul", "truediv") else []
-    return any(_reached(each, {"matmul", "bmm", "einsum"}) for each in softmaxes)
+    products = [node for each in softmaxes for node in _reached(each, {"matmul", "bmm"})]
+    operands = ([x.meta.get("example_value") for x in node.all_input_nodes] for node in products)
+    return any(all(getattr(x, "ndim", 0) > 2 for x in each) for each in operands)
 
 
 def _reached(start: Node, names: set[str], depth: int = 8) -> list[Node]:

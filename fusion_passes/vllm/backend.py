@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from vllm import envs
+from vllm.config import get_current_vllm_config_or_none
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionBackend,
@@ -18,7 +19,6 @@ from vllm.v1.attention.backends.triton_attn import (
 from fusion_kernels.attention.base import MAX_HEAD_DIM
 from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.launch import next_power_of_2
 from fusion_passes.vllm.paged_attention import (
     FP8_CACHES,
     PLAIN_CACHES,
@@ -68,6 +68,8 @@ class FusionAttentionImpl(AttentionImpl):
         self.kv_sharing_target_layer_name = kv_sharing_target_layer_name
         self.alibi_slopes = None if alibi_slopes is None else torch.tensor(alibi_slopes).float()
         self.has_cache = attn_type not in ("encoder", "encoder_only")
+        config = get_current_vllm_config_or_none()
+        self.longest_decode = 1 + (config.num_speculative_tokens if config else 0)
 
     def forward(
         self,
@@ -85,7 +87,9 @@ class FusionAttentionImpl(AttentionImpl):
             self.alibi_slopes = self.alibi_slopes.to(query.device)
         if attn_metadata is None:  # A profiling run.
             return output.zero_()
-        longest = next_power_of_2(attn_metadata.max_query_len)  # Fewer plans to record.
+        longest = attn_metadata.max_query_len
+        if longest > self.longest_decode:  # Treating all prefills alike leaves less to compile.
+            longest = query.shape[0]
         if self.has_cache:
             attend(layer, query, kv_cache, attn_metadata, output, self.alibi_slopes, longest)
             return output

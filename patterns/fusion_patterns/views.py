@@ -3,10 +3,20 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fusion_patterns.layout import PERMUTE, RESHAPES, permutation
-from fusion_patterns.nodes import aten, is_call, operand, same_shape, same_size, shape, static
+from fusion_patterns.nodes import (
+    aten,
+    is_call,
+    operand,
+    same_shape,
+    same_size,
+    shape,
+    static,
+    value,
+)
 from fusion_patterns.rewriter import Refusal, Rewriter
 
 
@@ -41,6 +51,9 @@ def _size_node(rewriter: Rewriter, size: Any, tensors: list[Node]) -> Node:
         for axis, candidate in enumerate(shape(tensor)):
             if same_size(candidate, size):
                 return rewriter.emit(aten.sym_size.int, tensor, axis)
+    for node in rewriter.graph.nodes:
+        if isinstance(value(node), torch.SymInt) and same_size(value(node), size) and node.args:
+            return node
     raise Refusal(f"no node of the graph gives the size {size}")
 
 

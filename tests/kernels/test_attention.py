@@ -108,6 +108,10 @@ def test_scale_softcap_and_sinks(length, kind):
     check(*inputs, mask, sinks=randn(4) + 4)
 
 
+def test_a_boolean_mask_adds_nothing_to_the_scores_beside_a_sink():
+    check(*dense(1, 1, 20, dtype=torch.float32), randn(1, 1, 1, 20) > 0, sinks=randn(4) + 4)
+
+
 @pytest.mark.parametrize(("length", "keys"), [(70, 70), (33, 100), (100, 33)])
 def test_causal_counts_from_the_first_key(length, keys):
     config = dataclasses.replace(SPLIT, interior=True)

@@ -7,6 +7,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.hardware import HOPPER, Card
+from fusion_passes.dry_run import DryRunBackend
+from fusion_passes.pipeline import Pipeline
 from fusion_patterns.nodes import aten, shape
 from tests.harness import Interpreting, check, randn
 from tests.kernels.attention_cases import additive, causal_mask
@@ -107,6 +109,12 @@ def test_sdpa_options():
     fused(lambda *x: sdpa(*x, repeat=lambda y: y, enable_gqa=True), q, k, v)
     fused(sdpa, q, k, v, mask[0, 0])
     fused(sdpa, q, k, v, randn(1, 4, 12, 12))
+
+
+def test_a_factor_that_inductor_moves_out_of_the_softmax():
+    q, k, v = (x[0] for x in inputs(kv_heads=4)[:3])
+    call, _ = fused(lambda q, k, v: (q.bmm(k.mT) * 0.25).softmax(-1).bmm(v), q, k, v, kv_heads=4)
+    assert call.scale == 0.25
 
 
 def test_one_head_of_keys():
@@ -239,6 +247,8 @@ def test_a_graph_that_returns_the_weights_stays():
     [
         ({"scores": lambda x: x.relu()}, "aten.relu acts on the scores"),
         ({"scores": lambda x: (x.half() / 4).to(x.dtype)}, "rounded to a dtype of their own"),
+        ({"scores": lambda x: x + (torch.arange(12, device=x.device) > 5)}, "torch.bool is added"),
+        ({"scores": lambda x: x.masked_fill(x < x.amax(-1, True), -math.inf)}, "from the scores"),
         ({"scores": lambda x: x.masked_fill(x < 0, -1.0)}, "does not hide their keys"),
         ({"weights": lambda x: x * x}, ""),
     ],
@@ -254,6 +264,24 @@ def test_a_softmax_over_queries_or_after_a_scaled_mask_stays():
     refused(function, q, k, v, randn(12, 12), reason="scaled after they are masked")
 
 
+def test_a_bias_inside_the_product_is_reported():
+    flat = [x.flatten(0, 1) for x in inputs(kv_heads=4)[:3]]
+    function = lambda q, k, v, bias: bias.baddbmm(q, k.mT).softmax(-1) @ v  # noqa: E731
+    refused(function, *flat, randn(8, 1, 12), reason="acts on the scores")
+
+
+@pytest.mark.parametrize(("values", "dynamic"), [((12, 16), True), ((2, 4, 12, 16), None)])
+def test_a_temperature_that_keeps_changing_stays_compiled(values, dynamic):
+    def function(scores, temperature, v):
+        return (scores / temperature).softmax(-1) @ v
+
+    backend, scores, v = DryRunBackend(Pipeline(force=True)), randn(2, 4, 3, 12), randn(*values)
+    compiled = torch.compile(function, backend=backend, dynamic=dynamic)
+    with torch._dynamo.config.patch(recompile_limit=2, fail_on_recompile_limit_hit=True):
+        for step in range(6):
+            assert torch.equal(compiled(scores, 0.5 + step, v), function(scores, 0.5 + step, v))
+
+
 def test_heads_that_are_too_wide_stay():
     *qkv, mask = inputs(dim=272)
     refused(eager, *qkv, additive(mask), reason="head size 272")
@@ -267,6 +295,7 @@ def test_heads_that_are_too_wide_stay():
         (HOPPER, "repeated prefill", None),
         (HOPPER, "plain prefill", "no mask"),
         (HOPPER, "biased prefill", "a bias"),
+        (HOPPER, "transposed keys", "side by side"),
         (HOPPER, "float32", "in 16 bits"),
         (Card("sm_80"), "decode", "on Hopper"),
     ],
@@ -276,6 +305,8 @@ def test_by_default_only_what_pays_is_fused(card, case, reason):
     *qkv, mask = inputs(
         1 if case == "decode" else 66, 68, 64, dtype, 1, 4 if "plain" in case else 2
     )
+    if case == "transposed keys":
+        qkv[1] = qkv[1].mT.contiguous().mT
     masks = {"repeated prefill": [], "plain prefill": [], "biased prefill": [additive(mask)]}
     backend = Interpreting(["attention"], force=False, card=card)
     check(sdpa, *qkv, *masks.get(case, [mask]), backend=backend)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
@@ -124,9 +125,12 @@ class Attention(AttentionOp):
 
 
 def _pytorchs(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
-    out = F.scaled_dot_product_attention(
-        q.transpose(1, 2), k, v, is_causal=causal, scale=scale, enable_gqa=True
-    )
+    # A plan is replayed whatever the caller has switched on or off since.
+    kernels = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    with sdpa_kernel(kernels), torch.autocast("cuda", enabled=False):
+        out = F.scaled_dot_product_attention(
+            q.transpose(1, 2), k, v, is_causal=causal, scale=scale, enable_gqa=True
+        )
     return out.transpose(1, 2).contiguous()
 
 

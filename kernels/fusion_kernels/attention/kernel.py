@@ -75,6 +75,7 @@ def _scale(scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
 @triton.jit(
     do_not_specialize=[
         "requests", "tokens", "capacity", "last_block", "table_stride", "behind", "ahead", "slots",
+        "rows_above", "rows_up_to",
     ]
 )  # fmt: skip
 def attention_kernel(
@@ -110,6 +111,8 @@ def attention_kernel(
     behind: tl.tensor,
     ahead: tl.tensor,
     slots: tl.tensor,
+    rows_above: tl.tensor,
+    rows_up_to: tl.tensor,
     mask_keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -123,8 +126,6 @@ def attention_kernel(
     V_BLOCK: tl.constexpr,
     V_SLOT: tl.constexpr,
     NATURAL: tl.constexpr,
-    ROWS_ABOVE: tl.constexpr,
-    ROWS_UP_TO: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_HEAD: tl.constexpr,
@@ -151,7 +152,7 @@ def attention_kernel(
     SHAPE: tl.constexpr = (
         HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE, K_BLOCK, K_SLOT, V_BLOCK, V_SLOT,
     )  # fmt: skip
-    TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, ROWS_ABOVE, ROWS_UP_TO, MIN_TILES)
+    TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, MIN_TILES)
     STATE: tl.constexpr = BLOCK_V + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
     wait_for_inputs(PDL and not (EARLY or MERGE))
@@ -173,7 +174,8 @@ def attention_kernel(
     else:
         request, index, splits = find(
             item, (query_starts, key_starts, key_lengths, requests, tokens, capacity),
-            behind + ahead, slots, TILING, MAX_SPLITS, BLOCK_REQUESTS, EVEN_WAVES,
+            behind + ahead, slots, (rows_above, rows_up_to), TILING, MAX_SPLITS, BLOCK_REQUESTS,
+            EVEN_WAVES,
         )  # fmt: skip
         if splits <= (1 if MERGE else 0):
             return

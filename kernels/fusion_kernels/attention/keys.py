@@ -138,8 +138,9 @@ def attend(
         scores = tanh * in_score_units(softcap, NATURAL)
     if slopes is not None:
         scores -= slopes[:, None] * tl.abs(view[2][:, None] - key[None, :]).to(tl.float32)
-    if mask is not None and NATURAL:
-        scores += bias.to(tl.float32)
+    if mask is not None:  # noqa: SIM102  (Triton would look at `bias` even where there is none.)
+        if bias.dtype.is_floating():
+            scores += bias.to(tl.float32)
     if EDGE:
         scores = tl.where(visible, scores, HIDDEN)
     return absorb(state, scores, v.to(q.dtype), NATURAL)

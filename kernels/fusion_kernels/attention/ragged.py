@@ -145,7 +145,7 @@ class _Ragged(AttentionOp):
             items = min(tiles + shared, tiles * chosen.max_splits)
             self.launch_kernel(
                 plan, chosen, items, min(shared, items), **arguments, slots=slots,
-                ROWS_ABOVE=above, ROWS_UP_TO=up_to, EVEN_WAVES=even_waves,
+                rows_above=above, rows_up_to=up_to, EVEN_WAVES=even_waves,
             )  # fmt: skip
 
 

@@ -37,6 +37,7 @@ def find(
     batch: tl.tuple,
     reach: tl.tensor,
     slots: tl.tensor,
+    taken: tl.tuple,
     TILING: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_REQUESTS: tl.constexpr,
@@ -45,13 +46,13 @@ def find(
     """An item's request, its index among that request's items, and the splits of each tile there.
 
     There are no splits if the item has nothing to do. `reach` is the most keys that a query sees.
-    `TILING` is (group size, tile rows, tile keys, above how many rows, up to how many rows, the
-    fewest tiles of keys in a split).
+    Only requests whose rows are above `taken[0]` and up to `taken[1]` are this launch's to do.
+    `TILING` is (group size, tile rows, tile keys, the fewest tiles of keys in a split).
     """
     request = tl.arange(0, BLOCK_REQUESTS)
     _, length, _, keys = extent(request, batch)
     rows = length * TILING[0]
-    row_tiles = tl.where((rows > TILING[3]) & (rows <= TILING[4]), tl.cdiv(rows, TILING[1]), 0)
+    row_tiles = tl.where((rows > taken[0]) & (rows <= taken[1]), tl.cdiv(rows, TILING[1]), 0)
     if MAX_SPLITS > 1:
         key_tiles = tl.cdiv(tl.minimum(keys, reach + length), TILING[2])
         work = tl.sum((row_tiles * key_tiles).to(tl.float32))
@@ -62,7 +63,7 @@ def find(
             fair = tl.maximum(
                 fair, tl.where(tl.cumsum(row_tiles) <= left, slots // tl.maximum(left, 1), 0)
             )
-        splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles // TILING[5]), MAX_SPLITS), 1)
+        splits = tl.maximum(tl.minimum(tl.minimum(fair, key_tiles // TILING[3]), MAX_SPLITS), 1)
         items = row_tiles * splits
         shared, whole = tl.where(splits > 1, items, 0), tl.where(splits > 1, 0, items)
         end = tl.where(splits > 1, tl.cumsum(shared), tl.sum(shared) + tl.cumsum(whole))

@@ -7,6 +7,7 @@ Each step may be followed by casts, and by reshapes that leave queries and keys 
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.fx import Node
 
 from fusion_patterns.attention.operands import EXPAND, Found, shared, starts_at, unpadded
 from fusion_patterns.attention.sdpa import filler
-from fusion_patterns.idioms.arithmetic import is_plain_add, split_scale
+from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
 from fusion_patterns.nodes import (
     CAST,
@@ -54,8 +55,8 @@ def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
             return None
         result = user
     reader = _Reader(rewriter, operands[0])
-    if not reader.softmax():
-        return None
+    if not reader.softmax() or not _comes_from_product(reader.node):
+        return None  # Weights of some other kind, such as a router's.
     return reader.scores(node, operands[1], result)
 
 
@@ -111,10 +112,38 @@ def _is_shift(node: Node) -> bool:
     return is_plain and _over_keys(operand(node, 1), operand(node), aten.amax.default, 0)
 
 
-def _comes_from_product(node: Any, depth: int = 10) -> bool:
-    if not is_tensor(node) or not depth or node.op != "call_function":
-        return False
-    return _as_product(node) is not None or _comes_from_product(operand(node), depth - 1)
+def _unshifted(node: Node) -> tuple[Node, float]:
+    """Scores and a factor, whose product has the same softmax as `node`.
+
+    Inductor moves a factor out of `x - max(x)`. Torch 2.14 then chooses between both forms.
+    """
+    node, factor = split_scale(node)
+    if _is_shift(node):
+        scores, more = _unshifted(operand(node))
+        return scores, factor * more
+    if is_call(node, aten.where.self) and same_shape(shape(operand(node))[-1:], (1,)):
+        (scores, one), (same, other) = (_unshifted(operand(node, i)) for i in (1, 2))
+        if scores is same and close(one, other):
+            return scores, factor * one
+    return node, factor
+
+
+def _comes_from_product(node: Node, depth: int = 14) -> bool:
+    """Whether a batched product reaches `node` in a few steps, with no linear layer between."""
+    front = {node}
+    for _ in range(depth):
+        if any(is_call(x, aten.baddbmm.default) or _as_product(x) for x in front):
+            return True
+        steps = (x for x in front if not is_call(x, aten.mm.default, aten.addmm.default))
+        front = {
+            used
+            for x in steps
+            for used in x.all_input_nodes
+            if is_tensor(used)
+            and len(shape(used)) > 2
+            and getattr(x.target, "namespace", "") != "fusion"
+        }
+    return False
 
 
 class _Reader:
@@ -158,19 +187,16 @@ class _Reader:
         self.move(exponent)
         return is_online or _over_keys(total, power, aten.sum.dim_IntList, -1)
 
-    def factor(self) -> float:
+    def factor(self, read: Callable[[Node], tuple[Node, float]] = split_scale) -> float:
         """Move through constant factors, and return their product."""
         product = 1.0
-        while (found := split_scale(self.node))[0] is not self.node:
+        while (found := read(self.node))[0] is not self.node:
             product *= found[1]
             self.move(found[0])
         return product
 
-    def scores(self, second: Node, values: Node, result: Node) -> Found | None:
-        scale = self.factor()
-        while _is_shift(self.node):
-            self.move(operand(self.node))
-            scale *= self.factor()
+    def scores(self, second: Node, values: Node, result: Node) -> Found:
+        scale = self.factor(_unshifted)
         sinks = self.sinks()
         mask = self.mask()
         if scale != 1 and (mask or sinks):
@@ -181,10 +207,9 @@ class _Reader:
             scale, softcap = scale * self.factor(), scale
         first = self.node
         if (operands := _as_product(first)) is None:
-            if not any(map(_comes_from_product, [first, *first.all_input_nodes])):
-                return None  # Weights of some other kind, such as a router's.
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
-        _check_private(first, second)
+        if not _readers(first, second).isdisjoint((mask, sinks)):
+            raise Refusal("the mask or the sinks are computed from the scores")
 
         if is_call(user := sole_user(result), *RESHAPES):
             result = user
@@ -238,6 +263,8 @@ class _Reader:
                 (operand(node), operand(node, 1)), key=lambda x: not _comes_from_product(x)
             )
             mask = unpadded(unwidened(mask))
+            if not dtype(mask).is_floating_point:
+                raise Refusal(f"a tensor of {dtype(mask)} is added to the scores")
         elif is_call(node, aten.where.self):
             fills_true = filler(operand(node, 1)) is not None
             scores, fill = (operand(node, i) for i in ((2, 1) if fills_true else (1, 2)))
@@ -279,14 +306,12 @@ def _is_safe_softmax(node: Node) -> bool:
         return False
     if not is_call(quotient, *DIV) or not is_call(power := operand(quotient), aten.exp.default):
         return False
-    # Inductor may have moved a factor out of `x`, and the test is then on the scaled scores.
-    shift = split_scale(operand(power))[0]
-    same = _is_shift(shift) and split_scale(operand(shift))[0] is split_scale(operand(test))[0]
-    return same and operand(test, 1) == -math.inf
+    (scores, one), (same, other) = _unshifted(operand(power)), split_scale(operand(test))
+    return scores is same and close(one, other) and operand(test, 1) == -math.inf
 
 
-def _check_private(first: Node, second: Node) -> None:
-    """Nothing may need the scores or the weights but the product with the values."""
+def _readers(first: Node, second: Node) -> set[Node]:
+    """The nodes that depend on the scores. They must all lead to the product with the values."""
     pending, seen = [first], {second}
     while pending:
         node = pending.pop()
@@ -296,3 +321,4 @@ def _check_private(first: Node, second: Node) -> None:
             raise Refusal(f"{describe(node)} also reads the attention weights or scores")
         pending += [user for user in users(node) if user not in seen]
         seen.update(pending)
+    return seen

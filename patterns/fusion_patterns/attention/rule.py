@@ -24,7 +24,7 @@ from fusion_patterns.nodes import (
     value,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
-from fusion_patterns.target import Target
+from fusion_patterns.target import Target, may_guard
 from fusion_patterns.views import permuted, reshaped
 
 _SWAP = [0, 2, 1, 3]
@@ -60,9 +60,11 @@ class AttentionFusionPattern(GraphPattern):
     def objection(self, node: Node, target: Target) -> str | None:
         call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
         was_library_call, was_repeated = node.meta[_WAS]
-        sizes = [static(x.shape[3]) for x in (call.q, call.v)]
+        sizes = [int(x.shape[3]) if may_guard(x.shape[3]) else None for x in (call.q, call.v)]
         if not is_tuned(target.card, call.q.dtype, *sizes):
             return f"{NOT_TUNED} (force=True fuses it anyway)"
+        if not all(same_size(x.stride(3), 1) for x in (call.q, call.k, call.v)):
+            return "the kernel is slow where a head's channels do not lie side by side"
         rows = call.q.shape[1] * (call.q.shape[2] // call.k.shape[1])
         if not was_library_call:
             return None
