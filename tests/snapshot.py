@@ -5,6 +5,7 @@ type and by the line that it comes from, through any views; `in` is a graph inpu
 that Inductor computes.
 """
 
+import difflib
 import operator
 
 import expecttest
@@ -28,7 +29,8 @@ def assert_snapshot(path, text):
     """`EXPECTTEST_ACCEPT=1 pytest` rewrites the files."""
     if expecttest.ACCEPT:
         path.write_text(text)
-    assert text == path.read_text()
+    difference = difflib.unified_diff(path.read_text().splitlines(), text.splitlines(), n=0)
+    assert text == path.read_text(), "\n".join(difference)
 
 
 def snapshot(graph):

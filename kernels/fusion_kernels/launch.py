@@ -67,12 +67,15 @@ class Plan:
         self._steps.append(lambda live: live.__setitem__(slot, None))
         self._recorded[slot] = self._recorded[slot].new_empty(0)
 
-    def kernel(self, kernel: Any, programs: int, **arguments: Any) -> None:
-        """Launch `programs` instances of a Triton kernel that has a `PDL` parameter."""
+    def kernel(self, kernel: Any, programs: int, overlap: bool = True, **arguments: Any) -> None:
+        """Launch `programs` instances of a Triton kernel that has a `PDL` parameter.
+
+        Without `overlap` it starts after its predecessor, but its successor may still start early.
+        """
         if programs == 0:
             return
         arguments["PDL"] = self.pdl
-        if self.pdl:
+        if self.pdl and overlap:
             arguments["launch_pdl"] = True
         compiled = self._first_launch(kernel, programs, arguments)
         values = [arguments[name] for name in kernel.arg_names]

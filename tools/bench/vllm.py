@@ -20,7 +20,7 @@ from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time
 from tools.timing import Timing, copy_bandwidth, wall_time
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
-LONG_PROMPT, LONG_BATCHES = 8192, (1, 8)
+LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
 PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -93,7 +93,9 @@ def engine(name: str, implementation: str) -> Measurements:
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
     shape = models.SHAPES[name]
     token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
-    cache_bytes = token_bytes * LONG_BATCHES[-1] * options["max_model_len"]
+    request_bytes = token_bytes * options["max_model_len"]
+    long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < 24e9]
+    cache_bytes = long_batches[-1] * request_bytes
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
 
@@ -118,9 +120,9 @@ def engine(name: str, implementation: str) -> Measurements:
         timer.start()
         generate(batch, PROMPT, 48)
         yield row(case, "wall us", implementation, timer.wall_time(batch))
-    for batch in LONG_BATCHES:
+    for batch in long_batches:
         timer.start(head_start=16_000_000)
-        generate(batch, LONG_PROMPT, 24)
+        generate(batch, LONG_PROMPT, 16 + batch)
         case = f"vLLM {name}, batch {batch} at {LONG_PROMPT}"
         yield row(case, "GPU us", implementation, timer.gpu_time(batch))
     for length in PREFILLS:

@@ -121,9 +121,9 @@ class AttentionOp(Op):
         )
         registers = {"maxnreg": config.registers} if config.registers else {}
         plan.kernel(
-            attention_kernel, programs + 1, **arguments, **registers, MERGE=False, MERGE_ROWS=0,
-            MERGE_SPLITS=0, MERGE_SHARES=1, INTERIOR=config.interior, PREFETCH=config.prefetch,
-            num_warps=config.num_warps, num_stages=config.num_stages,
+            attention_kernel, programs + 1, config.overlap, **arguments, **registers, MERGE=False,
+            MERGE_ROWS=0, MERGE_SPLITS=0, MERGE_SHARES=1, INTERIOR=config.interior,
+            PREFETCH=config.prefetch, num_warps=config.num_warps, num_stages=config.num_stages,
         )  # fmt: skip
         if partial is not None:
             plan.kernel(

@@ -50,6 +50,8 @@ class AttentionConfig:
     registers: int | None = None
     prefetch: int = 0
     """Keys that a program pulls into L2 before it waits for its queries."""
+    overlap: bool = True
+    """Whether it may start early. Programs then crowd onto the SMs that were free first."""
     interior: bool = False
     """Whether tiles that all rows see get a loop of their own, which checks no bounds."""
 
@@ -64,7 +66,8 @@ def beats_flash_attention(problem: Problem) -> bool:
     """Whether a paged decode keeps up with FlashAttention-3 at any length of context."""
     is_narrow = problem.head_dim <= 128
     if problem.heads > _FEW_HEADS:
-        return is_narrow and problem.rows <= 16
+        is_uneven = problem.head_dim > 64 and 2 * _SMS < problem.heads <= 448
+        return is_narrow and problem.rows <= 16 and not is_uneven
     return problem.rows <= (DECODE_ROWS if is_narrow else 16)
 
 
@@ -84,7 +87,8 @@ def _decode(problem: Problem, rows: int) -> AttentionConfig:
     heads, wide = problem.heads, problem.head_dim > 128
     keys = 128 if problem.head_dim <= 64 else 64
     if rows > 16:
-        rows = rows if heads <= _FEW_HEADS else DECODE_ROWS
+        if heads > _FEW_HEADS:
+            rows, keys = DECODE_ROWS, 64
         programs = _SMS if rows == DECODE_ROWS or wide else 2 * _SMS
         return AttentionConfig(
             rows, 32 if wide else keys, 4, 3, programs, merge_splits=16 if wide else 32,
@@ -98,8 +102,10 @@ def _decode(problem: Problem, rows: int) -> AttentionConfig:
         return AttentionConfig(16, keys, warps, 2, 2 * _SMS, merge_shares=4, prefetch=keys)
     # With so few registers, four programs fit on an SM.
     config = AttentionConfig(16, keys, 4, 2, 4 * _SMS, min_tiles=128 // keys, registers=128)
+    if heads > _SMS and not problem.mask_size:
+        config = replace(config, overlap=False)
     if heads <= 2 * _SMS:
-        return replace(config, prefetch=keys)
+        return replace(config, prefetch=keys * config.overlap)
     programs = 8 * _SMS if heads <= 352 else 4 * _SMS  # Unsplit, too few would be at work.
     config = replace(config, programs=programs, min_tiles=256 // keys, merge_shares=1)
     if problem.mask_size:

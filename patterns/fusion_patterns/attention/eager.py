@@ -89,7 +89,7 @@ def _before_padding(node: Node) -> Node:
     if is_call(node, aten.constant_pad_nd.default) and not argument(node, 2, "value"):
         sizes = operand(node, 1)
         if all(isinstance(n, int) and n >= 0 for n in sizes) and not any(sizes[::2]):
-            return operand(node)
+            return _before_padding(operand(node))
     return node
 
 
