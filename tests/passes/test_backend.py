@@ -133,7 +133,7 @@ def test_explain_shows_what_hopper_would_get_and_leaves_the_cache_alone():
     cache, ids = static_cache(model, 1), torch.ones(1, 1, dtype=torch.long, device=DEVICE)
     report = fusion_passes.explain(model, ids, past_key_values=cache)
     passes = {"qk_norm_rope": 1, "rope_kv_cache": 1, "add_rms_norm": 2, "gated_activation": 1}
-    assert report.counts == {**passes, "fused_linear": 5}
+    assert report.counts == {**passes, "fused_linear": 5, "attention": 1}
     assert cache.get_seq_length() == 0 and not cache.layers[0].keys.any()
 
 

@@ -19,15 +19,15 @@ each_family = pytest.mark.parametrize(
 )
 
 
-def expected_counts(family, layers, linears=True):
+def expected_counts(family, layers, every_pass=True):
     counts = {
         "qk_norm_rope": layers,
         "rope_kv_cache": layers,
         "add_rms_norm": 1 if family == "olmo2" else 2 * layers,  # OLMo 2 norms, then adds.
         "gated_activation": layers,
-        "attention": layers,
     }
-    if linears:
+    if every_pass:
+        counts["attention"] = layers
         # qkv, out, gate and up, down, and the head. The experts are no linear layers; a router is.
         per_layer = 3 if family in ("qwen3_moe", "gpt_oss") else 4
         counts["fused_linear"] = per_layer * layers + (family != "qwen3_vl_text")
@@ -59,9 +59,9 @@ def test_prefill_and_decode_at_static_shapes(family):
 
 @each_family
 def test_prefill_and_decode_at_dynamic_shapes(family):
-    backend = Interpreting(POINTWISE)
+    backend = Interpreting([*POINTWISE, "-attention"])  # Its masks differ between releases.
     check_model(tiny_model(family, layers=1), backend, 3, (7, 1), dynamic=True, fullgraph=True)
-    assert backend.report.counts == times(expected_counts(family, 1, linears=False), graphs=2)
+    assert backend.report.counts == times(expected_counts(family, 1, every_pass=False), graphs=2)
     assert_snapshot(SNAPSHOTS / f"{family}_dynamic_prefill.txt", snapshot(backend.after[0].graph))
 
 
