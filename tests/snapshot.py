@@ -22,6 +22,8 @@ _AUTO = torch.ops.higher_order.auto_functionalized
 def _op(node):
     op = node.args[0] if node.target is _AUTO else node.target
     is_ours = getattr(op, "namespace", "").startswith("fusion")
+    if op is aten.mm.default and str(value(node.args[0]).shape[1]) == "1":
+        return None  # RoPE's angles, which are such a product on CUDA only.
     return op if is_ours or op in (aten.mm.default, aten.addmm.default) else None
 
 

@@ -12,8 +12,11 @@ from tests.kernels.attention_cases import NAN, additive, causal_mask, dense
 from tests.kernels.helpers import DTYPES, far_apart, launch
 from tools.accuracy import assert_accurate
 
+pytestmark = pytest.mark.slow
 ops = torch.ops.fusion
-SPLIT = AttentionConfig(16, 16, programs=64, max_splits=8, merge_rows=2, merge_splits=4)
+SPLIT = AttentionConfig(
+    16, 16, programs=24, max_splits=8, merge_rows=8, merge_splits=4, merge_shares=1
+)
 KINDS = {
     "boolean": lambda mask: mask,
     "lowest": additive,

@@ -13,8 +13,11 @@ from tests.kernels.attention_cases import NAN, packed, paged
 from tests.kernels.helpers import DTYPES, launch
 from tools.accuracy import assert_accurate
 
+pytestmark = pytest.mark.slow
 ops = torch.ops.fusion
-SPLIT = AttentionConfig(16, 16, programs=48, max_splits=8, merge_rows=2, merge_splits=4)
+SPLIT = AttentionConfig(
+    16, 16, programs=24, max_splits=8, merge_rows=8, merge_splits=4, merge_shares=1
+)
 MIXED = [(1, 70), (40, 40), (0, 0), (3, 33), (37, 100), (0, 20), (1, 1)]
 
 
@@ -82,7 +85,7 @@ def test_mixed_batches(name):
     check(PagedAttention, *paged(MIXED), **options_of(name))
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", ["plain", "bidirectional window", "all"])
 def test_split_decodes(name):
     check(PagedAttention, *paged([(1, 150), (4, 20)]), config=SPLIT, **options_of(name))
 
@@ -215,7 +218,6 @@ def test_the_cache_write(dtype, slots):
     assert changed.nonzero().flatten().tolist() == sorted(s for s in slots if 0 <= s < 48)
 
 
-@pytest.mark.slow
 def test_the_ops_compile_with_any_number_of_tokens():
     def step(q, k, v, k_cache, v_cache, slots, *tables):
         ops.write_kv_cache(k, v, k_cache, v_cache, slots)

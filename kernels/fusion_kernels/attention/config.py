@@ -75,9 +75,7 @@ def attention_config(problem: Problem, card: Card) -> AttentionConfig:
     is_decode = problem.rows <= DECODE_ROWS
     rows = max(next_power_of_2(problem.rows), 16)
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
-        return AttentionConfig(
-            min(rows, 128), 32, programs=4, merge_rows=32, merge_shares=1, interior=not is_decode
-        )
+        return AttentionConfig(min(rows, 128), 32, interior=not is_decode)
     if card.capability != 90 or problem.element_size > 2:
         return AttentionConfig(min(rows, 32), 32, num_stages=1, programs=256, merge_splits=16)
     return _decode(problem, rows) if is_decode else _prefill(problem)
