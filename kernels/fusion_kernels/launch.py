@@ -67,7 +67,7 @@ class Plan:
         self._steps.append(lambda live: live.__setitem__(slot, None))
         self._recorded[slot] = self._recorded[slot].new_empty(0)
 
-    def kernel(self, kernel: Any, programs: int, overlap: bool = True, **arguments: Any) -> None:
+    def kernel(self, kernel: Any, programs: int, overlap: bool = True, /, **arguments: Any) -> None:
         """Launch `programs` instances of a Triton kernel that has a `PDL` parameter.
 
         Without `overlap` it starts after its predecessor, but its successor may still start early.

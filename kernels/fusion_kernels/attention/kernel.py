@@ -244,10 +244,7 @@ def attention_kernel(
         block = look_up(source, tl.where(low < inner_low, low, low + inner), view, SHAPE)
         if PDL and EARLY:
             if PREFETCH > 0 and tiles > 0:
-                prefetch_keys(
-                    source, low * BLOCK_KEYS,
-                    high * BLOCK_KEYS, view, SHAPE, PREFETCH,
-                )  # fmt: skip
+                prefetch_keys(source, low * BLOCK_KEYS, high * BLOCK_KEYS, view, SHAPE, PREFETCH)
             wait_for_inputs(PDL)
 
         queries = load_rows(_at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
@@ -269,23 +266,21 @@ def attention_kernel(
             irregular = tl.max(kind) != SOLID
             for tile in tl.range(low, tl.where(irregular, high, low), num_stages=MASK_STAGES):
                 state = attend(
-                    state, queries, tile, block, source,
-                    view, scale, softcap, slopes, (mask, mask_strides[3], kind, live, mask_keys),
-                    SHAPE, True, NATURAL,
+                    state, queries, tile, block, source, view, scale, softcap, slopes,
+                    (mask, mask_strides[3], kind, live, mask_keys), SHAPE, True, NATURAL,
                 )  # fmt: skip
             high, inner = tl.where(irregular, low, high), tl.where(irregular, 0, inner)
         if INTERIOR:
             for tile in range(inner_low, inner_low + inner):
                 state = attend(
-                    state, queries, tile, inner_block, source,
-                    view, scale, softcap, slopes, None, SHAPE, False, NATURAL,
+                    state, queries, tile, inner_block, source, view, scale, softcap, slopes, None,
+                    SHAPE, False, NATURAL,
                 )  # fmt: skip
                 inner_block = look_up(source, tile + 1, view, SHAPE)
         for edge in range(low, high - inner):
             state = attend(
-                state, queries, tl.where(edge < inner_low, edge, edge + inner), block,
-                source, view, scale, softcap, slopes,
-                None, SHAPE, True, NATURAL,
+                state, queries, tl.where(edge < inner_low, edge, edge + inner), block, source, view,
+                scale, softcap, slopes, None, SHAPE, True, NATURAL,
             )  # fmt: skip
             block = look_up(
                 source, edge + 1 + tl.where(edge + 1 < inner_low, 0, inner), view, SHAPE
