@@ -15,7 +15,13 @@ MAY_READ_EARLY = (
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", SHARED_MEMORY)
+@pytest.mark.parametrize(
+    "arch",
+    [
+        "sm_90",
+        *(pytest.param(arch, marks=pytest.mark.newest) for arch in ("sm_80", "sm_100", "gfx942")),
+    ],
+)
 def test_every_kernel_compiles(arch, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_ahead", arch],

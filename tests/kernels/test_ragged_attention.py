@@ -13,7 +13,7 @@ from tests.kernels.attention_cases import NAN, packed, paged
 from tests.kernels.helpers import DTYPES, launch
 from tools.accuracy import assert_accurate
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion
 SPLIT = AttentionConfig(
     16, 16, programs=24, max_splits=8, merge_rows=8, merge_splits=4, merge_shares=1

@@ -1,6 +1,7 @@
-"""`python -m tests.passes.perplexity`: fused and unfused, on 2048 tokens of Python's manual."""
+"""`python -m tests.passes.perplexity [TOKENS]`: fused and unfused, on Python's manual."""
 
 import json
+import sys
 from pydoc_data.topics import topics
 
 import torch
@@ -24,7 +25,8 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     text = " ".join((topics["execmodel"] + topics["objects"] + topics["calls"]).split())
     tokens = AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt").input_ids.to(DEVICE)
-    windows = [ids.clone() for ids in tokens[0, :2048].reshape(32, 1, 64)]  # Our kernels' sizes.
+    count = int(sys.argv[1]) if sys.argv[1:] else 2048
+    windows = [ids.clone() for ids in tokens[0, :count].reshape(-1, 1, 64)]  # Our kernels' sizes.
     results = {}
     for dtype in (torch.bfloat16, torch.float16):
         model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype).to(DEVICE)

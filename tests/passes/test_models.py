@@ -14,9 +14,13 @@ from tools.accuracy import assert_accurate
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 QUICK = ("qwen3", "phi3")
-each_family = pytest.mark.parametrize(
-    "family", [f if f in QUICK else pytest.param(f, marks=pytest.mark.slow) for f in FAMILIES]
-)
+
+
+def each_family(*marks):
+    """`marks` are for the families that are not `QUICK`."""
+    marks = (pytest.mark.slow, *marks)
+    families = [f if f in QUICK else pytest.param(f, marks=marks) for f in FAMILIES]
+    return pytest.mark.parametrize("family", families)
 
 
 def expected_counts(family, layers, every_pass=True):
@@ -49,7 +53,7 @@ def times(counts, graphs):
     return {name: count * graphs for name, count in counts.items()}
 
 
-@each_family
+@each_family()
 def test_prefill_and_decode_at_static_shapes(family):
     backend = Interpreting()
     check_model(tiny_model(family), backend, 1, (5, 1), dynamic=False, fullgraph=True)
@@ -57,7 +61,7 @@ def test_prefill_and_decode_at_static_shapes(family):
     assert_snapshot(SNAPSHOTS / f"{family}_decode.txt", snapshot(backend.after[1].graph))
 
 
-@each_family
+@each_family(pytest.mark.newest)
 def test_prefill_and_decode_at_dynamic_shapes(family):
     backend = Interpreting([*POINTWISE, "-attention"])  # Its masks differ between releases.
     check_model(tiny_model(family, layers=1), backend, 3, (7, 1), dynamic=True, fullgraph=True)

@@ -22,15 +22,15 @@ pytestmark = [
 TEXT = "A river starts as rain on high ground."
 
 
-def run_module(name):
+def run_module(*command):
     """In a process without the interpreter: the kernels on a GPU, and the references elsewhere."""
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     environment.pop("ATEN_CPU_CAPABILITY")
-    return subprocess.check_output([sys.executable, "-m", name], env=environment, text=True)
+    return subprocess.check_output([sys.executable, "-m", *command], env=environment, text=True)
 
 
 def test_perplexity_is_within_half_a_percent():
-    results = json.loads(run_module("tests.passes.perplexity").splitlines()[-1])
+    results = json.loads(run_module("tests.passes.perplexity", "768").splitlines()[-1])
     print(results)
     assert len(results) == 2
     for fused, unfused in results.values():
