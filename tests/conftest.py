@@ -39,10 +39,6 @@ def pytest_runtest_setup(item):
         pytest.skip("run with the newer version set only")
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "newest: without a GPU, left to the newer version set")
-
-
 @pytest.fixture(autouse=True)
 def inference():
     torch.manual_seed(0)
