@@ -25,14 +25,22 @@ from fusion_patterns.cache_lengths import batch_length_updates
 from fusion_patterns.fused_linear import FusedLinearPattern
 from fusion_patterns.gated_activation import GatedActivationFusionPattern
 from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
+from fusion_patterns.quant.matmul import QuantMatmulPattern
+from fusion_patterns.quant.producers import ActivationQuantFusionPattern, NormQuantFusionPattern
 from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
 from fusion_patterns.run import Run
 
-# The passes whose ops a pass is built from. They run for it even when they are not selected.
+# The passes whose ops a pass is built from. They run for it even when they are not selected,
+# and their near misses then go to the first pass here that needs them.
 _BUILT_FROM = {
     "rope_kv_cache": ("qk_norm_rope",),
     "fused_linear": ("add_rms_norm", "gated_activation"),
-}
+    "quant_matmul": (
+        "add_rms_norm", "gated_activation", "quantize", "norm_quant", "activation_quant",
+    ),
+    "norm_quant": ("add_rms_norm", "quantize"),
+    "activation_quant": ("gated_activation", "quantize"),
+}  # fmt: skip
 
 
 class Pipeline(CustomGraphPass):
@@ -63,6 +71,9 @@ class Pipeline(CustomGraphPass):
             GatedActivationFusionPattern(),
             FusedLinearPattern(),
             AttentionFusionPattern(),
+            NormQuantFusionPattern(),
+            ActivationQuantFusionPattern(),
+            QuantMatmulPattern(),
         ]
 
     def token_range(self) -> range | None:
@@ -102,7 +113,8 @@ class Pipeline(CustomGraphPass):
 
         own_rules = [own for own in self.selection.own if isinstance(own, GraphPattern)]
         selected = [*self.selection.names, *(rule.name for rule in own_rules)]
-        reported_as = {part: name for name in selected for part in _BUILT_FROM.get(name, ())}
+        wholes = [name for name in reversed(_BUILT_FROM) if name in selected]
+        reported_as = {part: name for name in wholes for part in _BUILT_FROM[name]}
         reported_as.update({name: name for name in selected})
         if selected:
             run = Run(graph, selected, self.force, self.card, self.token_range())

@@ -15,6 +15,9 @@ PASS_NAMES = (
     "gated_activation",
     "fused_linear",
     "attention",
+    "norm_quant",
+    "activation_quant",
+    "quant_matmul",
 )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionBackend,
@@ -19,6 +20,7 @@ from vllm.v1.attention.backends.triton_attn import (
 from fusion_kernels.attention.base import MAX_HEAD_DIM
 from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
+from fusion_kernels.op import FP8
 from fusion_passes.vllm.paged_attention import (
     FP8_CACHES,
     PLAIN_CACHES,
@@ -71,6 +73,10 @@ class FusionAttentionImpl(AttentionImpl):
         config = get_current_vllm_config_or_none()
         self.longest_decode = 1 + (config.num_speculative_tokens if config else 0)
 
+    def fused_output_quant_supported(self, quant_key: Any) -> bool:
+        """What vLLM's `fuse_attn_quant` asks before it hands `forward` an `output_scale`."""
+        return self.has_cache and quant_key == kFp8StaticTensorSym and quant_key.dtype == FP8
+
     def forward(
         self,
         layer: Any,
@@ -80,7 +86,7 @@ class FusionAttentionImpl(AttentionImpl):
         kv_cache: Tensor,
         attn_metadata: Any,
         output: Tensor,
-        output_scale: None = None,  # vLLM fuses quantisation only into backends that offer it.
+        output_scale: Tensor | None = None,
         output_block_scale: None = None,
     ) -> Tensor:
         if self.alibi_slopes is not None:
@@ -91,7 +97,16 @@ class FusionAttentionImpl(AttentionImpl):
         if longest > self.longest_decode:  # Treating all prefills alike leaves less to compile.
             longest = query.shape[0]
         if self.has_cache:
-            attend(layer, query, kv_cache, attn_metadata, output, self.alibi_slopes, longest)
+            attend(
+                layer,
+                query,
+                kv_cache,
+                attn_metadata,
+                output,
+                self.alibi_slopes,
+                longest,
+                output_scale,
+            )
             return output
         starts = attn_metadata.query_start_loc
         result, _ = VarlenAttention.run(
@@ -131,10 +146,7 @@ _LACKING: Any = classmethod(lambda cls: False)
 
 
 class FusionAttentionBackend(TritonAttentionBackend):
-    supported_kv_cache_dtypes: ClassVar[list[Any]] = [
-        *PLAIN_CACHES,
-        *(() if torch.version.hip else FP8_CACHES),
-    ]
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [*PLAIN_CACHES, *FP8_CACHES]
     supports_mm_prefix = supports_alibi_sqrt = supports_rswa = _LACKING
     supports_batch_invariance = _LACKING
 

@@ -24,8 +24,9 @@ def add_passes(config: Any) -> None:
         theirs = theirs.after
     ours = PluginPass(config.custom_passes, after=theirs)
     config.inductor_compile_config[_POST_PASS] = ours
-    # Above the crossover our op would only call cuBLAS, at more host cost than Inductor's call.
-    if "fused_linear" in ours.selection.names and config.compile_ranges_endpoints is None:
+    # Above the crossover the linear layers stay with cuBLAS and CUTLASS, in a graph of their own.
+    has_linears = {"fused_linear", "quant_matmul"} & set(ours.selection.names)
+    if has_linears and config.compile_ranges_endpoints is None:
         config.compile_ranges_endpoints = [MAX_TOKENS]
 
 

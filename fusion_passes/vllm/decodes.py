@@ -43,15 +43,18 @@ class _Router:
         kv_cache: Tensor,
         attn_metadata: Any,
         output: Tensor,
+        output_scale: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
         if (batch := attn_metadata) is not None:
             longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
             pays = longest <= self.limit and _pays(layer.impl, longest, len(batch.seq_lens))
             if (pays or self.force) and _is_plain(batch, options):
-                attend(layer, query, kv_cache, batch, output, self.slopes, longest)
+                attend(layer, query, kv_cache, batch, output, self.slopes, longest, output_scale)
                 return output
-        return self.theirs(layer, query, key, value, kv_cache, batch, output=output, **options)
+        return self.theirs(
+            layer, query, key, value, kv_cache, batch, output, output_scale, **options
+        )
 
 
 def _pays(impl: Any, queries: int, requests: int) -> bool:
@@ -93,7 +96,7 @@ def _obstacle(layer: Any, impl: Any) -> str | None:
         return "VLLM_BATCH_INVARIANT is set, and how our kernel splits keys depends on the batch"
     if getattr(impl, "use_alibi_sqrt", False) or getattr(impl, "chunk_lookback", -1) >= 0:
         return "our kernel has neither square-root ALiBi nor chunked look-back"
-    if layer.kv_cache_dtype not in PLAIN_CACHES + (() if torch.version.hip else FP8_CACHES):
+    if layer.kv_cache_dtype not in PLAIN_CACHES + FP8_CACHES:
         return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"
     if layer.kv_cache_dtype not in ("auto", str(layer.dtype).removeprefix("torch."), *FP8_CACHES):
         return "the cache has another dtype than the model"

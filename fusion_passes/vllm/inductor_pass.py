@@ -12,6 +12,7 @@ from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_passes.vllm.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.quant.producers import LoneQuantisePattern
 from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.
@@ -35,10 +36,11 @@ class VllmPass(Pipeline, InductorPass):
         self._own_keys += [identify(after)] if after else []
 
     def rules(self) -> list[GraphPattern]:
-        return [
+        rules = [
             PagedCacheFusionPattern() if isinstance(rule, RopeKVCacheFusionPattern) else rule
             for rule in super().rules()
         ]
+        return [*rules[:-1], LoneQuantisePattern(), rules[-1]]  # `quant_matmul` may absorb it.
 
     def token_range(self) -> range | None:
         tokens = get_pass_context().compile_range

@@ -2,13 +2,14 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import PagedAttentionInto
-from fusion_kernels.kv_cache import FP8
+from fusion_kernels.op import FP8
 
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
-FP8_CACHES = ("fp8", "fp8_e4m3")
+FP8_CACHES = () if torch.version.hip else ("fp8", "fp8_e4m3")
 
 
 def open_cache(layer: Any, cache: Tensor, widths: tuple[int, int]) -> tuple[Any, ...]:
@@ -32,6 +33,7 @@ def attend(
     out: Tensor,
     slopes: Tensor | None,
     longest: int,
+    out_scale: Tensor | None,
 ) -> None:
     impl, tokens, lengths = layer.impl, metadata.num_actual_tokens, metadata.seq_lens
     if tokens != q.shape[0]:
@@ -44,5 +46,5 @@ def attend(
     PagedAttentionInto.run(
         out, q, k, v, metadata.block_table, metadata.query_start_loc, lengths, impl.scale,
         metadata.causal, window_of(impl, metadata), impl.logits_soft_cap or None, slopes,
-        impl.sinks, max(longest, 1), False, q_scale, k_scale, v_scale, True,
+        impl.sinks, max(longest, 1), False, q_scale, k_scale, v_scale, True, out_scale,
     )  # fmt: skip

@@ -41,7 +41,7 @@ def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> 
     known = writer.__module__.startswith(
         ("vllm.", "fusion_passes.")
     ) and writer.__qualname__.startswith(tuple(f"{name}." for name in _PLAIN_WRITES))
-    is_fp8 = cache_dtype in FP8_CACHES and not torch.version.hip
+    is_fp8 = cache_dtype in FP8_CACHES
     if known and fits and is_decoder and (is_fp8 or cache_dtype in PLAIN_CACHES):
         return True
     logger.warning(

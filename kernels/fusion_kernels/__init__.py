@@ -4,11 +4,14 @@ from fusion_kernels import call_sites
 from fusion_kernels.add_rms_norm import AddRmsNorm
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
+from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, PagedAttentionInto, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.op import set_pdl
+from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 
@@ -16,4 +19,4 @@ __all__ = ["set_pdl"]
 
 call_sites.install(AddRmsNorm, GatedActivation, QKNormRope, RopeKVCache, FusedLinear)
 call_sites.install(Attention, MaskRanges, PagedAttention, PagedAttentionInto, VarlenAttention)
-call_sites.install(WriteKVCache)
+call_sites.install(WriteKVCache, Quantize, NormQuant, ActivationQuant, AttentionQuant, QuantMatmul)

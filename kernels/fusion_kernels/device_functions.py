@@ -63,6 +63,21 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def exact_float(x: tl.tensor) -> tl.tensor:
+    """Widen to float32. For 8-bit values, the way through 16 bits is the quick one."""
+    if INTERPRETED:
+        if x.dtype == tl.float8e4nv:  # Its own cast takes NaN for a number.
+            x = tl.where(x.to(tl.int8, bitcast=True) & 127 == 127, float("nan"), x.to(tl.float32))
+        if x.dtype == tl.bfloat16:  # And it misreads subnormals.
+            x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    elif x.dtype == tl.int8:
+        x = x.to(tl.bfloat16)
+    elif x.dtype == tl.float8e4nv:
+        x = x.to(tl.float16)
+    return x.to(tl.float32)
+
+
+@triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """Store float32 values in the pointers' dtype."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)

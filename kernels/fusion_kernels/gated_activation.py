@@ -20,6 +20,8 @@ from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+NO_GATE = dict.fromkeys(("ACTIVATION", "LIMIT", "ALPHA", "UP_OFFSET"))
+"""In place of `Gate.constants`."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,11 @@ class GatedActivation(Op):
         other = self.gate if self.up is None else self.up
         return self.out_dtype or torch.promote_types(self.gate.dtype, other.dtype)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, width = self.gate.shape
+        return (*leading, width // 2 if self.up is None else width)
+
     def check(self) -> None:
         gate, up = self.gate, self.up
         require_float(gate=gate, up=up, out_dtype=self.out_dtype)
@@ -97,8 +104,7 @@ class GatedActivation(Op):
         self.function.check()
 
     def outputs(self, empty: Empty) -> Tensor:
-        *leading, width = self.gate.shape
-        return empty((*leading, width // 2 if self.up is None else width), self.dtype)
+        return empty(self.shape, self.dtype)
 
     def reference(self) -> Tensor:
         gate, up = self.gate.tensor_split(2, -1) if self.up is None else (self.gate, self.up)
@@ -158,6 +164,17 @@ def launch_gate(
 
 
 @triton.jit
+def _sigmoid(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
+    """`QUICK` takes half the instructions, and is off by a few units in float32's last place."""
+    if QUICK:
+        root = tl.rsqrt(1 + tl.exp2(x * -1.4426950408889634))
+        result = root * root
+    else:
+        result = tl.sigmoid(x)
+    return result
+
+
+@triton.jit
 def apply_gate(
     gate: tl.tensor,
     up: tl.tensor,
@@ -165,6 +182,7 @@ def apply_gate(
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    QUICK: tl.constexpr = False,
 ) -> tl.tensor:
     if LIMIT is not None:
         gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
@@ -172,11 +190,11 @@ def apply_gate(
     if UP_OFFSET != 0:
         up += UP_OFFSET
     if ACTIVATION == "silu":
-        gate *= tl.sigmoid(ALPHA * gate)
+        gate *= _sigmoid(ALPHA * gate, QUICK)
     elif ACTIVATION == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * gate)
     else:  # (1 + tanh(u)) / 2 is sigmoid(2u).
-        gate *= tl.sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate))
+        gate *= _sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate), QUICK)
     return gate * up
 
 

@@ -23,6 +23,11 @@ class Card:
         """Whether a kernel can start before its predecessor ends."""
         return self.capability >= 90
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether our kernels can compute with `float8_e4m3fn` there."""
+        return self.capability >= 89 or self.arch == "cpu"
+
 
 HOPPER = Card("sm_90")
 

@@ -6,9 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusion_kernels.device_functions import narrow
-from fusion_kernels.op import FLOATS, require, widen
-
-FP8 = torch.float8_e4m3fn
+from fusion_kernels.op import FLOATS, FP8, require, widen
 
 Places = tuple[Tensor, Tensor, Tensor]
 """For each token that is stored: its flat index, its block or batch row, and its offset there."""

@@ -17,6 +17,7 @@ Empty = Callable[[Sequence[int], torch.dtype], Tensor]
 OpT = TypeVar("OpT", bound="Op")
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+FP8 = torch.float8_e4m3fn
 
 _LIBRARY = torch.library.Library("fusion", "FRAGMENT")
 _MAX_PLANS = 4096

@@ -49,6 +49,8 @@ class GraphPattern(FusionPattern):
     name: ClassVar[str]
     """The pass under which its sites and near misses are reported."""
     anchors: Sequence[Any]
+    reads_quantised: ClassVar[bool] = False
+    """Whether quantisers and products with 8-bit weights must be raised for it."""
 
     @abstractmethod
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
@@ -56,6 +58,10 @@ class GraphPattern(FusionPattern):
 
         Return `None` for unrelated code. Raise `Refusal` for a near miss.
         """
+
+    def obstacle(self, node: Node, target: Target) -> str | None:
+        """Why `node`, the op that `replacement` emitted, cannot run on `target`, even by force."""
+        return None
 
     def objection(self, node: Node, target: Target) -> str | None:
         """Why `node`, the op that `replacement` emitted, does not pay on `target`."""

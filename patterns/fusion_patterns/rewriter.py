@@ -116,8 +116,13 @@ class Rewriter:
         return node
 
     def pending_op(self) -> Node:
-        """The op among the nodes emitted since the last `replace`."""
-        return next(node for node in self._pending if not _is_plumbing(node))
+        """The last op among the nodes emitted since the last `replace`, or else the last node."""
+        ops = [node for node in self._pending if not _is_plumbing(node)]
+        return (ops or self._pending or [self.graph.output_node()])[-1]
+
+    def is_provisional(self, node: Node) -> bool:
+        """Whether `node` will be lowered unless a later site absorbs it."""
+        return any(site.provisional and node in site.created for site in self.sites)
 
     def abandon(self) -> None:
         """Drop what has been emitted since the last `replace`."""

@@ -1,7 +1,7 @@
 """One run of the rules over one graph: normalise, raise, fuse, lower."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch._inductor import pattern_matcher as pm
@@ -42,8 +42,8 @@ class Run:
         self._token_range = token_range
         self._raising = False
 
-    def rewrite(self, rules: Iterable["GraphPattern"]) -> None:
-        from fusion_patterns.idioms import idiom_rules  # They are `GraphPattern`s themselves.
+    def rewrite(self, rules: Sequence["GraphPattern"]) -> None:
+        from fusion_patterns.idioms import sweeps  # They are `GraphPattern`s themselves.
 
         rewriter = self.rewriter
         try:
@@ -52,7 +52,8 @@ class Run:
                 pin_widths(rewriter.graph)
             normalise(rewriter)
             self._raising = True
-            self._apply(idiom_rules())
+            for idioms in sweeps(rewriter.graph, any(rule.reads_quantised for rule in rules)):
+                self._apply(idioms)
             self._raising = False
             for rule in rules:  # One sweep each, since a rule builds on those before it.
                 self._apply([rule])
@@ -95,12 +96,13 @@ class Run:
             rewriter.abandon()
 
     def _objection(self, rule: "GraphPattern", replaced: dict[Node, Node]) -> str | None:
-        if self._force:
-            return None
         card = self._card or card_of(value(next(iter(replaced))).device)
+        op, target = self.rewriter.pending_op(), Target(card, self._token_range)
+        if (obstacle := rule.obstacle(op, target)) or self._force:
+            return obstacle
         if card.capability < _OLDEST_CARD:
             return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
-        return rule.objection(self.rewriter.pending_op(), Target(card, self._token_range))
+        return rule.objection(op, target)
 
     def _tally(self) -> None:
         for site in self.rewriter.sites:

@@ -32,6 +32,14 @@ class Target:
             else not statically_known_true(tokens > limit)
         )
 
+    def is_at_most(self, tokens: Any, limit: int) -> bool:
+        """Whether the graph will never see more than `limit` tokens. It may add a guard too."""
+        if static(tokens) is None and self.token_range is not None:
+            return self.token_range[-1] <= limit
+        return (
+            bool(tokens <= limit) if may_guard(tokens) else statically_known_true(tokens <= limit)
+        )
+
 
 def may_guard(size: Any) -> bool:
     """False for a size that depends on data, or that the user has marked as dynamic."""

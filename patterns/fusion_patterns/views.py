@@ -37,13 +37,13 @@ def reshaped(rewriter: Rewriter, node: Node, sizes: Sequence[Any]) -> Node:
     arguments: list[Any] = [static(size) for size in sizes]
     symbolic = [axis for axis, size in enumerate(arguments) if size is None]
     for axis in symbolic[:-1]:
-        arguments[axis] = _size_node(rewriter, sizes[axis], known)
+        arguments[axis] = size_node(rewriter, sizes[axis], known)
     for axis in symbolic[-1:]:
         arguments[axis] = -1
     return rewriter.emit(aten.reshape.default, node, arguments)
 
 
-def _size_node(rewriter: Rewriter, size: Any, tensors: list[Node]) -> Node:
+def size_node(rewriter: Rewriter, size: Any, tensors: list[Node]) -> Node:
     for node in rewriter.graph.find_nodes(op="placeholder"):
         if type(node.meta.get("val")) is type(size) and same_size(node.meta["val"], size):
             return node

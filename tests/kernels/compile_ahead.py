@@ -21,8 +21,9 @@ from fusion_kernels.hardware import Card
 from fusion_kernels.launch import Plan
 from fusion_kernels.linear.config import LinearConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.op import FP8
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
-from fusion_kernels.rope.rope_kv_cache import FP8, RopeKVCache
+from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 
 
 class AbsentDriver:

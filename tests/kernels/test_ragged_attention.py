@@ -7,7 +7,7 @@ import torch
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.kv_cache import FP8
+from fusion_kernels.op import FP8
 from tests.harness import DEVICE, as_float64, indices, randn
 from tests.kernels.attention_cases import NAN, packed, paged
 from tests.kernels.helpers import DTYPES, launch

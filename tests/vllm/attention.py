@@ -9,7 +9,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 from fusion_kernels.hardware import HOPPER
-from fusion_kernels.kv_cache import FP8
+from fusion_kernels.op import FP8
 from fusion_passes.vllm import decodes
 from fusion_passes.vllm.backend import FusionAttentionBackend, FusionAttentionImpl
 from tests.harness import DEVICE, indices, randn

@@ -21,6 +21,7 @@ _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("lse", "query_starts", "key_starts", "key_lengths", "block_table", "PAGE")),
     **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides", "mask_keys")),
     **dict.fromkeys(("slopes", "q_scale", "k_scale", "v_scale")),
+    **dict.fromkeys(("static_scale", "out_scales", "out_scale_strides", "SCHEME")),
     **dict.fromkeys(("last_block", "table_stride", "rows_above", "BLOCK_REQUESTS"), 0),
     "rows_up_to": UNLIMITED,
     "NATURAL": False,
@@ -86,7 +87,8 @@ class AttentionOp(Op):
         """`items` programs for each head of keys. The first `split_items` may need merging."""
         arguments = _ABSENT | arguments
         kv_heads, head_dim = arguments["KV_HEADS"], self.q.shape[-1]
-        v_dim = arguments["out"].shape[-1]
+        v_dim = arguments["v"].shape[-1]
+        arguments.setdefault("out_strides", strides_of(arguments["out"], 4))
         block_v, programs = max(next_power_of_2(v_dim), 16), items * kv_heads
         partial = None
         if split_items:
@@ -102,7 +104,6 @@ class AttentionOp(Op):
             partial=partial,
             sinks=self.sinks,
             q_strides=strides_of(self.q, 4),
-            out_strides=strides_of(arguments["out"], 4),
             vector_strides=tuple(strides_of(vector, 1)[0] for vector in vectors),
             tokens=self.q.shape[-3],
             scale=float(self.factor),

@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +16,18 @@ from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.qk_norm_rope import strides_of
 
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, "
+    "float? softcap=None, Tensor? sinks=None, Tensor? ranges=None, bool settled_ranges=False"
+)
+
 
 @register
 @dataclass
 class Attention(AttentionOp):
     """Returns [batch, queries, heads, v_dim]. `docs/ops.md` describes the arguments."""
 
-    schema = (
-        "attention(Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, "
-        "bool causal=False, float? softcap=None, Tensor? sinks=None, Tensor? ranges=None, "
-        "bool settled_ranges=False) -> Tensor"
-    )
+    schema = f"attention({SCHEMA}) -> Tensor"
 
     k: Tensor
     v: Tensor
@@ -67,18 +69,24 @@ class Attention(AttentionOp):
         return out.transpose(1, 2).to(self.q.dtype)
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
-        batch, length, heads, head_dim = self.q.shape
-        _, kv_heads, keys, v_dim = self.v.shape
-        rows = length * heads // kv_heads
-        sizes = self.q.itemsize, 0 if self.mask is None else self.mask.itemsize
-        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), *sizes)
-        if config is None and rows > DECODE_ROWS and self._suits_pytorch():
+        if config is None and self.suits_pytorch():
             library = functools.partial(_pytorchs, causal=self.causal, scale=self.scale)
             return plan.call(library, self.q, self.k, self.v)
-        config = config or attention_config(problem, plan.card)
-        out, mask, ranges = self.outputs(plan.empty), self.mask, self.ranges
+        out = self.outputs(plan.empty)
+        self.launch_into(plan, config, out)
+        return out
+
+    def launch_into(
+        self, plan: Plan, config: AttentionConfig | None, out: Tensor, **epilogue: Any
+    ) -> None:
         if out.numel() == 0:
-            return out
+            return
+        batch, length, heads, head_dim = self.q.shape
+        _, kv_heads, keys, v_dim = self.v.shape
+        rows, mask, ranges = length * heads // kv_heads, self.mask, self.ranges
+        sizes = self.q.itemsize, 0 if mask is None else mask.itemsize
+        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), *sizes)
+        config = config or attention_config(problem, plan.card)
         if mask is not None and ranges is None:
             ranges = MaskRanges(mask).launch(plan)
         tiles = batch * cdiv(rows, config.block_rows)
@@ -109,12 +117,14 @@ class Attention(AttentionOp):
             KV_HEADS=kv_heads,
             NATURAL=mask is not None and mask.is_floating_point(),
             EARLY=self.settled_ranges or self.ranges is None,
+            **epilogue,
         )
-        return out
 
-    def _suits_pytorch(self) -> bool:
+    def suits_pytorch(self) -> bool:
         """Whether cuDNN or FlashAttention takes it as it is. They are faster for such prefills."""
         q, k, v = self.q, self.k, self.v
+        if q.shape[1] * q.shape[2] // k.shape[1] <= DECODE_ROWS:
+            return False
         is_plain = self.mask is None and self.softcap is None and self.sinks is None
         if not (is_plain and q.is_cuda and self.factor > 0 and k.shape == v.shape):
             return False

@@ -16,6 +16,7 @@ from fusion_kernels.attention.mask_ranges import SOLID
 from fusion_kernels.attention.schedule import extent, find
 from fusion_kernels.attention.softmax import HIDDEN, begin, conclude, in_score_units, merge
 from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
 
 STATE_PADDING = tl.constexpr(16)
 """A row of `partial` is the weighted values, then the top and the total in this many floats."""
@@ -42,14 +43,29 @@ def _write(
     out_strides: tl.tuple,
     lse: tl.tensor,
     v_scale: tl.tensor,
+    static_scale: tl.tensor,
+    scales: tl.tensor,
+    scale_strides: tl.tuple,
+    SCHEME: tl.constexpr,
     HEADS: tl.constexpr,
     V_DIM: tl.constexpr,
     NATURAL: tl.constexpr,
 ) -> None:
+    """A `SCHEME` quantises the result, with a static scale or in groups that divide a head."""
     result, log_sum = conclude(state, NATURAL)
     channel = tl.arange(0, result.shape[1])[None, :]
     target = _at(out, out_strides, rows)[:, None] + channel.to(tl.int64) * out_strides[3]
-    store(target, result * v_scale, rows[3][:, None] & (channel < V_DIM))
+    result, live = result * v_scale, rows[3][:, None]
+    if SCHEME is None:
+        store(target, result, live & (channel < V_DIM))
+    else:
+        steps, found = quantise(
+            result, row_scale((result,), static_scale, None, SCHEME), None, SCHEME
+        )
+        tl.store(target, steps, live & (channel < V_DIM))
+        if scales is not None:
+            starts = _at(scales, scale_strides, rows)[:, None]
+            store_scales(starts, scale_strides[3], found, live, 0, V_DIM, SCHEME)
     if lse is not None:
         tl.store(lse + rows[1] * HEADS + rows[2], log_sum, rows[3])
 
@@ -96,10 +112,13 @@ def attention_kernel(
     q_scale: tl.tensor,
     k_scale: tl.tensor,
     v_scale: tl.tensor,
+    static_scale: tl.tensor,
+    out_scales: tl.tensor,
     q_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     out_strides: tl.tuple,
+    out_scale_strides: tl.tuple,
     mask_strides: tl.tuple,
     range_strides: tl.tuple,
     vector_strides: tl.tuple,
@@ -116,6 +135,7 @@ def attention_kernel(
     mask_keys: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
+    SCHEME: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -230,7 +250,10 @@ def attention_kernel(
                 for other in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
                     state = _merge_saved(state, saved, other, MERGE_SPLITS, NATURAL)
             merged = _rows(first_row + row, place, GROUP)
-            _write(state, merged, out, out_strides, lse, v_factor, HEADS, V_DIM, NATURAL)
+            _write(
+                state, merged, out, out_strides, lse, v_factor, static_scale, out_scales,
+                out_scale_strides, SCHEME, HEADS, V_DIM, NATURAL,
+            )  # fmt: skip
     else:
         low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
         source = (k, v, k_strides[3], v_strides[3], block_table, last_block)
@@ -292,4 +315,7 @@ def attention_kernel(
             tl.store(saved + BLOCK_V, state[0], live)
             tl.store(saved + BLOCK_V + 1, state[1], live)
         else:
-            _write(state, rows, out, out_strides, lse, v_factor, HEADS, V_DIM, NATURAL)
+            _write(
+                state, rows, out, out_strides, lse, v_factor, static_scale, out_scales,
+                out_scale_strides, SCHEME, HEADS, V_DIM, NATURAL,
+            )  # fmt: skip

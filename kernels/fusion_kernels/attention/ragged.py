@@ -11,9 +11,11 @@ from torch import Tensor
 
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
-from fusion_kernels.kv_cache import FP8, check_scale
+from fusion_kernels.kv_cache import check_scale
 from fusion_kernels.launch import Plan, cdiv
-from fusion_kernels.op import FLOATS, Empty, register, require, require_float, widen
+from fusion_kernels.op import FLOATS, FP8, Empty, register, require, require_float, widen
+from fusion_kernels.quant.ops import Quantize
+from fusion_kernels.quant.quantiser import Scheme
 from fusion_kernels.rope.qk_norm_rope import INDEX_DTYPES, strides_of
 
 _OPTIONS = (
@@ -106,7 +108,7 @@ class _Ragged(AttentionOp):
         return out, lse
 
     def launch_into(
-        self, plan: Plan, config: AttentionConfig | None, out: Tensor, lse: Tensor
+        self, plan: Plan, config: AttentionConfig | None, out: Tensor, lse: Tensor, **epilogue: Any
     ) -> None:
         """Prefills and decodes want different tiles, so each kind may get a launch of its own."""
         (tokens, heads, head_dim), (kv_heads, v_dim) = self.q.shape, self.kv_shape
@@ -115,6 +117,7 @@ class _Ragged(AttentionOp):
         group, requests = heads // kv_heads, len(self.query_starts) - 1
         behind = min(self.window or UNLIMITED, UNLIMITED) - 1
         arguments = self.key_arguments(plan) | {
+            **epilogue,
             "out": out,
             "lse": lse if self.return_lse else None,
             "query_starts": _dense(plan, self.query_starts),
@@ -284,28 +287,42 @@ class PagedAttention(_Paged):
 class PagedAttentionInto(_Paged):
     """`paged_attention` for a host that owns the output's memory. Returns the log-sum-exp."""
 
-    schema = f"paged_attention_into(Tensor(a!) out, Tensor q, {_PAGED}) -> Tensor"
+    schema = (
+        f"paged_attention_into(Tensor(a!) out, Tensor q, {_PAGED}, Tensor? out_scale=None) "
+        "-> Tensor"
+    )
 
     out: Tensor
+    out_scale: Tensor | None
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.out.dtype
+        return self.out.dtype if self.out_scale is None else torch.float32
+
+    @property
+    def quantiser(self) -> Scheme:
+        return Quantize.bind(self.out, static_scale=self.out_scale)
 
     def check(self) -> None:
         super().check()
         shape = torch.Size((*self.q.shape[:2], self.kv_shape[1]))
         require(self.out.shape == shape, "out must be {}, not {}", shape, self.out.shape)
+        if self.out_scale is not None:
+            self.quantiser.check_scheme(self.out.dtype)
 
     def outputs(self, empty: Empty) -> Tensor:
         return self.new_lse(empty)
 
     def reference(self) -> Tensor:
         out, lse = super().reference()
+        if self.out_scale is not None:
+            out, _ = self.quantiser.quantised(out, self.out.dtype)
         self.out.copy_(out)
         return lse
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
-        lse = self.outputs(plan.empty)
-        self.launch_into(plan, config, self.out, lse)
+        lse, scheme = self.outputs(plan.empty), None
+        if self.out_scale is not None:
+            scheme = self.quantiser.constants(self.out.dtype, torch.float32, plan.card)
+        self.launch_into(plan, config, self.out, lse, static_scale=self.out_scale, SCHEME=scheme)
         return lse

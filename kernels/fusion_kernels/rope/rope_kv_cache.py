@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.kv_cache import FP8 as FP8
 from fusion_kernels.kv_cache import Places, check_cache, paged_places, write
 from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.op import Empty, register, require, require_float

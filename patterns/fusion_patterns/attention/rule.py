@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
+from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_patterns.attention.eager import PRODUCTS, read_eager
 from fusion_patterns.attention.operands import Found, as_4d_mask, original
 from fusion_patterns.attention.sdpa import SDPA, read_sdpa
@@ -28,7 +29,7 @@ from fusion_patterns.target import Target, may_guard
 from fusion_patterns.views import permuted, reshaped
 
 _SWAP = [0, 2, 1, 3]
-_WAS = "fusion_passes_was"
+WAS = "fusion_passes_was"
 """A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
 
 
@@ -54,12 +55,12 @@ class AttentionFusionPattern(GraphPattern):
             Attention, q=permuted(rewriter, q, _SWAP), k=k, v=v, mask=mask, scale=scale,
             causal=found.causal, softcap=found.softcap, sinks=found.sinks,
         )  # fmt: skip
-        fused.meta[_WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
+        fused.meta[WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
         return _result(rewriter, found.result, fused)
 
     def objection(self, node: Node, target: Target) -> str | None:
         call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
-        was_library_call, was_repeated = node.meta[_WAS]
+        was_library_call, was_repeated = node.meta[WAS]
         sizes = [int(x.shape[3]) if may_guard(x.shape[3]) else None for x in (call.q, call.v)]
         if not is_tuned(target.card, call.q.dtype, *sizes):
             return f"{NOT_TUNED} (force=True fuses it anyway)"
@@ -109,9 +110,9 @@ def _result(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
 def share_mask_ranges(graph: Graph) -> None:
     """Scan each mask once, for all the layers that use it."""
     scans: dict[Node, Node] = {}
-    for node in sorted(graph.find_nodes(op="call_function", target=Attention.overload)):
+    for node in [n for n in graph.nodes if is_call(n, Attention.overload, AttentionQuant.overload)]:
         mask = node.kwargs.get("mask")
-        if _WAS not in node.meta or mask is None or "ranges" in node.kwargs:
+        if WAS not in node.meta or mask is None or "ranges" in node.kwargs:
             continue
         if mask not in scans:
             with graph.inserting_before(node):

@@ -1,11 +1,27 @@
 """The raise stage: rules that turn each spelling of a small idiom into its canonical op."""
 
+from torch.fx import Graph
+
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope import RopeIdiom
 from fusion_patterns.idioms.vllm_ops import VllmGate, VllmNorm, VllmRope
+from fusion_patterns.quant.quantise_idiom import QuantiseIdiom
+from fusion_patterns.quant.scaled_matmul_idioms import IntMatmulIdiom, ScaledMatmulIdiom
+from fusion_patterns.quant.vllm_ops import VllmOtherMatmul, VllmQuantise, VllmScaledMatmul
+from fusion_patterns.quant.weight_only_idioms import DequantisedMatmulIdiom, PackedMatmulIdiom
+
+
+def sweeps(graph: Graph, quantised: bool) -> list[list[GraphPattern]]:
+    """Quantisers go first: until they are raised, a norm's result seems to have two readers."""
+    if not quantised:
+        return [idiom_rules()]
+    quantisers = [QuantiseIdiom(), VllmQuantise()]
+    products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
+    weight_only = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
+    return [[*quantisers, *products], idiom_rules(), weight_only]
 
 
 def idiom_rules() -> list[GraphPattern]:

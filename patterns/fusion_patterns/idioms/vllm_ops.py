@@ -21,7 +21,7 @@ from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import reshaped, sliced
 
 
-class _HostOp(GraphPattern):
+class HostOp(GraphPattern):
     """Raises the ops in `ops`, whether they are functional or write into their arguments."""
 
     ops: ClassVar[Sequence[str]]
@@ -53,7 +53,7 @@ class _HostOp(GraphPattern):
         """`replacement`, from the op's arguments by name and its results by position."""
 
 
-class VllmNorm(_HostOp, RMSNormIdiom):
+class VllmNorm(HostOp, RMSNormIdiom):
     ops = (
         "vllm_ir::rms_norm",
         "vllm_ir::fused_add_rms_norm",
@@ -79,7 +79,7 @@ class VllmNorm(_HostOp, RMSNormIdiom):
         return {results[0]: normed, **replaced}
 
 
-class VllmRope(_HostOp, RopeIdiom):
+class VllmRope(HostOp, RopeIdiom):
     ops = ("vllm_ir::rotary_embedding", "_C::rotary_embedding")
 
     def raised(
@@ -109,7 +109,7 @@ class VllmRope(_HostOp, RopeIdiom):
         return replaced
 
 
-class VllmGate(_HostOp, GateIdiom):
+class VllmGate(HostOp, GateIdiom):
     _ACTIVATIONS: ClassVar[dict[str, str]] = {
         "_C::silu_and_mul": "silu",
         "_C::mul_and_silu": "silu",

@@ -1,0 +1,202 @@
+"""What `fused_linear` and `quant_matmul` share: siblings, the prologue and the epilogue."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusion_kernels.add_rms_norm import launch_norm, require_vector, rms_norm
+from fusion_kernels.gated_activation import NO_GATE, Gate
+from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.linear.config import Problem, bucket
+from fusion_kernels.linear.tiles import sum_splits_kernel
+from fusion_kernels.op import Empty, Op, require, require_float, widen
+
+MAX_WEIGHTS = 3
+SCHEMA = (
+    "Tensor? x_residual=None, bool norm=False, Tensor? norm_weight=None, float eps=1e-06, "
+    "float weight_offset=0.0, str? activation=None, float? limit=None, float alpha=1.0, "
+    "float up_offset=0.0, Tensor? residual=None, bool constant_weights=False"
+)
+_SUM_BLOCK = 128
+
+LinearT = TypeVar("LinearT", bound="LinearOp")
+
+
+@dataclass
+class LinearOp(Op):
+    """Returns `[out]`, or `[out, x + x_residual]`. `docs/ops.md` describes the arguments."""
+
+    x: Tensor
+    weights: list[Tensor]
+    biases: list[Tensor]
+    x_residual: Tensor | None
+    norm: bool
+    norm_weight: Tensor | None
+    eps: float
+    weight_offset: float
+    activation: str | None
+    limit: float | None
+    alpha: float
+    up_offset: float
+    residual: Tensor | None
+    constant_weights: bool
+
+    @property
+    def gate(self) -> Gate | None:
+        if self.activation is None:
+            return None
+        return Gate(self.activation, self.limit, self.alpha, self.up_offset)
+
+    @property
+    @abstractmethod
+    def dtype(self) -> torch.dtype:
+        """Of the result, the biases and the residual."""
+
+    @property
+    def widths(self) -> list[int]:
+        """The output columns that each weight gives; a gate's two halves count as one weight."""
+        rows = [weight.shape[0] for weight in self.weights]
+        return rows if self.gate is None else [sum(rows) // 2]
+
+    @property
+    def problem(self) -> Problem:
+        tokens, k = self.x.shape
+        return Problem(bucket(tokens), sum(self.widths), k, self.gate is not None, self.norm)
+
+    def check(self) -> None:
+        x, weights = self.x, self.weights
+        require(x.dim() == 2 and x.shape[1] > 0, "x must be [tokens, features], not {}", x.shape)
+        count = len(weights)
+        require(1 <= count <= MAX_WEIGHTS, "takes 1 to {} weights, not {}", MAX_WEIGHTS, count)
+        require_float(x_residual=self.x_residual)
+        for weight in weights:
+            fits = weight.dim() == 2 and weight.shape[0] > 0 and weight.shape[1] == x.shape[1]
+            require(fits, "a weight must be [outputs, {}], not {}", x.shape[1], weight.shape)
+            first = weights[0].dtype
+            require(weight.dtype == first, "weights mix {} and {}", first, weight.dtype)
+        self.check_dtypes()
+        require(len(self.biases) in (0, count), "give a bias for every weight or for none")
+        for weight, bias in zip(weights, self.biases, strict=False):
+            require_vector(weight.shape[0], bias=bias)
+            require(bias.dtype == self.dtype, "a bias is {}, not {}", bias.dtype, self.dtype)
+        self._check_prologue()
+        self._check_epilogue()
+
+    @abstractmethod
+    def check_dtypes(self) -> None:
+        """What `check` asks of x and the weights beyond their shapes."""
+
+    def _check_prologue(self) -> None:
+        x, added = self.x, self.x_residual
+        if not self.norm:
+            require(added is None and self.norm_weight is None, "a prologue needs norm=True")
+        if added is not None:
+            require(added.shape == x.shape, "x is {} but x_residual is {}", x.shape, added.shape)
+        require_vector(x.shape[1], norm_weight=self.norm_weight)
+
+    def _check_epilogue(self) -> None:
+        if self.gate is not None:
+            self.gate.check()
+            rows = [weight.shape[0] for weight in self.weights]
+            fits = rows in ([self.widths[0]] * 2, [2 * self.widths[0]])
+            require(fits, "a gate needs two equal weights or halves, not {} rows", rows)
+        if (residual := self.residual) is not None:
+            shape = [self.x.shape[0], sum(self.widths)]
+            fits = list(residual.shape) == shape and residual.dtype == self.dtype
+            problem = "residual must be {} of {}, not {} of {}"
+            require(fits, problem, shape, self.dtype, residual.shape, residual.dtype)
+
+    def outputs(self, empty: Empty) -> list[Tensor]:
+        return [empty((self.x.shape[0], sum(self.widths)), self.dtype), *self._total(empty)]
+
+    def _total(self, empty: Empty) -> list[Tensor]:
+        if self.x_residual is None:
+            return []
+        return [empty(self.x.shape, torch.promote_types(self.x.dtype, self.x_residual.dtype))]
+
+    def prologue(self) -> tuple[Tensor, list[Tensor]]:
+        """The definition of the layers' input, not rounded, and of `x + x_residual`."""
+        x, totals = widen(self.x), []
+        if self.x_residual is not None:
+            x = x + widen(self.x_residual)
+            totals.append(x.to(torch.promote_types(self.x.dtype, self.x_residual.dtype)))
+        if self.norm:
+            x = rms_norm(x, self.norm_weight, None, self.eps, self.weight_offset)
+        return x, totals
+
+    def epilogue(self, products: list[Tensor]) -> Tensor:
+        """The definition of the result."""
+        out = torch.cat(products, -1)
+        if self.biases:
+            out = out + widen(torch.cat(self.biases))
+        if self.gate is not None:
+            out = self.gate.reference(*out.tensor_split(2, -1))
+        if self.residual is not None:
+            out = out + widen(self.residual)
+        return out.to(self.dtype)
+
+    def _kernels_can_read(self) -> bool:
+        row_stride = self.weights[0].stride(0)
+        dense = all(bias.stride(0) == 1 for bias in self.biases)
+        return dense and all(weight.stride() == (row_stride, 1) for weight in self.weights)
+
+    def _without_prologue(self: LinearT, plan: Plan, total: Tensor | None) -> LinearT:
+        """Run the prologue as a kernel of its own, and return what is left to do."""
+        if not self.norm:
+            return self
+        normed = plan.empty(self.x.shape, self.dtype)
+        launch_norm(
+            plan, self.x, self.x_residual, self.norm_weight, None, self.eps, self.weight_offset,
+            normed, total,
+        )  # fmt: skip
+        return replace(self, x=normed, x_residual=None, norm=False, norm_weight=None)
+
+    def _blocks(self, block_n: int) -> int:
+        return sum(cdiv(width, block_n) for width in self.widths)
+
+    def _weight_arguments(self) -> dict[str, Any]:
+        sizes = {"K": self.x.shape[1], "ROW_STRIDE": self.weights[0].stride(0)}
+        return {**by_sibling("w", self.weights), **sizes}
+
+    def _prologue_arguments(self, total: Tensor | None) -> dict[str, Any]:
+        return {
+            "x": self.x,
+            "x_residual": self.x_residual,
+            "gain": self.norm_weight,
+            "total": total,
+            "x_strides": self.x.stride(),
+            "x_residual_strides": (0, 0) if self.x_residual is None else self.x_residual.stride(),
+            "gain_stride": 1 if self.norm_weight is None else self.norm_weight.stride(0),
+            "eps": self.eps,
+            "NORM": self.norm,
+            "WEIGHT_OFFSET": self.weight_offset,
+        }
+
+    def _epilogue_arguments(self, out: Tensor) -> dict[str, Any]:
+        return {
+            **by_sibling("b", self.biases),
+            "residual": self.residual,
+            "out": out,
+            "residual_strides": (0, 0) if self.residual is None else self.residual.stride(),
+            **dict(zip(("N0", "N1", "N2"), [*self.widths, 0, 0], strict=False)),
+            **(NO_GATE if self.gate is None else self.gate.constants()),
+        }
+
+    def _empty_partial(self, plan: Plan, splits: int) -> Tensor | None:
+        shape = self.x.shape[0], splits * (1 if self.gate is None else 2), sum(self.widths)
+        return plan.empty(shape, torch.float32) if splits > 1 else None
+
+    def _sum_splits(self, plan: Plan, partial: Tensor | None, splits: int, out: Tensor) -> None:
+        if partial is not None:
+            plan.kernel(
+                sum_splits_kernel, len(out) * self._blocks(_SUM_BLOCK), partial=partial,
+                SPLITS=splits, BLOCK_N=_SUM_BLOCK, num_warps=1, **self._epilogue_arguments(out),
+            )  # fmt: skip
+
+
+def by_sibling(prefix: str, tensors: Sequence[Tensor]) -> dict[str, Tensor | None]:
+    return {f"{prefix}{i}": tensors[i] if i < len(tensors) else None for i in range(MAX_WEIGHTS)}

@@ -1,0 +1,220 @@
+"""`fusion.quant_matmul`: `fused_linear` on 8-bit weights, with x quantised or left as it is."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.linear import base
+from fusion_kernels.linear.base import LinearOp, by_sibling
+from fusion_kernels.linear.config import MAX_TOKENS, LinearConfig, bucket
+from fusion_kernels.linear.quant_config import quant_config
+from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
+from fusion_kernels.op import FLOATS, FP8, register, require, require_float
+from fusion_kernels.quant import quantiser
+from fusion_kernels.quant.ops import NormQuant, Quantize
+from fusion_kernels.quant.quantiser import GROUPS, LARGEST, Scheme, rounded
+
+_BLOCK_ROWS = 128
+PROMOTE = [True]
+
+
+def scale_block(shape: Any, scales: Any) -> tuple[int, int] | None:
+    """The rows and columns of a matrix that each of its scales covers, with 0 for all of them."""
+    if len(scales) != 2:
+        return None
+    rows = next((n for n in (0, 1, _BLOCK_ROWS) if scales[0] == _count(shape[0], n)), None)
+    columns = next((n for n in (0, *GROUPS) if scales[1] == _count(shape[1], n)), None)
+    return None if rows is None or columns is None else (rows, columns)
+
+
+def _count(size: int, block: int) -> int:
+    return size if block == 1 else cdiv(size, block) if block else 1
+
+
+def dequantised(steps: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    for axis, block in enumerate(scale_block(steps.shape, scales.shape) or ()):
+        if block > 1:
+            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, steps.shape[axis])
+    return steps.to(dtype) * scales.to(dtype)
+
+
+@register
+@dataclass
+class QuantMatmul(Scheme, LinearOp):
+    schema = (
+        "quant_matmul(Tensor x, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, "
+        "Tensor? x_scales=None, bool quantize=False, ScalarType? out_dtype=None, "
+        f"{base.SCHEMA}, {quantiser.SCHEMA}) -> Tensor[]"
+    )
+
+    weight_scales: list[Tensor]
+    x_scales: Tensor | None
+    quantize: bool
+    out_dtype: torch.dtype | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.out_dtype or self.x.dtype
+
+    @property
+    def weight_only(self) -> bool:
+        return self.x_scales is None and not self.quantize
+
+    @property
+    def weight_block(self) -> tuple[int, int]:
+        """Siblings have one grid, though a small weight's shape may also fit a coarser one."""
+        pairs = zip(self.weights, self.weight_scales, strict=True)
+        return max(scale_block(weight.shape, scales.shape) or (0, 0) for weight, scales in pairs)
+
+    @property
+    def x_group(self) -> int:
+        if self.x_scales is None:
+            return self.group
+        return (scale_block((1, self.x.shape[1]), (1, self.x_scales.shape[1])) or (0, 0))[1]
+
+    def check_dtypes(self) -> None:
+        x, steps = self.x, self.weights[0].dtype
+        require(steps in LARGEST, "weights must be float8_e4m3fn or int8, not {}", steps)
+        self._check_weight_scales()
+        self.check_scheme(steps)
+        unused = self.static_scale is None and self.scale_ub is None and not self.group
+        require(self.quantize or unused, "static_scale, scale_ub and group need quantize=True")
+        if self.x_scales is None:
+            require(x.dtype in FLOATS, "x is {}, so it needs x_scales", x.dtype)
+            fits = self.quantize or self.norm or x.dtype == self.dtype
+            require(fits, "x is {} but out_dtype is {}", x.dtype, self.dtype)
+        else:
+            require(x.dtype == steps, "with x_scales, x must be {}, not {}", steps, x.dtype)
+            require(not (self.quantize or self.norm), "x is quantised, so it takes no prologue")
+            require(self.out_dtype is not None, "x is quantised, so give an out_dtype")
+            sizes = self.x_scales.shape
+            fits = len(sizes) == 2 and scale_block((1, x.shape[1]), (1, sizes[1])) is not None
+            problem = "x_scales must be [1 or tokens, 1 or groups of 64 or 128], not {}"
+            require(fits and (sizes[0] == x.shape[0] or sizes[0] == 1), problem, sizes)
+        require_float(out_dtype=self.dtype, x_scales=self.x_scales)
+
+    def _check_weight_scales(self) -> None:
+        require(len(self.weight_scales) == len(self.weights), "give scales for every weight")
+        for weight, scales in zip(self.weights, self.weight_scales, strict=True):
+            require_float(weight_scales=scales)
+            problem = "scales of shape {} are not per tensor, channel or block of a {} weight"
+            require(scale_block(weight.shape, scales.shape), problem, scales.shape, weight.shape)
+        for weight, scales in zip(self.weights, self.weight_scales, strict=True):
+            alike = list(map(_count, weight.shape, self.weight_block)) == list(scales.shape)
+            alike = alike and scales.dtype == self.weight_scales[0].dtype
+            require(alike, "the weights' scales differ in their blocks or their dtype")
+
+    def reference(self) -> list[Tensor]:
+        exact = self.weight_scales[0].dtype == torch.float64
+        wide, totals = torch.float64 if exact else torch.float32, list[Tensor]()
+        x, x_scales = self.x, self.x_scales
+        if x_scales is None:
+            x, totals = self.prologue()
+        if self.quantize:
+            x = rounded(x, self.dtype if self.norm else None)
+            x, x_scales = self.quantised(x, self.weights[0].dtype)
+        if x_scales is not None:
+            x = dequantised(x, x_scales, wide)
+        pairs = zip(self.weights, self.weight_scales, strict=True)
+        return [self.epilogue([F.linear(x, dequantised(*pair, wide)) for pair in pairs]), *totals]
+
+    def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
+        if self.x.shape[0] == 0:
+            return self.outputs(plan.empty)
+        require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
+        grouped = bool(self.x_group or self.weight_block[1])
+        config = config or quant_config(self.problem, grouped, self.weight_only, plan.card)
+        call = self._readable(plan)
+        if config.kernel == "gemv" and (config.inline_norm or self.weight_only):
+            totals = self._total(plan.empty)
+            return [call._launch_gemv(plan, config, totals[0] if totals else None), *totals]
+        call, totals = call._after_producer(plan)
+        if config.kernel == "gemv":
+            return [call._launch_gemv(plan, config, None), *totals]
+        return [call._launch_gemm(plan, config), *totals]
+
+    def _readable(self, plan: Plan) -> "QuantMatmul":
+        """The same call, on copies if the kernels cannot read the parameters where they are."""
+        if self._kernels_can_read() and len(self._scale_strides()) == 1:
+            return self
+        copies: dict[str, Any] = {
+            name: [plan.call(_dense_copy, tensor) for tensor in getattr(self, name)]
+            for name in ("weights", "weight_scales", "biases")
+        }
+        return replace(self, constant_weights=False, **copies)
+
+    def _scale_strides(self) -> set[tuple[int, ...]]:
+        block = self.weight_block
+        return {
+            tuple(step if size else 0 for step, size in zip(scales.stride(), block, strict=True))
+            for scales in self.weight_scales
+        }
+
+    def _after_producer(self, plan: Plan) -> tuple["QuantMatmul", list[Tensor]]:
+        """Run the prologue and the quantiser as one kernel, and return what is left to do."""
+        if not self.quantize:
+            totals = self._total(plan.empty)
+            return self._without_prologue(plan, totals[0] if totals else None), totals
+        scheme = {**self.scheme(), "dtype": self.weights[0].dtype}
+        if self.norm:
+            norm = self.x_residual, self.norm_weight, self.eps, self.weight_offset, None, self.dtype
+            x, x_scales, *totals = NormQuant.bind(self.x, *norm, **scheme).launch(plan)
+        else:
+            x, x_scales, *totals = Quantize.bind(self.x, **scheme).launch(plan)
+        left = replace(self, x_residual=None, norm=False, norm_weight=None, quantize=False)
+        return replace(left, x=x, x_scales=x_scales, out_dtype=self.dtype), totals
+
+    def _arguments(self, config: LinearConfig, out: Tensor) -> dict[str, Any]:
+        x_scales, strides = self.x_scales, (0, 0)
+        if x_scales is not None:
+            strides = x_scales.stride(0) * (len(x_scales) > 1), x_scales.stride(1)
+        return {
+            **self._weight_arguments(),
+            **by_sibling("s", self.weight_scales),
+            **self._epilogue_arguments(out),
+            "x_scales": x_scales,
+            "x_scale_strides": strides,
+            "early_start": int(config.early_start),
+            "prefetched": config.prefetch,
+            "X_GROUP": self.x_group,
+            "SCALE_BLOCK": self.weight_block,
+            "SCALE_STRIDES": self._scale_strides().pop(),
+            "BLOCK_N": config.block_n,
+            "num_warps": config.num_warps,
+        }
+
+    def _launch_gemv(self, plan: Plan, config: LinearConfig, total: Tensor | None) -> Tensor:
+        out = plan.empty((1, sum(self.widths)), self.dtype)
+        source, block_k = self.dtype if self.norm else torch.float32, max(config.block_k, 128)
+        scheme = self.constants(self.weights[0].dtype, source, plan.card) if self.quantize else None
+        plan.kernel(
+            quant_gemv_kernel, self._blocks(config.block_n) + (total is not None),
+            scale=self.static_scale, scale_ub=self.scale_ub, SCHEME=scheme, CONSTANT=self.constant_weights,
+            HELD=min(config.num_stages, cdiv(self.x.shape[1], block_k)), BLOCK_K=block_k,
+            **self._prologue_arguments(total), **self._arguments(config, out),
+        )  # fmt: skip
+        return out
+
+    def _launch_gemm(self, plan: Plan, config: LinearConfig) -> Tensor:
+        tokens, step = len(self.x), max(config.block_k, 32)
+        out = plan.empty((tokens, sum(self.widths)), self.dtype)
+        partial = self._empty_partial(plan, config.splits)
+        block_tokens = max(min(bucket(tokens), MAX_TOKENS), 16 // config.slices)
+        block_k = min(size for size in (step, self.x_group, self.weight_block[1]) if size)
+        plan.kernel(
+            quant_gemm_kernel,
+            self._blocks(config.block_n) * config.splits * cdiv(tokens, block_tokens),
+            x=self.x, x_strides=self.x.stride(), partial=partial, tokens=tokens,
+            BLOCK_TOKENS=block_tokens, BLOCK_K=block_k, TILES=step // block_k, FOLDS=config.slices,
+            SPLITS=config.splits, STAGES=config.num_stages, PROMOTE=not config.inline_norm, **self._arguments(config, out),
+        )  # fmt: skip
+        self._sum_splits(plan, partial, config.splits, out)
+        return out
+
+
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
