@@ -17,10 +17,11 @@ _THROUGH = {
 }
 _ON_SCORES = {"mul", "truediv", "tanh", "add", "sub", "masked_fill", "where", "cat", "getitem"}
 _ON_SCORES |= {"to", "float", "type", "type_as", "view", "dropout"}
+_ON_PEAKS = {"truediv", "mul", "clamp", "clamp_min", "to", "float", "unsqueeze", "getitem"}
 
 
 def specialise_constants(module: GraphModule, attention: bool) -> None:
-    tests = [_takes_a_constant]
+    tests = [_takes_a_constant, _divides_a_peak]
     # Without `dynamic=True` a float is an input only once it has changed, and will change again.
     if attention and not torch._dynamo.config.assume_static_by_default:
         tests.append(_scales_attention)
@@ -46,6 +47,14 @@ def _name(node: Node) -> str:
 def _takes_a_constant(user: Node) -> bool:
     followers = _THROUGH.get(_name(user), ())
     return _name(user) in _DIRECT or any(_name(after) in followers for after in user.users)
+
+
+def _divides_a_peak(user: Node, depth: int = 6) -> bool:
+    """Whether it acts on the largest magnitudes of a tensor, as a quantiser's 448 does."""
+    if _name(user) in ("amax", "max"):
+        return any(_name(source) == "abs" for source in user.all_input_nodes)
+    is_on_the_way = depth > 0 and _name(user) in _ON_PEAKS
+    return is_on_the_way and any(_divides_a_peak(each, depth - 1) for each in user.all_input_nodes)
 
 
 def _scales_attention(user: Node) -> bool:

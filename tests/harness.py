@@ -48,6 +48,19 @@ class _Watch(CustomGraphPass):
         return None
 
 
+def _plain(inputs):
+    """As Inductor gets them: a tensor subclass, such as torchao's weights, gives its parts."""
+    return [
+        part
+        for x in inputs
+        for part in (
+            _plain(getattr(x, name) for name in x.__tensor_flatten__()[0])
+            if hasattr(x, "__tensor_flatten__")
+            else [x]
+        )
+    ]
+
+
 class Interpreting(DryRunBackend):
     """Keeps each graph from before and after our passes, and runs the latter op by op."""
 
@@ -58,8 +71,8 @@ class Interpreting(DryRunBackend):
     def compile(self, module, inputs, patches):
         super().compile(module, inputs, {**patches, POST_PASS: _Watch(patches[POST_PASS], self)})
         rewritten = self.after[-1]
-        assert len(rewritten.graph.find_nodes(op="placeholder")) == len(inputs)
-        return rewritten.forward
+        assert len(rewritten.graph.find_nodes(op="placeholder")) == len(_plain(inputs))
+        return lambda *args: rewritten.forward(*_plain(args))
 
     @property
     def reasons(self):

@@ -16,6 +16,7 @@ from fusion_patterns.layout import is_rearrangement, storage_owner
 from fusion_patterns.nodes import aten, value
 
 _SHORT = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int64: "i64"}
+_SHORT |= {torch.float8_e4m3fn: "fp8", torch.int8: "i8"}
 _AUTO = torch.ops.higher_order.auto_functionalized
 
 

@@ -16,6 +16,7 @@ from fusion_kernels.linear.base import MAX_WEIGHTS
 from fusion_kernels.linear.config import (
     MAX_TOKENS,
 )
+from fusion_kernels.quant.ops import Quantize
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.arithmetic import is_plain_add, other_operand
 from fusion_patterns.idioms.rms_norm import as_vector
@@ -56,6 +57,12 @@ class Linear:
     x_scales: Node | None = None
     kind: Any = None
     """Only layers of one kind can share a launch."""
+    unquantised: Node | None = None
+    """What x is made from, if the layer has a quantiser to itself."""
+
+    @property
+    def source(self) -> Node:
+        return same_rows(self.unquantised or self.x)
 
 
 class LinearPattern(GraphPattern):
@@ -108,15 +115,14 @@ class LinearPattern(GraphPattern):
 
     def _on_same_input(self, linear: Linear) -> list[Linear]:
         """The layers, `linear` among them, that could share a launch with it."""
-        found = []
-        for node in sorted(
-            {n for n in consumers(same_rows(linear.x)) if is_call(n, *self.anchors)}
-        ):
+        found, through = [], (Quantize.overload, operator.getitem) if linear.unquantised else ()
+        readers = set(consumers(linear.source, through))
+        for node in sorted(each for each in readers if is_call(each, *self.anchors)):
             try:
                 other = linear if node is linear.product else self.read(node)
             except Refusal:  # It is reported when its own turn comes.
                 continue
-            if other and same_rows(other.x) is same_rows(linear.x) and not other.residual:
+            if other and other.source is linear.source and not other.residual:
                 found.append(other)
         alike = linear.kind, linear.bias is None
         return [other for other in found if (other.kind, other.bias is None) == alike]

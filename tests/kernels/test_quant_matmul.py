@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.linear.config import LinearConfig
+from fusion_kernels.linear.quant_config import QuantConfig
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.op import FP8
 from tests.harness import randn
@@ -12,11 +12,10 @@ from tools.accuracy import assert_accurate
 
 ops = torch.ops.fusion
 KERNELS = {
-    "gemv": (1, LinearConfig("gemv", 16, 128, 1, 2, prefetch=512, early_start=True)),
-    "inline": (1, LinearConfig("gemv", 16, 256, 1, inline_norm=True)),
-    "one token folded": (1, LinearConfig("gemm", 16, 64, num_stages=3, slices=4)),
-    "folds": (5, LinearConfig("gemm", 32, 128, num_stages=3, slices=2, prefetch=512)),
-    "splits": (70, LinearConfig("gemm", 64, 128, num_stages=2, splits=2)),
+    "gemv": (1, QuantConfig("gemv", 32, 128, 1, 2)),
+    "inline": (1, QuantConfig("inline", 32, 256, 1, 1)),
+    "folds": (5, QuantConfig("gemm", 32, 128, 4, 3, folds=2)),
+    "splits": (70, QuantConfig("gemm", 128, 128, 4, 2, splits=2)),
 }
 each_kernel = pytest.mark.parametrize(("tokens", "config"), KERNELS.values(), ids=KERNELS)
 each_dtype = pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)

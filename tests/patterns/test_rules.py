@@ -10,6 +10,7 @@ from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.idioms import idiom_rules
 from fusion_patterns.run import Run
 from tests.harness import DEVICE, Interpreting, check, copy_of, randn
+from tests.patterns.quant_spellings import check as check_quantised
 from tests.patterns.spellings import norm, rope
 
 
@@ -22,7 +23,8 @@ def traced(rule):
 @pytest.mark.parametrize("rule", Pipeline().rules(), ids=lambda rule: rule.name)
 def test_each_rule_fuses_its_own_example_once(rule):
     inputs = [tensor.to(DEVICE) for tensor in rule.get_inputs()]
-    backend = check(rule.pattern, *inputs, passes=[rule.name])
+    judge = check_quantised if rule.reads_quantised else check
+    backend = judge(rule.pattern, *inputs, passes=[rule.name])
     assert backend.report.counts == {rule.name: 1}
     again = copy_of(backend.after[0].graph)
     assert not backend.pipeline.rewrite(again.graph).counts

@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", ["custom_ops", "paged_write", "attention"])
+@pytest.mark.parametrize("program", ["custom_ops", "paged_write", "attention", "quant_ops"])
 def test_program(program, environment):
     command = [sys.executable, "-m", f"tests.vllm.{program}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

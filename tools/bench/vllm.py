@@ -14,13 +14,15 @@ import torch
 from torch import Tensor
 
 import fusion_kernels
-from tools import models
+from tools import checkpoints, models
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
 from tools.timing import Timing, copy_bandwidth, wall_time
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
 LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
+QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8", "W8A8 INT8")]
+QUANTISED += [(name, "FP8") for name in models.HEADLINE[:2]]
 PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -31,12 +33,14 @@ _ENVIRONMENT = {
 }
 
 
-def _options(name: str, implementation: str) -> dict[str, Any]:
+def _options(name: str, implementation: str, stored: str = "") -> dict[str, Any]:
     os.environ.update(_ENVIRONMENT)
     folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name)
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    quantisation = checkpoints.configure(config, stored) if stored else {}
     config.save_pretrained(folder)
     return {
+        **quantisation,
         "model": folder,
         "load_format": "dummy",
         "dtype": "bfloat16",
@@ -86,8 +90,9 @@ class _StepTimer:
         return Timing.of_host([1e6 * (b[1] - a[1]) for a, b in pairs])
 
 
-def engine(name: str, implementation: str) -> Measurements:
-    options = _options(name, implementation)
+def engine(name: str, implementation: str, stored: str = "") -> Measurements:
+    """`stored` is one of the 8-bit formats in `checkpoints`, or nothing for bfloat16."""
+    options, label = _options(name, implementation, stored), f"vLLM {name} {stored}".strip()
     from vllm import LLM, SamplingParams
 
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
@@ -95,7 +100,7 @@ def engine(name: str, implementation: str) -> Measurements:
     token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
     request_bytes = token_bytes * options["max_model_len"]
     long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < 24e9]
-    cache_bytes = long_batches[-1] * request_bytes
+    cache_bytes = (6 if stored else long_batches[-1]) * request_bytes
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
 
@@ -113,20 +118,20 @@ def engine(name: str, implementation: str) -> Measurements:
     yield None
 
     for batch in BATCHES:
-        case = f"vLLM {name}, batch {batch}"
+        case = f"{label}, batch {batch}"
         timer.start(head_start=16_000_000)
         generate(batch, PROMPT, 16)
         yield row(case, "GPU us", implementation, timer.gpu_time(batch))
         timer.start()
         generate(batch, PROMPT, 48)
         yield row(case, "wall us", implementation, timer.wall_time(batch))
-    for batch in long_batches:
+    for batch in [] if stored else long_batches:
         timer.start(head_start=16_000_000)
         generate(batch, LONG_PROMPT, 16 + batch)
-        case = f"vLLM {name}, batch {batch} at {LONG_PROMPT}"
+        case = f"{label}, batch {batch} at {LONG_PROMPT}"
         yield row(case, "GPU us", implementation, timer.gpu_time(batch))
     for length in PREFILLS:
-        case = f"vLLM {name}, prefill {length}"
+        case = f"{label}, prefill {length}"
         timer.start(head_start=100_000_000)
         for _ in range(5):
             generate(1, length, 1)
@@ -137,7 +142,7 @@ def engine(name: str, implementation: str) -> Measurements:
     torch.cuda.reset_peak_memory_stats()
     generate(8, PREFILLS[-1], 1)
     peak = torch.cuda.max_memory_allocated() - cache_bytes
-    yield row(f"vLLM {name}, prefill 4096", "peak MB", implementation, peak / 1e6)
+    yield row(f"{label}, prefill 4096", "peak MB", implementation, peak / 1e6)
 
 
 def start_up(name: str, implementation: str) -> Measurements:
@@ -248,5 +253,9 @@ def jobs() -> list[Job]:
         found.append(Job(start_up, {"name": small, "implementation": implementation}))
         found += [
             Job(engine, {"name": n, "implementation": implementation}) for n in models.HEADLINE
+        ]
+        found += [
+            Job(engine, {"name": name, "implementation": implementation, "stored": stored})
+            for name, stored in QUANTISED
         ]
     return found

@@ -59,7 +59,7 @@ def linear_config(problem: Problem, card: Card) -> LinearConfig:
     if problem.tokens > MAX_TOKENS:
         return CUBLAS
     if card.arch == "cpu":
-        return interpreter_config(problem)
+        return _interpreter_config(problem)
     return table(card.arch).get(problem) or _safe_config(problem, card)
 
 
@@ -71,7 +71,7 @@ def _safe_config(problem: Problem, card: Card) -> LinearConfig:
     return LinearConfig("gemv", 2 if problem.gated else 4, block_k, early_start=True)
 
 
-def interpreter_config(problem: Problem) -> LinearConfig:
+def _interpreter_config(problem: Problem) -> LinearConfig:
     """Few, large programs: the interpreter's cost is per operation, not per element."""
     block_n, block_k = (min(max(next_power_of_2(size), 16), 256) for size in (problem.n, problem.k))
     kernel = "gemv" if problem.tokens == 1 else "gemm"

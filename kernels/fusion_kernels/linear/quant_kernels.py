@@ -12,7 +12,6 @@ from fusion_kernels.device_functions import (
     dot,
     exact_float,
     load,
-    prefetch,
     start_successor,
     wait_for_inputs,
 )
@@ -22,6 +21,7 @@ from fusion_kernels.linear.tiles import (
     load_weights,
     locate,
     locate_lanes,
+    prefetch_rows,
     store_partial,
     write_total,
 )
@@ -57,21 +57,6 @@ def _scales_at(
     starts: tl.tensor, stride: tl.tensor, k: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
     return tl.load(starts + k // GROUP * stride, k < K, 0.0).to(tl.float32)
-
-
-@triton.jit
-def _prefetch_bytes(rows: tl.tensor, first: tl.tensor, count: tl.tensor, K: tl.constexpr) -> None:
-    if count < 0:
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-            "=r,l,r",
-            [rows + first, tl.minimum(-count, K - first)],
-            tl.int32,
-            False,
-            1,
-        )
-    for start in range(0, count, 512):
-        prefetch(rows[:, None] + tl.minimum(first + start + 128 * tl.arange(0, 4), K - 1)[None, :])
 
 
 @triton.jit
@@ -114,7 +99,7 @@ def _run_sums(
     return sums * (weights[1] * factors if GROUP > 0 else factors)
 
 
-@triton.jit(do_not_specialize=["early_start", "prefetched"])
+@triton.jit
 def quant_gemv_kernel(
     x: tl.tensor,
     x_residual: tl.tensor,
@@ -140,8 +125,6 @@ def quant_gemv_kernel(
     residual_strides: tl.tuple,
     gain_stride: tl.tensor,
     eps: tl.tensor,
-    early_start: tl.tensor,
-    prefetched: tl.tensor,
     NORM: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
     SCHEME: tl.constexpr,
@@ -189,8 +172,7 @@ def quant_gemv_kernel(
     scales, up_scales = _scale_rows(
         place[0], scaled, s0, s1, s2, SCALE_BLOCK, SCALE_STRIDES, N0, GATED
     )
-    if early_start:
-        start_successor(PDL)
+    start_successor(PDL)
     wait_for_inputs(PDL and not CONSTANT)
 
     held, up_held, gains = (), (), ()
@@ -204,11 +186,9 @@ def quant_gemv_kernel(
     if GROUP == 0:
         factor, up_factor = tl.load(scales[:, None]), tl.load(up_scales[:, None])
     if PDL and HELD < TILES:
-        _prefetch_bytes(rows, HELD * BLOCK_K, prefetched, K)
-        if GATED:
-            _prefetch_bytes(up_rows, HELD * BLOCK_K, prefetched, K)
+        prefetch_rows(rows, HELD * BLOCK_K, K, 8)
+        prefetch_rows(up_rows, HELD * BLOCK_K, K, 8 if GATED else 0)
     wait_for_inputs(PDL and CONSTANT)
-    start_successor(PDL)
 
     inputs = ()
     for index in tl.static_range(TILES):
@@ -269,17 +249,15 @@ def quant_gemv_kernel(
 
 @triton.jit
 def _product(
-    weights: tl.tensor, values: tl.tensor, sums: tl.tensor, PROMOTE: tl.constexpr
+    weights: tl.tensor, values: tl.tensor, sums: tl.tensor, IMPRECISE: tl.constexpr
 ) -> tl.tensor:
+    """Hopper adds FP8 products in about 14 bits. After `IMPRECISE` of them, it is float32."""
     if values.dtype == tl.int8:
         sums = tl.dot(weights, values, sums, out_dtype=tl.int32)
     elif INTERPRETED or values.dtype == tl.float32:
         sums = dot(exact_float(weights), exact_float(values), sums)
     elif values.dtype.is_fp8():
-        # Hopper adds FP8 products in about 14 bits, so each tile's sum is taken out in float32.
-        sums = tl.dot(
-            weights, values, sums, max_num_imprecise_acc=weights.shape[1] if PROMOTE else None
-        )
+        sums = tl.dot(weights, values, sums, max_num_imprecise_acc=IMPRECISE)
     else:
         sums = dot(weights.to(values.dtype), values, sums)
     return sums
@@ -320,7 +298,7 @@ def _unfolded(sums: tl.tensor, diagonal: tl.tensor, FOLDS: tl.constexpr) -> tl.t
     return sums
 
 
-@triton.jit(do_not_specialize=["tokens", "early_start", "prefetched"])
+@triton.jit(do_not_specialize=["tokens"])
 def quant_gemm_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -340,8 +318,6 @@ def quant_gemm_kernel(
     x_strides: tl.tuple,
     x_scale_strides: tl.tuple,
     residual_strides: tl.tuple,
-    early_start: tl.tensor,
-    prefetched: tl.tensor,
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     SCALE_STRIDES: tl.constexpr,
@@ -361,7 +337,6 @@ def quant_gemm_kernel(
     FOLDS: tl.constexpr,
     SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
-    PROMOTE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`BLOCK_TOKENS` tokens on tensor cores, with the weights as the tall operand.
@@ -387,12 +362,9 @@ def quant_gemm_kernel(
 
     place = locate(block, WIDTHS, BLOCK_N)
     weight, up_weight = choose(place[0], w0, w1, w2, N0 * ROW_STRIDE, GATED)
-    if early_start:
-        start_successor(PDL)
     if PDL:  # L2 is coherent, so this is safe even when an earlier kernel writes the weights.
-        _prefetch_bytes(weight + place[1] * ROW_STRIDE, split * SPAN, prefetched, K)
-        if GATED:
-            _prefetch_bytes(up_weight + place[1] * ROW_STRIDE, split * SPAN, prefetched, K)
+        prefetch_rows(weight + place[1] * ROW_STRIDE, split * SPAN, K, 4)
+        prefetch_rows(up_weight + place[1] * ROW_STRIDE, split * SPAN, K, 4 if GATED else 0)
 
     down, across, lanes = tl.arange(0, SHAPE[0]), tl.arange(0, SHAPE[1]), tl.arange(0, BLOCK_K)
     row = locate_lanes(block, down % BLOCK_N, WIDTHS, BLOCK_N)[1]
@@ -432,7 +404,7 @@ def quant_gemm_kernel(
             values = tl.load(column + k.to(tl.int64) * x_strides[1], mask, 0.0)
             along = start + row_k[:, None] + lanes[None, :]
             if GROUPED:
-                sums = _product(load_weights(rows, along, K, EVEN), values, zeros, False)
+                sums = _product(load_weights(rows, along, K, EVEN), values, zeros, None)
                 x_part, at = tl.full((1, 1), 1.0, tl.float32), start + token_k[None, :] + copies
                 if X_GROUP > 0:
                     x_part = _scales_at(x_starts[None, :], x_scale_strides[1], at, K, X_GROUP)
@@ -442,12 +414,12 @@ def quant_gemm_kernel(
                     at = start + split * SPAN
                 result += _scaled(sums, x_part, scales, SCALE_STRIDES[1], at, K, GROUP, SHARED)
                 if GATED:
-                    sums = _product(load_weights(up_rows, along, K, EVEN), values, zeros, False)
+                    sums = _product(load_weights(up_rows, along, K, EVEN), values, zeros, None)
                     up += _scaled(sums, x_part, up_scales, SCALE_STRIDES[1], at, K, GROUP, SHARED)
             else:
-                result = _product(load_weights(rows, along, K, EVEN), values, result, PROMOTE)
+                result = _product(load_weights(rows, along, K, EVEN), values, result, BLOCK_K)
                 if GATED:
-                    up = _product(load_weights(up_rows, along, K, EVEN), values, up, PROMOTE)
+                    up = _product(load_weights(up_rows, along, K, EVEN), values, up, BLOCK_K)
 
     diagonal = (down // BLOCK_N)[:, None] == (across // BLOCK_TOKENS)[None, :]
     result, up = _unfolded(result, diagonal, FOLDS), _unfolded(up, diagonal, FOLDS)

@@ -10,8 +10,8 @@ from torch import Tensor
 from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import LinearOp, by_sibling
-from fusion_kernels.linear.config import MAX_TOKENS, LinearConfig, bucket
-from fusion_kernels.linear.quant_config import quant_config
+from fusion_kernels.linear.config import MAX_TOKENS, bucket
+from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.op import FLOATS, FP8, register, require, require_float
 from fusion_kernels.quant import quantiser
@@ -19,7 +19,6 @@ from fusion_kernels.quant.ops import NormQuant, Quantize
 from fusion_kernels.quant.quantiser import GROUPS, LARGEST, Scheme, rounded
 
 _BLOCK_ROWS = 128
-PROMOTE = [True]
 
 
 def scale_block(shape: Any, scales: Any) -> tuple[int, int] | None:
@@ -48,17 +47,23 @@ class QuantMatmul(Scheme, LinearOp):
     schema = (
         "quant_matmul(Tensor x, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, "
         "Tensor? x_scales=None, bool quantize=False, ScalarType? out_dtype=None, "
-        f"{base.SCHEMA}, {quantiser.SCHEMA}) -> Tensor[]"
+        f"{base.SCHEMA}, {quantiser.SCHEMA}, ScalarType? norm_dtype=None) -> Tensor[]"
     )
 
     weight_scales: list[Tensor]
     x_scales: Tensor | None
     quantize: bool
     out_dtype: torch.dtype | None
+    norm_dtype: torch.dtype | None
 
     @property
     def dtype(self) -> torch.dtype:
         return self.out_dtype or self.x.dtype
+
+    @property
+    def source(self) -> torch.dtype:
+        """What the quantiser's input is rounded to."""
+        return self.norm_dtype or self.dtype if self.norm else torch.float32
 
     @property
     def weight_only(self) -> bool:
@@ -95,7 +100,7 @@ class QuantMatmul(Scheme, LinearOp):
             fits = len(sizes) == 2 and scale_block((1, x.shape[1]), (1, sizes[1])) is not None
             problem = "x_scales must be [1 or tokens, 1 or groups of 64 or 128], not {}"
             require(fits and (sizes[0] == x.shape[0] or sizes[0] == 1), problem, sizes)
-        require_float(out_dtype=self.dtype, x_scales=self.x_scales)
+        require_float(out_dtype=self.dtype, x_scales=self.x_scales, norm_dtype=self.norm_dtype)
 
     def _check_weight_scales(self) -> None:
         require(len(self.weight_scales) == len(self.weights), "give scales for every weight")
@@ -115,21 +120,21 @@ class QuantMatmul(Scheme, LinearOp):
         if x_scales is None:
             x, totals = self.prologue()
         if self.quantize:
-            x = rounded(x, self.dtype if self.norm else None)
+            x = rounded(x, self.source)
             x, x_scales = self.quantised(x, self.weights[0].dtype)
         if x_scales is not None:
             x = dequantised(x, x_scales, wide)
         pairs = zip(self.weights, self.weight_scales, strict=True)
         return [self.epilogue([F.linear(x, dequantised(*pair, wide)) for pair in pairs]), *totals]
 
-    def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
+    def launch(self, plan: Plan, config: QuantConfig | None = None) -> list[Tensor]:
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
         require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or self.weight_block[1])
         config = config or quant_config(self.problem, grouped, self.weight_only, plan.card)
         call = self._readable(plan)
-        if config.kernel == "gemv" and (config.inline_norm or self.weight_only):
+        if config.kernel == "inline":
             totals = self._total(plan.empty)
             return [call._launch_gemv(plan, config, totals[0] if totals else None), *totals]
         call, totals = call._after_producer(plan)
@@ -159,16 +164,18 @@ class QuantMatmul(Scheme, LinearOp):
         if not self.quantize:
             totals = self._total(plan.empty)
             return self._without_prologue(plan, totals[0] if totals else None), totals
-        scheme = {**self.scheme(), "dtype": self.weights[0].dtype}
+        # The product reads one group's scales of all tokens at a time.
+        scheme = {**self.scheme(), "dtype": self.weights[0].dtype, "column_major": True}
         if self.norm:
-            norm = self.x_residual, self.norm_weight, self.eps, self.weight_offset, None, self.dtype
-            x, x_scales, *totals = NormQuant.bind(self.x, *norm, **scheme).launch(plan)
+            norm = self.x_residual, self.norm_weight, self.eps, self.weight_offset, None
+            x, x_scales, *totals = NormQuant.bind(self.x, *norm, self.source, **scheme).launch(plan)
         else:
             x, x_scales, *totals = Quantize.bind(self.x, **scheme).launch(plan)
+        x_scales = plan.call(Tensor.t, x_scales)
         left = replace(self, x_residual=None, norm=False, norm_weight=None, quantize=False)
         return replace(left, x=x, x_scales=x_scales, out_dtype=self.dtype), totals
 
-    def _arguments(self, config: LinearConfig, out: Tensor) -> dict[str, Any]:
+    def _arguments(self, config: QuantConfig, out: Tensor) -> dict[str, Any]:
         x_scales, strides = self.x_scales, (0, 0)
         if x_scales is not None:
             strides = x_scales.stride(0) * (len(x_scales) > 1), x_scales.stride(1)
@@ -178,8 +185,6 @@ class QuantMatmul(Scheme, LinearOp):
             **self._epilogue_arguments(out),
             "x_scales": x_scales,
             "x_scale_strides": strides,
-            "early_start": int(config.early_start),
-            "prefetched": config.prefetch,
             "X_GROUP": self.x_group,
             "SCALE_BLOCK": self.weight_block,
             "SCALE_STRIDES": self._scale_strides().pop(),
@@ -187,30 +192,32 @@ class QuantMatmul(Scheme, LinearOp):
             "num_warps": config.num_warps,
         }
 
-    def _launch_gemv(self, plan: Plan, config: LinearConfig, total: Tensor | None) -> Tensor:
+    def _launch_gemv(self, plan: Plan, config: QuantConfig, total: Tensor | None) -> Tensor:
         out = plan.empty((1, sum(self.widths)), self.dtype)
-        source, block_k = self.dtype if self.norm else torch.float32, max(config.block_k, 128)
-        scheme = self.constants(self.weights[0].dtype, source, plan.card) if self.quantize else None
+        steps = self.weights[0].dtype
+        scheme = self.constants(steps, self.source, plan.card) if self.quantize else None
         plan.kernel(
             quant_gemv_kernel, self._blocks(config.block_n) + (total is not None),
-            scale=self.static_scale, scale_ub=self.scale_ub, SCHEME=scheme, CONSTANT=self.constant_weights,
-            HELD=min(config.num_stages, cdiv(self.x.shape[1], block_k)), BLOCK_K=block_k,
+            scale=self.static_scale, scale_ub=self.scale_ub, SCHEME=scheme,
+            CONSTANT=self.constant_weights, BLOCK_K=config.block_k,
+            HELD=min(config.stages, cdiv(self.x.shape[1], config.block_k)),
             **self._prologue_arguments(total), **self._arguments(config, out),
         )  # fmt: skip
         return out
 
-    def _launch_gemm(self, plan: Plan, config: LinearConfig) -> Tensor:
-        tokens, step = len(self.x), max(config.block_k, 32)
+    def _launch_gemm(self, plan: Plan, config: QuantConfig) -> Tensor:
+        tokens = len(self.x)
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
-        block_tokens = max(min(bucket(tokens), MAX_TOKENS), 16 // config.slices)
-        block_k = min(size for size in (step, self.x_group, self.weight_block[1]) if size)
+        block_tokens = min(max(bucket(tokens), 16), MAX_TOKENS)
+        block_k = min(size for size in (config.block_k, self.x_group, self.weight_block[1]) if size)
         plan.kernel(
             quant_gemm_kernel,
             self._blocks(config.block_n) * config.splits * cdiv(tokens, block_tokens),
             x=self.x, x_strides=self.x.stride(), partial=partial, tokens=tokens,
-            BLOCK_TOKENS=block_tokens, BLOCK_K=block_k, TILES=step // block_k, FOLDS=config.slices,
-            SPLITS=config.splits, STAGES=config.num_stages, PROMOTE=not config.inline_norm, **self._arguments(config, out),
+            BLOCK_TOKENS=block_tokens, BLOCK_K=block_k, TILES=config.block_k // block_k,
+            FOLDS=config.folds, SPLITS=config.splits, STAGES=config.stages,
+            **self._arguments(config, out),
         )  # fmt: skip
         self._sum_splits(plan, partial, config.splits, out)
         return out

@@ -58,8 +58,9 @@ def choose(
 
 @triton.jit
 def prefetch_rows(rows: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.constexpr) -> None:
+    LINE: tl.constexpr = 128 if rows.dtype.element_ty.primitive_bitwidth == 8 else 64
     if LINES > 0:
-        prefetch(rows[:, None] + tl.minimum(first + 64 * tl.arange(0, LINES), K - 1)[None, :])
+        prefetch(rows[:, None] + tl.minimum(first + LINE * tl.arange(0, LINES), K - 1)[None, :])
 
 
 @triton.jit

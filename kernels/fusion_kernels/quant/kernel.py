@@ -31,8 +31,7 @@ def row_config(count: int, width: int, whole_rows: bool) -> RowConfig:
     if not whole_rows:
         block = min(block, 1024)
         return RowConfig(max((1024 if count <= 256 else 2048) // block, 1), block, 4)
-    per_thread = 8 if count <= 256 else 32
-    warps = min(max(next_power_of_2(cdiv(width, 32 * per_thread)), 1), 16)
+    warps = min(next_power_of_2(cdiv(width, 256 if count <= 256 else 1024)), 16)
     return RowConfig(1, min(block, 256 * warps), warps)
 
 
@@ -89,11 +88,9 @@ def quantize_kernel(
     lanes = tl.arange(0, BLOCK_WIDTH)[None, :].to(tl.int64)
     start_successor(PDL)
     if PDL and gain is not None:  # Later it would queue behind the next layer's weights.
+        lines = tl.minimum(64 * tl.arange(0, 128), WIDTH - 1)
         if program == 0:
-            for line in tl.static_range(0, WIDTH, 64 * 128):
-                prefetch(
-                    gain + tl.minimum(line + 64 * tl.arange(0, 128), WIDTH - 1) * vector_strides[0]
-                )
+            prefetch(gain + lines * vector_strides[0])
     wait_for_inputs(PDL)
 
     tiles, gains = (), ()

@@ -75,8 +75,9 @@ class QuantisedResult(Scheme):
         row_stride, group_stride = self.scale_strides(scales)
         plan.kernel(
             quantize_kernel, cdiv(count, config.block_rows) * (1 if whole_rows else across),
-            x=x, scale=self.static_scale, scale_ub=self.scale_ub, out=out, scales=scales, count=count,
-            group_stride=group_stride, sizes=sizes, x_strides=strides[0], other_strides=strides[1],
+            x=x, scale=self.static_scale, scale_ub=self.scale_ub, out=out, scales=scales,
+            count=count, group_stride=group_stride, sizes=sizes,
+            x_strides=strides[0], other_strides=strides[1],
             SCHEME=self.constants(out.dtype, source, plan.card), SCALE_STRIDE=row_stride,
             WIDTH=width, BLOCK_ROWS=config.block_rows, BLOCK_WIDTH=config.block_width,
             TILES=across if whole_rows else 1, num_warps=config.num_warps, **arguments,

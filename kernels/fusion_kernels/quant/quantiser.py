@@ -98,10 +98,7 @@ class Scheme:
         else:
             scales = self.static_scale.to(x.dtype).reshape(()).expand(*x.shape[:-1], 1)
         x = x * torch.where(scales.abs() < _TINY.value, 0, 1 / scales)
-        if dtype == FP8:
-            x = x.clamp(-448, 448)
-        else:
-            x = x.nan_to_num(0).round().clamp(self.lowest, 127)
+        x = x.clamp(-448, 448) if dtype == FP8 else x.nan_to_num(0).round().clamp(self.lowest, 127)
         return x.flatten(-2)[..., :width].to(dtype), scales.squeeze(-1)
 
     def _scales(self, peaks: Tensor, dtype: torch.dtype) -> Tensor:
@@ -117,8 +114,8 @@ class Scheme:
     def constants(self, dtype: torch.dtype, source: torch.dtype, card: Card) -> Constants:
         require(dtype != FP8 or card.has_fp8, "{} has no FP8", card.arch)
         return Constants(
-            _TRITON[dtype], self.group, float(self.divisor or LARGEST[dtype]), float(self.min_scale),
-            self.max_scale, self.power_of_two, self.lowest,
+            _TRITON[dtype], self.group, float(self.divisor or LARGEST[dtype]),
+            float(self.min_scale), self.max_scale, self.power_of_two, self.lowest,
             _TRITON[self.scale_dtype or torch.float32], _TRITON[source], card.capability >= 80,
         )  # fmt: skip
 

@@ -1,7 +1,6 @@
 """(add, norm,) quantise, scaled products, then a gate or a residual add  ->  fusion.quant_matmul"""
 
 import operator
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,8 +65,11 @@ class QuantMatmulPattern(LinearPattern):
         linear = Linear(node, out, call.x, weight, next(iter(call.biases), None), None)
         block = scale_block(shape(weight), shape(scales))
         x_scales = call.x_scales and _scales_source(call.x_scales)
-        kind = dtype(out), dtype(weight), dtype(scales), block, x_scales
-        linear = replace(linear, weight_scales=scales, x_scales=call.x_scales, kind=kind)
+        linear.weight_scales, linear.x_scales = scales, call.x_scales
+        if x_scales and is_call(own := _private_producer([linear]), Quantize.overload):
+            linear.unquantised = operand(own)
+            x_scales = Quantize.bind(*own.args, **own.kwargs).scheme()
+        linear.kind = dtype(out), dtype(weight), dtype(scales), block, x_scales
         return linear if linear.bias else with_later_bias(linear)
 
     def prologue(
@@ -77,13 +79,14 @@ class QuantMatmulPattern(LinearPattern):
         if x_scales is None:
             return super().prologue(rewriter, group)
         plain = {"x": x, "x_scales": x_scales}, None
-        if (producer := _private_producer(group)) is None:
+        if (producer := _private_producer(group[:1] if group[0].unquantised else group)) is None:
             return plain
         call = _PRODUCERS[producer.target].bind(*producer.args, **producer.kwargs)
         options = {"quantize": True, **call.scheme()}
         if isinstance(call, NormQuant):
-            if call.bias is not None or call.norm_dtype != dtype(group[0].out):
+            if call.bias is not None:
                 return plain
+            options["norm_dtype"] = call.norm_dtype or call.total_dtype
             norm = Norm.of(vars(call), outputs_of(producer).get(2))
             return {**options, **norm.as_prologue(rewriter, shape(x))}, norm.total
         if isinstance(call, ActivationQuant):  # The gate then goes to the layers before it.
@@ -104,7 +107,9 @@ class QuantMatmulPattern(LinearPattern):
     def objection(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = QuantMatmul.bind(*args, **kwargs)
-        if reason := untuned(call.dtype, int(call.x.shape[1]), target.card):
+        if reason := untuned(
+            call.x.dtype if call.weight_only else None, int(call.x.shape[1]), target.card
+        ):
             return reason
         if not target.is_at_most(call.x.shape[0], MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens CUTLASS and cuBLAS are faster"

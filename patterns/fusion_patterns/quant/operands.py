@@ -42,8 +42,13 @@ def emit_product(
     weight_scales: Node,
     bias: Node | None,
     like: Node,
+    rounded_to: torch.dtype | None = None,
 ) -> Node:
-    """The canonical form of one layer, in the shape and dtype of `like`. `weight` is [N, K]."""
+    """The canonical form of one layer, in the shape and dtype of `like`. `weight` is [N, K].
+
+    Inductor drops a last cast to 16 bits if one to float32 follows. `rounded_to` restores it.
+    """
+    out_dtype = rounded_to or dtype(like) if dtype(like) == torch.float32 else dtype(like)
     if None in map(static, shape(weight)) or not width(x):
         raise Refusal("the weight's size is symbolic")
     if static(value(weight).stride(1)) != 1:
@@ -51,10 +56,11 @@ def emit_product(
     biases = [] if bias is None else [reshaped(rewriter, bias, shape(weight)[:1])]
     fused = rewriter.emit_op(
         QuantMatmul, x=x, weights=[weight], weight_scales=[weight_scales], biases=biases,
-        x_scales=x_scales, out_dtype=dtype(like),
+        x_scales=x_scales, out_dtype=out_dtype,
     )  # fmt: skip
     fused.meta[RAISED] = True
-    return reshaped(rewriter, rewriter.item(fused, 0), shape(like))
+    out = reshaped(rewriter, rewriter.item(fused, 0), shape(like))
+    return out if out_dtype == dtype(like) else rewriter.emit(CAST, out, dtype(like))
 
 
 def transposed(rewriter: Rewriter, matrix: Node) -> Node:
@@ -90,6 +96,8 @@ class Scaling:
     root: Node
     factors: list[Node] = field(default_factory=list)
     bias: Node | None = None
+    rounded_to: torch.dtype | None = None
+    """A 16-bit dtype that the product passed through."""
 
 
 def scaling_after(product: Node, most: int) -> Scaling:
@@ -97,7 +105,7 @@ def scaling_after(product: Node, most: int) -> Scaling:
     found, node = Scaling(product), product
     while (user := sole_user(node)) is not None:
         if is_call(user, *RESHAPES) and width(user) == width(node):
-            node = user
+            node, found.root = user, user if found.root is node else found.root
             continue
         if not is_tensor(user) or dtype(user) not in FLOATS:
             break
@@ -108,12 +116,13 @@ def scaling_after(product: Node, most: int) -> Scaling:
             found.factors += factors
         elif is_plain_add(user) and found.factors and not found.bias:
             bias = as_vector(other_operand(user, node), node)
-            if bias is None or dtype(bias) != dtype(narrowed(user)):
+            if bias is None or dtype(bias) not in (dtype(narrowed(user)), found.rounded_to):
                 break
             found.bias = bias
         elif not is_call(user, CAST) or (found.bias and dtype(node) == dtype(found.bias)):
             break
         node = user
+        found.rounded_to = found.rounded_to if dtype(user) == torch.float32 else dtype(user)
         # A cast to float32 counts only if more follows: it may be the start of a norm or a gate.
         if not (is_float_cast(user) and dtype(user) == torch.float32):
             found.root = user

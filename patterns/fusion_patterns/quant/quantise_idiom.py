@@ -31,6 +31,7 @@ from fusion_patterns.nodes import (
     same_shape,
     shape,
     sole_user,
+    static,
     unwidened,
     users,
     value,
@@ -182,10 +183,10 @@ def _ungrouped(rewriter: Rewriter, node: Node, x: Node) -> tuple[Node, Node, int
         return node, x, 0
     padded, cut = unwidened(unreshaped(x)), sole_user(root)
     if is_call(padded, aten.constant_pad_nd.default) and width(padded) == whole:
-        rows, padding = operand(padded), list(operand(padded, 1))
+        rows, padding = operand(padded), [static(size) for size in operand(padded, 1)]
         kept = root, len(shape(root)) - 1, range(width(rows) or 0)
-        is_zeros = not any(padded.args[2:]) and not any(padding[:1] + padding[2:])
-        if cut and is_zeros and 0 <= padding[1] < group and as_slice(cut) == kept:
+        is_zeros = not any(padded.args[2:]) and set(padding[:1] + padding[2:]) == {0}
+        if cut and is_zeros and padding[1] in range(group) and as_slice(cut) == kept:
             return cut, unwidened(rows), group
     if width(padded) == whole:
         return root, padded, group

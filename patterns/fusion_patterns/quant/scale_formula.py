@@ -100,9 +100,9 @@ def read_formula(node: Any, depth: int = 16) -> Formula | None:
     if not depth or not (is_call(node, *steps) or is_float_cast(node)):
         return None
     first, second = operand(node), argument(node, 1)
-    if is_call(node, *MUL, *DIV, aten.minimum.default, aten.maximum.default):
-        if number(first) is not None or (is_tensor(first) and first.op == "placeholder"):
-            first, second = second, first
+    is_binary = is_call(node, *MUL, *DIV, aten.minimum.default, aten.maximum.default)
+    if is_binary and (number(first) is not None or first.op == "placeholder"):
+        first, second = second, first
     if (inner := read_formula(first, depth - 1)) is None:
         return None
     if is_call(node, *RESHAPES):

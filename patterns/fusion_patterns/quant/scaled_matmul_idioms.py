@@ -7,7 +7,7 @@ from torch.fx import Node
 from fusion_kernels.op import FP8
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.layout import long_axes, unreshaped
-from fusion_patterns.nodes import argument, aten, dtype, operand, shape, unwidened
+from fusion_patterns.nodes import argument, aten, operand, shape, unwidened
 from fusion_patterns.quant.operands import (
     by_row,
     emit_product,
@@ -65,12 +65,9 @@ class IntMatmulIdiom(GraphPattern):
             raise Refusal("the integer product is not times one scale of x and one of the weight")
         if long_axes(factors[1]) and not is_by_channel(factors[1]):
             raise Refusal("the integer product has two scales for each token")
-        if found.bias is not None and dtype(found.bias) != dtype(found.root):
-            raise Refusal("the bias and the result differ in dtype")
         rows = shape(x)[0] if long_axes(factors[0]) else 1
         x_scales = reshaped(rewriter, unreshaped(unwidened(factors[0])), (rows, 1))
         scales = by_row(rewriter, factors[1], shape(matrix)[1])
         assert scales is not None
-        weight = transposed(rewriter, matrix)
-        new = emit_product(rewriter, x, x_scales, weight, scales, found.bias, like=found.root)
-        return {found.root: new}
+        operands = x, x_scales, transposed(rewriter, matrix), scales, found.bias
+        return {found.root: emit_product(rewriter, *operands, found.root, found.rounded_to)}

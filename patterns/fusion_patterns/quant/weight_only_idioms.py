@@ -89,7 +89,7 @@ class DequantisedMatmulIdiom(GraphPattern):
                     root, bias = found.root, found.bias
         if scales is None:
             raise Refusal("the 8-bit weights have no scale by tensor, channel or block")
-        return {root: emit_product(rewriter, x, None, weight, scales, bias, like=root)}
+        return {root: emit_product(rewriter, x, None, weight, scales, bias, root, dtype(x))}
 
 
 def _way_from_integers(node: Node, depth: int = 10) -> list[Node]:
@@ -105,7 +105,7 @@ def _way_from_integers(node: Node, depth: int = 10) -> list[Node]:
 
 
 def _read_dequantised(rewriter: Rewriter, matrix: Node) -> tuple[Node, Node | None]:
-    """The [N, K] weight behind a [K, N] matrix, and the grid of scales that it was multiplied by."""
+    """The [N, K] weight behind a [K, N] matrix, and the grid of scales that multiplied it."""
     node, by_output = matrix, False
     while is_float_cast(node) or is_call(node, PERMUTE, *COPIES):
         node, by_output = operand(node), by_output != is_call(node, PERMUTE)

@@ -1,0 +1,46 @@
+"""Unmodified transformers models that torchao has quantised: counts, snapshots and accuracy."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
+from tests.harness import DEVICE, Interpreting
+from tests.passes.torchao_configs import CONFIGS, quantize
+from tests.snapshot import assert_snapshot, snapshot
+from tools.accuracy import relative_error
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_decode_step(name):
+    model = tiny_model("qwen3", layers=1, head_dim=16)
+    exact, backend = in_float64(model), Interpreting()
+    quantize(model, name)
+    # Token 0 has a row of zeros, of which torchao's float8 makes NaN.
+    ids = torch.randint(1, VOCABULARY, (24, 1), device=DEVICE)
+    compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
+    fused, unfused, truth = (
+        run_steps(forward, owner, ids, (1,))
+        for forward, owner in ((compiled, model), (model, model), (exact, exact))
+    )
+    # The error is the quantiser's. A smaller one would mean that we had skipped it.
+    assert relative_error(fused, truth) == pytest.approx(relative_error(unfused, truth), rel=0.15)
+    counts, is_whole = backend.report.counts, name != "float8 per tensor"
+    assert counts["quant_matmul"] == 5 or not is_whole, str(backend.report)
+    assert not backend.report.skipped or not is_whole, str(backend.report)
+    assert not any(op in backend.after[0].code for op in ("scaled_mm", "_int_mm", "woq_int8"))
+    path = Path(__file__).with_name("snapshots") / f"torchao_{name.replace(' ', '_')}.txt"
+    assert_snapshot(path, snapshot(backend.after[0].graph))
+
+
+def test_four_bits_are_reported():
+    from torchao.quantization import IntxWeightOnlyConfig, quantize_
+
+    model, backend = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(DEVICE), Interpreting()
+    quantize_(model, IntxWeightOnlyConfig(weight_dtype=torch.int4))
+    x = torch.randn(3, 64, device=DEVICE)
+    torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
+    assert backend.reasons == {("quant_matmul", "the weights have zero points")}

@@ -1,0 +1,170 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion_kernels.hardware import HOPPER, Card
+from fusion_kernels.op import FP8
+from tests.harness import Interpreting, randn
+from tests.kernels.quant_cases import quantised_weight, scalar
+from tests.patterns.quant_spellings import (
+    check,
+    dequantised_linear,
+    fp8_linear,
+    int8_linear,
+    int8_per_token,
+    per_token,
+    scaled_afterwards,
+    to_fp8,
+)
+
+quant_matmul = torch.ops.fusion.quant_matmul.default
+LINEARS = [
+    (fp8_linear, FP8),
+    (int8_linear, torch.int8),
+    (dequantised_linear, FP8),
+    (scaled_afterwards, torch.int8),
+]
+each_linear = pytest.mark.parametrize(("linear", "dtype"), LINEARS)
+TOKENS = 24  # On a GPU, _int_mm takes no fewer than 17.
+
+
+def layer(n, k, dtype=FP8, block=(1, 0)):
+    return *quantised_weight(n, k, dtype, block), randn(n)
+
+
+def norm(x, weight):
+    return F.rms_norm(x.float(), weight.shape, weight.float(), 1e-5).to(x.dtype)
+
+
+@each_linear
+def test_siblings_share_a_norm_a_quantiser_and_a_launch(linear, dtype):
+    def function(x, gain, layers):
+        x = norm(x, gain)
+        return [linear(x, *each) + 1 for each in layers]
+
+    layers = [layer(n, 64, dtype) for n in (32, 16, 16)]
+    backend = check(function, randn(2, TOKENS // 2, 64), randn(64), layers)
+    (call,) = backend.calls(quant_matmul)
+    assert len(call.args[1]) == len(call.args[3]) == 3 and call.kwargs["norm"]
+    assert call.kwargs["constant_weights"]
+    assert call.kwargs.get("quantize", False) == (linear in (fp8_linear, int8_linear))
+
+
+@each_linear
+def test_a_gated_mlp_is_two_ops(linear, dtype):
+    def function(x, gate, up, down):
+        hidden = (F.silu(linear(x, *gate).float()) * linear(x, *up)).to(x.dtype)
+        return x + linear(hidden, *down)
+
+    layers = layer(48, 64, dtype), layer(48, 64, dtype), layer(64, 48, dtype)
+    backend = check(function, randn(TOKENS, 64), *layers, error=0.02)
+    first, second = backend.calls(quant_matmul)
+    assert first.kwargs["activation"] == "silu" and "residual" in second.kwargs
+    assert "aten.mul" not in backend.after[0].code
+
+
+@each_linear
+def test_dynamic_tokens_and_the_crossover(linear, dtype):
+    module, counts = torch.nn.Module(), []
+    for name, tensor in zip(("weight", "scales", "bias"), layer(32, 64, dtype), strict=True):
+        module.register_buffer(name, tensor)
+
+    def function(x):
+        return linear(x, module.weight, module.scales, module.bias)
+
+    backend = Interpreting(["quant_matmul"], force=False, card=HOPPER)
+    for tokens in (TOKENS, 64, 72):
+        check(function, randn(tokens, 64), backend=backend, dynamic=True)
+        counts.append(len(backend.calls(quant_matmul)))
+    assert counts == [1, 1, 0] and len(backend.after) == 2
+    assert backend.reasons == {("quant_matmul", "above 64 tokens CUTLASS and cuBLAS are faster")}
+
+
+def test_scales_per_tensor_static_or_dynamic():
+    def function(x, weight, scale, x_scale):
+        peak = x.abs().max().float() / 448
+        return [
+            torch._scaled_mm(to_fp8(x.float() / s), weight.t(), s, scale, out_dtype=x.dtype)
+            for s in (x_scale, peak)
+        ]
+
+    weight, scale = quantised_weight(32, 64, FP8, (0, 0))
+    backend = check(function, randn(3, 64), weight, scale[0, 0], scalar(0.005))
+    assert all("static_scale" in call.kwargs for call in backend.calls(quant_matmul))
+    assert backend.report.counts == {"quant_matmul": 2}
+
+
+def test_a_quantiser_is_absorbed_only_with_its_own_scales_and_no_other_reader():
+    def function(x, y, weight, scales):
+        (first, own), (second, shared) = per_token(x), per_token(y)
+        pairs = (first, own * 2), (second, shared)
+        products = [
+            torch._scaled_mm(q, weight.t(), s, scales.t(), out_dtype=x.dtype) for q, s in pairs
+        ]
+        return products, shared
+
+    backend = check(function, *randn(2, 3, 64), *layer(32, 64)[:2])
+    assert ["x_scales" in call.kwargs for call in backend.calls(quant_matmul)] == [True, True]
+
+
+def test_integer_products_scaled_in_one_step_on_a_square_result():
+    def function(x, weight, scales):
+        steps, x_scales = int8_per_token(x)
+        return torch._int_mm(steps, weight.t()).float() * (scales.flatten() * x_scales)
+
+    backend = check(function, randn(32, 64), *layer(32, 64, torch.int8)[:2], error=1e-3)
+    assert backend.report.counts == {"quant_matmul": 1}
+
+
+@pytest.mark.parametrize(
+    ("block", "dequantise"),
+    [
+        ((0, 0), lambda w, s: w * s),
+        ((1, 64), lambda w, s: (w.view(256, 4, 64) * s[..., None]).view(256, 256)),
+        ((128, 128), lambda w, s: (w.view(2, 128, 2, 128) * s[:, None, :, None]).view(256, 256)),
+    ],
+)
+def test_weight_only_scales_per_tensor_group_and_block(block, dequantise):
+    def function(x, weight, scales):
+        return F.linear(x, dequantise(weight.float(), scales).to(x.dtype))
+
+    backend = check(function, randn(1, 256), *layer(256, 256, FP8, block)[:2])
+    assert backend.report.counts == {"quant_matmul": 1}
+
+
+@pytest.mark.parametrize(
+    ("dequantise", "reason"),
+    [
+        (lambda w, s: (w.float() - 3) * s, "the weights have zero points"),
+        (lambda w, s: (w & 15).float() * s, "the weights have fewer than 8 bits"),
+        (lambda w, s: w.float() * s.t(), "are not per tensor, channel or block"),
+        (lambda w, s: w.t().float() * s, "stored as [inputs, outputs]"),
+        (lambda w, s: w.float() * s * s, "more than one cast and one multiplication"),
+        (
+            lambda w, s: (w.view(96, 2, 48) * s.expand(96, 2)[..., None]).view(96, 96),
+            "not per tensor, channel, group of 64 or 128, or block",
+        ),
+    ],
+)
+def test_other_weight_formats_are_reported(dequantise, reason):
+    def function(x, weight, scales):
+        return F.linear(x, dequantise(weight, scales).to(x.dtype))
+
+    inputs = randn(3, 96), *layer(96, 96, torch.int8)[:2]
+    backend = check(function, *inputs, passes=["quant_matmul"], error=0)
+    assert not backend.report.counts and reason in str(backend.report)
+
+
+def test_a_card_without_fp8_is_left_alone_even_by_force():
+    backend = Interpreting(card=Card("sm_80"))
+    check(fp8_linear, randn(3, 64), *layer(32, 64), backend=backend, error=0)
+    assert backend.after[0].code == backend.before[0].code
+    assert backend.reasons == {("quant_matmul", "sm_80 has no FP8")}
+
+
+def test_a_weight_that_the_graph_quantises_is_not_read_early():
+    def function(x, weight):
+        return fp8_linear(x, *per_token(weight))
+
+    (call,) = check(function, randn(3, 64), randn(32, 64)).calls(quant_matmul)
+    assert not call.kwargs.get("constant_weights")
