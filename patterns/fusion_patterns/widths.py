@@ -38,6 +38,7 @@ _ALONG_ROWS = (
     aten.slice.Tensor,
     operator.getitem,
 )
+_QUANTISED_PRODUCTS = (aten._scaled_mm.default, aten._scaled_mm_v2.default, aten._int_mm.default)
 
 
 def pin_widths(graph: Graph) -> None:
@@ -47,9 +48,7 @@ def pin_widths(graph: Graph) -> None:
             is_variance = len(dims) == 1 and is_last_dim(squares, dims[0]) and is_square(squares)
             if is_variance and argument(node, 2, "keepdim") and _is_rooted(node):
                 _pin(squares, depth=0)
-        elif is_call(
-            node, aten._scaled_mm.default, aten._scaled_mm_v2.default, aten._int_mm.default
-        ):
+        elif is_call(node, *_QUANTISED_PRODUCTS):
             for size in filter(may_guard, (shape(operand(node))[1], *shape(operand(node, 1)))):
                 int(size)
         elif is_call(node, aten.cat.default) and is_last_dim(node, argument(node, 1, "dim", 0)):

@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from fusion_kernels.add_rms_norm import AddRmsNorm
 from fusion_kernels.attention.dense import Attention
+from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
@@ -21,7 +22,9 @@ from fusion_kernels.hardware import Card
 from fusion_kernels.launch import Plan
 from fusion_kernels.linear.config import LinearConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.op import FP8
+from fusion_kernels.quant.ops import ActivationQuant, NormQuant
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 
@@ -100,6 +103,26 @@ def cases(card):
     yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
 
     yield from attention_cases(cache.dtype, scale)
+    yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
+
+
+def quant_cases(dtype, scale):
+    x, gain, q = empty(64, 4096), empty(4096), empty(1, 2, 8, 64)
+    groups = {"group": 128, "power_of_two": True, "max_scale": 9.0, "scale_dtype": x.dtype}
+    yield "norm_quant", NormQuant.bind(x, x, gain, dtype=dtype, scale_ub=scale), None
+    yield "activation_quant", ActivationQuant.bind(x.half(), dtype=torch.int8, **groups), None
+    k = q.transpose(1, 2)
+    yield "attention_quant", AttentionQuant.bind(q, k, k, dtype=dtype, group=64), None
+    weights, blocks = [empty(1024, 4096, dtype=dtype)], [torch.ones(8, 32)]
+    channels, norm = [torch.ones(1024, 1)], {"norm": True, "norm_weight": gain, "quantize": True}
+    yield "inline gemv", QuantMatmul.bind(x[:1], weights, blocks, [], group=128, **norm), None
+    steps = {"x_scales": torch.ones(64, 32), "out_dtype": x.dtype, "activation": "silu"}
+    yield "block gemm", QuantMatmul.bind(x.to(dtype), weights, blocks, [], **steps), None
+    yield (
+        "weight-only gemm",
+        QuantMatmul.bind(x[:8, :512], [weights[0][:, :512]], channels, []),
+        None,
+    )
 
 
 def attention_cases(cache_dtype, scale):
@@ -131,6 +154,7 @@ def attention_cases(cache_dtype, scale):
 if __name__ == "__main__":
     card = Card(sys.argv[1])
     triton.runtime.driver.set_active(AbsentDriver(card))
+    triton.knobs.runtime.jit_post_compile_hook = lambda **facts: None  # As vLLM's monitor does.
     for name, call, config in cases(card):
         call.validate()
         plan = CompilingPlan([tensor for _, tensor in call.tensors()], card, pdl=True)

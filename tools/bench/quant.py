@@ -1,7 +1,6 @@
 """The quantising kernels and the scaled matmul, against Inductor, vLLM's ops and PyTorch's."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -153,20 +152,20 @@ def placement(name: str, scheme: str) -> Measurements:
         weights = _weights(n, k, scheme, copies=4 if n * k > 2**23 else 16)
         calls.append([QuantMatmul.bind(randn(1, k), [w], [s], [], **options) for w, s in weights])
 
-    def chain(kernel: str | None) -> Callable[..., Any]:
+    def chain(inline: bool | None) -> Callable[..., Any]:
         plans = []
         for first, *_ in calls:
             plan = Plan([t for _, t in first.tensors()], card_of(first.x.device), pdl=True)
-            config = gemv_config(first.problem, kernel == "inline") if kernel else None
-            plan.finish(first.launch(plan, config and replace(config, kernel=kernel)))
+            config = None if inline is None else gemv_config(first.problem, False, inline)
+            plan.finish(first.launch(plan, config))
             plans.append(plan)
         return lambda *layer: [
             plan.replay([t for _, t in call.tensors()])
             for plan, call in zip(plans, layer, strict=True)
         ]
 
-    kernels = {"in the producer": "gemv", "in the prologue": "inline", "ours": None}
-    chains = {label: chain(kernel) for label, kernel in kernels.items()}
+    kernels = {"in the producer": False, "in the prologue": True, "ours": None}
+    chains = {label: chain(inline) for label, inline in kernels.items()}
     yield None
     layers: Any = list(zip(*calls, strict=False))
     for label, work in chains.items():

@@ -21,8 +21,8 @@ from tools.timing import Timing, copy_bandwidth, wall_time
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
 LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
-QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8", "W8A8 INT8")]
-QUANTISED += [(name, "FP8") for name in models.HEADLINE[:2]]
+QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8")]
+QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
 PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",

@@ -1,12 +1,17 @@
-"""Launch settings for `quant_matmul`: a pure function of the problem and the card."""
+"""Launch settings for `quant_matmul`: a pure function of the problem and the card.
+
+The rules come from timing chains of decoder layers on an H200, for four model sizes.
+"""
 
 from dataclasses import dataclass
 
 import torch
 
 from fusion_kernels.hardware import Card
-from fusion_kernels.launch import next_power_of_2
-from fusion_kernels.linear.config import Problem
+from fusion_kernels.launch import cdiv, next_power_of_2
+from fusion_kernels.linear.config import MAX_TOKENS, Problem
+
+_SMS = 132
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,49 @@ class QuantConfig:
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
 
 
-def quant_config(problem: Problem, grouped: bool, weight_only: bool, card: Card) -> QuantConfig:
+def quant_config(problem: Problem, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
+    """`grouped` scales change along K. `x_bytes` is the size of a value of x in the product."""
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
         block_k = min(max(next_power_of_2(problem.k), 128), 1024)
         return QuantConfig("inline" if problem.tokens == 1 else "gemm", 128, block_k, 4, 1)
-    return QuantConfig("gemm", 64, 128, 4, 4)
+    if problem.tokens == 1:
+        # The work that every program repeats grows with the weights. A launch costs the same.
+        size = problem.n * problem.k * (2 if problem.gated else 1)
+        return gemv_config(problem, grouped, inline=size <= (8e6 if problem.norm else 17e6))
+    if card.capability != 90 or x_bytes > 2:
+        return QuantConfig("gemm", 64, 64, 4, 2)
+    return _gemm_config(problem, grouped, x_bytes)
+
+
+def gemv_config(problem: Problem, grouped: bool, inline: bool) -> QuantConfig:
+    """A thread takes 16 columns of each tile, so the tile's width sets the number of warps."""
+    k = problem.k
+    if inline and k % 2048:
+        return QuantConfig("inline", 4, 1024, 2, 3)
+    if inline:
+        return QuantConfig("inline", 8 if problem.n > 2048 and not problem.gated else 4, 2048, 4, 2)
+    block_n = 2 if problem.gated else 4
+    if k == 4096:
+        return QuantConfig("gemv", block_n, 2048, 4, 2)
+    if k % 4096 == 0 and not grouped:
+        return QuantConfig("gemv", block_n, 4096, 8, 3)
+    return QuantConfig("gemv", block_n, 1024, 2, 4)
+
+
+def _gemm_config(problem: Problem, grouped: bool, x_bytes: int) -> QuantConfig:
+    tokens, k = min(problem.tokens, MAX_TOKENS), problem.k
+    spare, folds, splits = _SMS // cdiv(problem.n, 64), 1, 1
+    # Folds waste tensor-core work, which matters with more tokens or with work on each tile's sums.
+    # Splits cost a launch, which only long rows repay.
+    dislikes_folds = grouped or x_bytes > 1 or tokens > 32
+    if spare > 1 and k >= 4096 and (dislikes_folds or (spare > 2 and k >= 8192)):
+        splits = min(spare, k // 1024, 8)
+    elif spare > 1 and (tokens == 16 or not dislikes_folds):
+        folds = 4 if spare >= 8 and tokens == 16 else 2
+    stage = 128 * (64 * (2 if problem.gated else 1) + folds * tokens * x_bytes)
+    # Programs that start early go wherever they fit. If there are few, no two may fit on one SM.
+    stages = min(160_000 // stage, 12) if spare else min(108_000 // stage, 8)
+    return QuantConfig("gemm", 64 // folds, 128, 4, stages, folds, splits)
 
 
 def untuned(unquantised: torch.dtype | None, k: int, card: Card) -> str | None:

@@ -132,7 +132,8 @@ class QuantMatmul(Scheme, LinearOp):
             return self.outputs(plan.empty)
         require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or self.weight_block[1])
-        config = config or quant_config(self.problem, grouped, self.weight_only, plan.card)
+        x_bytes = self.dtype.itemsize if self.weight_only else 1
+        config = config or quant_config(self.problem, grouped, x_bytes, plan.card)
         call = self._readable(plan)
         if config.kernel == "inline":
             totals = self._total(plan.empty)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,31 +21,25 @@ SCHEMA = (
     "float? max_scale=None, bool power_of_two=False, float? divisor=None, int lowest=-128, "
     "ScalarType? scale_dtype=None"
 )
-_TRITON = {
-    FP8: tl.float8e4nv,
-    torch.int8: tl.int8,
-    torch.bfloat16: tl.bfloat16,
-    torch.float16: tl.float16,
-    torch.float32: tl.float32,
-}
+_BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24}
 _TINY = tl.constexpr(2.0**-126)
 """A smaller scale has no finite reciprocal. What it scales becomes zero."""
 
 
-@dataclass(frozen=True)
-class Constants:
-    """`SCHEME` in the device functions: what a kernel is compiled for."""
+class Constants(NamedTuple):
+    """`SCHEME` in the device functions. Triton's hooks, which vLLM sets, write it out as JSON."""
 
-    dtype: Any
+    int8: bool
     group: int
     divisor: float
     min_scale: float
     max_scale: float | None
     power_of_two: bool
     lowest: int
-    scale_dtype: Any
-    source: Any
-    """Values are rounded to this first, as they would be on their way between two kernels."""
+    scale_bits: int
+    """The significant bits of the dtype that a scale is rounded to."""
+    source_bits: int
+    """The same for the values, which are rounded as they would be between two kernels."""
     nvidia: bool
 
 
@@ -114,9 +108,9 @@ class Scheme:
     def constants(self, dtype: torch.dtype, source: torch.dtype, card: Card) -> Constants:
         require(dtype != FP8 or card.has_fp8, "{} has no FP8", card.arch)
         return Constants(
-            _TRITON[dtype], self.group, float(self.divisor or LARGEST[dtype]),
+            dtype == torch.int8, self.group, float(self.divisor or LARGEST[dtype]),
             float(self.min_scale), self.max_scale, self.power_of_two, self.lowest,
-            _TRITON[self.scale_dtype or torch.float32], _TRITON[source], card.capability >= 80,
+            _BITS[self.scale_dtype or torch.float32], _BITS[source], card.capability >= 80,
         )  # fmt: skip
 
 
@@ -126,12 +120,12 @@ def rounded(x: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 @triton.jit
-def _rounded(x: tl.tensor, dtype: tl.constexpr, SCHEME: tl.constexpr) -> tl.tensor:
-    if dtype == tl.bfloat16 and SCHEME.nvidia:  # The usual cast shares its unit with exp and rsqrt.
+def _rounded(x: tl.tensor, BITS: tl.constexpr, SCHEME: tl.constexpr) -> tl.tensor:
+    if BITS == 8 and SCHEME.nvidia:  # The usual cast shares its unit with exp and rsqrt.
         assembly: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;"
         x = tl.inline_asm_elementwise(assembly, "=r,r", [x], tl.float32, True, 1)
-    else:
-        x = exact_float(narrow(x, dtype))
+    elif BITS < 24:
+        x = exact_float(narrow(x, tl.bfloat16 if BITS == 8 else tl.float16))
     return x
 
 
@@ -152,7 +146,7 @@ def _scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl
     scale = peak.to(tl.float32, bitcast=True)
     if scale_ub is not None:
         scale = tl.minimum(scale, tl.load(scale_ub).to(tl.float32), tl.PropagateNan.ALL)
-    scale = _rounded(_divided(scale, SCHEME.divisor, SCHEME), SCHEME.scale_dtype, SCHEME)
+    scale = _rounded(_divided(scale, SCHEME.divisor, SCHEME), SCHEME.scale_bits, SCHEME)
     scale = tl.maximum(
         scale, tl.full(scale.shape, SCHEME.min_scale, tl.float32), tl.PropagateNan.ALL
     )
@@ -169,7 +163,7 @@ def _scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl
 @triton.jit
 def _in_steps(x: tl.tensor, scale: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     x *= tl.where(tl.abs(scale) < _TINY, 0.0, _divided(1.0, scale, SCHEME))
-    if SCHEME.dtype == tl.int8:
+    if SCHEME.int8:
         x = tl.minimum(tl.maximum(tl.where(x == x, x, 0.0), SCHEME.lowest), 127.0)
         # Adding 1.5 * 2**23 rounds to even, and leaves the integer in the low bits.
         steps = (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
@@ -190,9 +184,9 @@ def row_scale(
     if scale is not None:
         result *= tl.load(scale).to(tl.float32)
     elif SCHEME.group == 0:
-        peak = _size(_rounded(tiles[0], SCHEME.source, SCHEME))
+        peak = _size(_rounded(tiles[0], SCHEME.source_bits, SCHEME))
         for index in tl.static_range(1, len(tiles)):
-            peak = tl.maximum(peak, _size(_rounded(tiles[index], SCHEME.source, SCHEME)))
+            peak = tl.maximum(peak, _size(_rounded(tiles[index], SCHEME.source_bits, SCHEME)))
         result = _scale_for(tl.max(peak, 1, keep_dims=True), scale_ub, SCHEME)
     return result
 
@@ -201,7 +195,7 @@ def row_scale(
 def quantise(x: tl.tensor, scale: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl.tuple:
     """A float32 tile of whole groups in 8 bits, and its scales. `scale` is its `row_scale`."""
     GROUP: tl.constexpr = SCHEME.group
-    x = _rounded(x, SCHEME.source, SCHEME)
+    x = _rounded(x, SCHEME.source_bits, SCHEME)
     if GROUP == 0:
         steps, scales = _in_steps(x, scale, SCHEME), scale
     else:

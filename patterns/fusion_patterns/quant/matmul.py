@@ -107,9 +107,8 @@ class QuantMatmulPattern(LinearPattern):
     def objection(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = QuantMatmul.bind(*args, **kwargs)
-        if reason := untuned(
-            call.x.dtype if call.weight_only else None, int(call.x.shape[1]), target.card
-        ):
+        unquantised = call.dtype if call.weight_only else None
+        if reason := untuned(unquantised, int(call.x.shape[1]), target.card):
             return reason
         if not target.is_at_most(call.x.shape[0], MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens CUTLASS and cuBLAS are faster"
