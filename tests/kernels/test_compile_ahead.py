@@ -32,7 +32,7 @@ def test_every_kernel_compiles(arch, pytestconfig):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     launches = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(launches) == 25
+    assert len(launches) == 31 + (arch == "sm_90")  # There, a product is split.
     for launch in launches:
         assert launch["binary"] > 0
         assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch

@@ -77,7 +77,8 @@ def producer(op: str, group: int) -> Measurements:
     sizes = (600, 4096, LARGE)
     for tokens in sizes:
         inputs = [randn(tokens, width) for width in widths]
-        first, *others = (dequantised(*call(*inputs)[:2], torch.float32) for call in calls.values())
+        results = (call(*inputs) for call in calls.values())
+        first, *others = (dequantised(each[0], each[1], torch.float32) for each in results)
         assert all(relative_error(other, first) < 0.02 for other in others)
     del first, others
     yield None
@@ -147,7 +148,7 @@ def placement(name: str, scheme: str) -> Measurements:
     calls = []
     for layer, (n, k) in list(models.linears(name).items())[:4]:
         norm = {"norm": True, "norm_weight": randn(k), "x_residual": randn(1, k)}
-        options = {"quantize": True, "group": SCHEMES[scheme][1], "constant_weights": True}
+        options: Any = {"quantize": True, "group": SCHEMES[scheme][1], "constant_weights": True}
         options |= {"qkv": norm, "gate_up": {**norm, "activation": "silu"}}.get(layer, {})
         weights = _weights(n, k, scheme, copies=4 if n * k > 2**23 else 16)
         calls.append([QuantMatmul.bind(randn(1, k), [w], [s], [], **options) for w, s in weights])

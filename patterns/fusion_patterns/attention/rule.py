@@ -1,5 +1,7 @@
 """repeat_kv, then SDPA or a spelled-out softmax(q @ k.T) @ v  ->  fusion.attention"""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -111,7 +113,7 @@ def share_mask_ranges(graph: Graph) -> None:
     """Scan each mask once, for all the layers that use it."""
     scans: dict[Node, Node] = {}
     for node in [n for n in graph.nodes if is_call(n, Attention.overload, AttentionQuant.overload)]:
-        mask = node.kwargs.get("mask")
+        mask: Any = node.kwargs.get("mask")
         if WAS not in node.meta or mask is None or "ranges" in node.kwargs:
             continue
         if mask not in scans:

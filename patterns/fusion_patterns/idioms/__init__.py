@@ -20,7 +20,7 @@ def sweeps(graph: Graph, quantised: bool) -> list[list[GraphPattern]]:
         return [idiom_rules()]
     quantisers = [QuantiseIdiom(), VllmQuantise()]
     products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
-    weight_only = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
+    weight_only: list[GraphPattern] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
     return [[*quantisers, *products], idiom_rules(), weight_only]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -60,7 +61,7 @@ _FOUR_BITS = "the weights have fewer than 8 bits"
 
 class DequantisedMatmulIdiom(GraphPattern):
     name = "quant_matmul"
-    anchors = PRODUCTS
+    anchors: Sequence[Any] = PRODUCTS
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(3, 16), torch.randint(-9, 9, (8, 16), dtype=torch.int8), torch.rand(8)]
