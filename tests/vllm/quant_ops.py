@@ -176,9 +176,11 @@ def each_source():
         counts = {"add_rms_norm": 1, "gated_activation": 1, "norm_quant": 1, "activation_quant": 1}
         assert backend.report.counts == {**counts, "quant_matmul": 2}, (name, str(backend.report))
         assert "_C" not in backend.after[0].code, name
-        for result, expected in zip(results, truth(x, residual), strict=True):
-            error = relative_error(result, expected.double())
-            assert error < 0.005, (name, error)
+        expected, total = truth(x, residual)
+        unquantised, _ = mlp(*unfused(lambda x: (x, scalar(1.0))), product, layers)(x, residual)
+        # A value near a tie may go either way, but the result must be the quantised function's.
+        errors = [relative_error(each, expected.double()) for each in (results[0], unquantised)]
+        assert errors[0] < 0.4 * errors[1] and torch.equal(results[1], total), (name, errors)
         if DEVICE == "cuda":
             vllm_means_the_same(quantisers, definitions, layers[0])
         text += f"# {name}\n{snapshot(backend.after[0].graph)}"
