@@ -11,8 +11,8 @@ from fusion_passes.selection import PASS_NAMES, select
         ([], ()),
         ([" QK-Norm rope ", "AddRMSNorm"], ("qk_norm_rope", "add_rms_norm")),
         ("add_rms_norm, qk_norm_rope", ("qk_norm_rope", "add_rms_norm")),
-        (["ALL", "-fused-linear"], (*PASS_NAMES[:4], "attention")),
-        (["-fused_linear"], (*PASS_NAMES[:4], "attention")),
+        (["ALL", "-fused-linear"], (*PASS_NAMES[:4], *PASS_NAMES[5:])),
+        (["-fused_linear"], (*PASS_NAMES[:4], *PASS_NAMES[5:])),
         (["fusion_passes:QKNormRopeFusionPass", "qk_norm_rope"], ("qk_norm_rope",)),
     ],
 )

@@ -86,14 +86,15 @@ EXAMPLES: dict[str, Callable[[int], Example]] = {
 
 
 def time_calls(function: Callable[..., Any], inputs: list[list[Any]]) -> Timing:
-    """One call, among twenty that take their inputs in turn."""
+    """One call, among twenty or more that take their inputs in turn."""
+    count = max(len(inputs), 20)
 
     def work() -> None:
-        for index in range(20):
+        for index in range(count):
             function(*inputs[index % len(inputs)])
 
     work()
-    return gpu_time(capture(work).replay, samples=9).per(20)
+    return gpu_time(capture(work).replay, samples=9).per(count)
 
 
 def kernel(name: str, token_counts: tuple[int, ...]) -> Measurements:

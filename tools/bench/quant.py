@@ -112,10 +112,14 @@ def _matmul_calls(tokens: int, k: int, scheme: str) -> dict[str, Callable[..., T
         "CUTLASS": lambda w, s: vllm.cutlass_scaled_mm(x, w.t(), x_scales, s.t(), out),
         "ours": lambda w, s: ops.quant_matmul(x, [w], [s], [], **options)[0],
     }
-    if dtype == FP8 and (not group or tokens % 4 == 0):  # PyTorch takes nothing else.
+    if dtype == FP8:
         calls["_scaled_mm"] = lambda w, s: torch._scaled_mm(
             x, w.t(), x_scales, s.t(), out_dtype=out, use_fast_accum=not group
         )
+        try:
+            calls["_scaled_mm"](*_weights(256, k, scheme, copies=1)[0])
+        except (RuntimeError, ValueError):  # With blocks it takes only some token counts.
+            del calls["_scaled_mm"]
     return calls
 
 
