@@ -34,9 +34,9 @@ _prepare_each_module_once()
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
-    is_older_cpu = torch.__version__ < "2.12" and not torch.cuda.is_available()
-    if item.get_closest_marker("newest") and is_older_cpu:
-        pytest.skip("run with the newer version set only")
+    other = "newest" if torch.__version__ < "2.12" else "oldest"
+    if item.get_closest_marker(other) and not torch.cuda.is_available():
+        pytest.skip(f"left to the {other} version set")
 
 
 @pytest.fixture(autouse=True)

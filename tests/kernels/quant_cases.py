@@ -18,8 +18,8 @@ SCHEMES = {
     "static": {"static_scale": scalar(0.01)},
     "token": {"min_scale": 1 / (448 * 512)},
     "bounded": {"scale_ub": scalar(1.5)},
-    "group 64": {"group": 64, "max_scale": 0.006},
-    "group 128": {"group": 128, "min_scale": 1e-10, "power_of_two": True},
+    "group 64": {"group": 64, "max_scale": 0.006, "scale_offset": 1e-4},
+    "group 128": {"group": 128, "min_power": 3e-3, "power_of_two": True},
     "bfloat16 scale": {"divisor": 127.5, "lowest": -127, "scale_dtype": torch.bfloat16},
 }
 

@@ -11,6 +11,7 @@ from tests.harness import indices, randn
 from tests.kernels.helpers import launch
 from tests.kernels.quant_cases import EIGHT_BITS, assert_same_steps, scalar
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion
 SCHEMES = {
     "static": {"static_scale": scalar(0.004)},

@@ -19,10 +19,20 @@ def arguments(name, tokens=3):
         "qk_norm_rope": rope,
         "rope_kv_cache": {**rope, **cache, "slots": indices(range(tokens))},
         "fused_linear": {"x": x, "weights": [randn(6, 16)], "biases": []},
+        "quantize": {"x": x},
+        "norm_quant": {"x": x},
+        "activation_quant": {"gate": x},
+        "quant_matmul": {
+            "x": x,
+            "weights": [randn(6, 16).to(torch.int8)],
+            "weight_scales": [randn(6, 1)],
+            "biases": [],
+        },
     }[name]
 
 
 NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "fused_linear"]
+NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),
     ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
@@ -46,6 +56,16 @@ BAD = [
     ("fused_linear", {"biases": [randn(5)]}, r"bias must have shape \[6\]"),
     ("fused_linear", {"residual": randn(3, 5)}, "residual must be"),
     ("fused_linear", {"weights": [randn(5, 16)], "activation": "silu"}, "a gate needs two equal"),
+    ("quantize", {"dtype": torch.float8_e5m2}, "float8_e4m3fn or int8, not to torch.float8_e5m2"),
+    ("quantize", {"group": 32}, "group must be 0, 64 or 128, not 32"),
+    ("quantize", {"static_scale": randn(1), "group": 64}, "a static scale is used as it is"),
+    ("quantize", {"min_scale": 2.0, "max_scale": 1.0}, "no scale lies from 2.0 to 1.0"),
+    ("norm_quant", {"scale_ub": randn(3)}, r"scale_ub must be one value, not \[3\]"),
+    ("activation_quant", {"row_multiple": 4}, "above 1 with column_major"),
+    ("quant_matmul", {"weights": [randn(6, 16)]}, "weights must be float8_e4m3fn or int8"),
+    ("quant_matmul", {"weight_scales": [randn(1, 6)]}, "not per tensor, channel or block"),
+    ("quant_matmul", {"power_of_two": True}, "options need quantize=True"),
+    ("quant_matmul", {"x": randn(3, 16).to(torch.int8)}, "so it needs x_scales"),
 ]
 
 

@@ -10,12 +10,13 @@ from tests.kernels.helpers import DTYPES, check_op, far_apart, launch
 from tests.kernels.quant_cases import EIGHT_BITS, SCHEMES, as_float, quantised_weight
 from tools.accuracy import assert_accurate
 
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion
 KERNELS = {
     "gemv": (1, QuantConfig("gemv", 32, 128, 1, 2)),
     "inline": (1, QuantConfig("inline", 32, 256, 1, 1)),
     "folds": (5, QuantConfig("gemm", 32, 128, 4, 3, folds=2)),
-    "splits": (70, QuantConfig("gemm", 128, 128, 4, 2, splits=2)),
+    "splits": (40, QuantConfig("gemm", 128, 128, 4, 2, splits=2, block_tokens=32)),
 }
 each_kernel = pytest.mark.parametrize(("tokens", "config"), KERNELS.values(), ids=KERNELS)
 each_dtype = pytest.mark.parametrize("dtype", EIGHT_BITS, ids=str)

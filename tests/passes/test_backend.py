@@ -144,6 +144,7 @@ def test_explain_can_be_called_any_number_of_times():
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 def test_the_time_in_our_passes_is_linear_in_layers():
     def seconds(layers):
         def function(x, weight):

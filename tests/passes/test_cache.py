@@ -45,6 +45,7 @@ def touch(file):
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_a_hit_runs_no_rule_and_keeps_the_report_and_a_changed_kernel_misses(packages):
     ran, cold = json.loads(run(PROGRAM, packages))
     report = fusion_passes.Report.from_json(cold)

@@ -110,8 +110,8 @@ def test_a_model_that_returns_its_attention_weights_keeps_its_attention():
     ("family", "dtype", "dynamic"),
     [
         ("qwen3", torch.bfloat16, True),
-        ("glm4", torch.float16, False),
-        ("gemma3_text", torch.float32, False),
+        pytest.param("glm4", torch.float16, False, marks=pytest.mark.oldest),
+        pytest.param("gemma3_text", torch.float32, False, marks=pytest.mark.newest),
         *(pytest.param(f, torch.bfloat16, False, marks=pytest.mark.gpu) for f in FAMILIES),
     ],
 )

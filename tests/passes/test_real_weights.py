@@ -16,7 +16,7 @@ from tools.accuracy import assert_accurate
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(torch.__version__ >= "2.12", reason="run with the older version set only"),
+    pytest.mark.oldest,
     pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs the model hub"),
 ]
 TEXT = "A river starts as rain on high ground."
@@ -29,12 +29,11 @@ def run_module(*command):
     return subprocess.check_output([sys.executable, "-m", *command], env=environment, text=True)
 
 
-def test_perplexity_is_within_half_a_percent():
-    results = json.loads(run_module("tests.passes.perplexity", "768").splitlines()[-1])
-    print(results)
-    assert len(results) == 2
-    for fused, unfused in results.values():
-        assert fused == pytest.approx(unfused, rel=0.005)
+@pytest.mark.parametrize(("name", "tokens"), [("bfloat16", "1024"), ("float8", "2048")])
+def test_perplexity_is_within_half_a_percent(name, tokens):
+    results = json.loads(run_module("tests.passes.perplexity", tokens, name).splitlines()[-1])
+    fused, unfused = results[name]
+    assert fused == pytest.approx(unfused, rel=0.005)
 
 
 def test_the_kernels_do_not_overflow_float16():

@@ -1,12 +1,14 @@
 """Unmodified transformers models that torchao has quantised: counts, snapshots and accuracy."""
 
+import copy
 from pathlib import Path
 
 import pytest
 import torch
 
+import fusion_passes
 from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
-from tests.harness import DEVICE, Interpreting
+from tests.harness import DEVICE, Interpreting, randn
 from tests.passes.torchao_configs import CONFIGS, quantize
 from tests.snapshot import assert_snapshot, snapshot
 from tools.accuracy import relative_error
@@ -34,6 +36,17 @@ def test_a_decode_step(name):
     assert not any(op in backend.after[0].code for op in ("scaled_mm", "_int_mm", "woq_int8"))
     path = Path(__file__).with_name("snapshots") / f"torchao_{name.replace(' ', '_')}.txt"
     assert_snapshot(path, snapshot(backend.after[0].graph))
+
+
+@pytest.mark.parametrize("name", ["float8", "int8 weights"])
+def test_through_inductors_code_generation(name):
+    model = tiny_model("qwen3", layers=1).model.layers[0].mlp
+    x, backend = randn(24, 64), fusion_passes.backend(force=True)
+    exact = copy.deepcopy(model).double()(x.double())
+    quantize(model, name)
+    errors = [relative_error(f(x), exact) for f in (torch.compile(model, backend=backend), model)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.15)
+    assert backend.report.counts["quant_matmul"] == 2
 
 
 def test_four_bits_are_reported():

@@ -11,6 +11,9 @@ from tools.accuracy import relative_error
 
 
 def _scaled_mm(x, matrix, x_scales, scales, bias=None, scale_result=None, out_dtype=None, *rest):
+    if x_scales.dim() == 2 and x_scales.shape[1] > 1:
+        x_scales = x_scales.repeat_interleave(128, 1)
+        scales = scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, : matrix.shape[1]]
     out = (x.float() * x_scales) @ (matrix.float() * scales)
     return (out if bias is None else out + bias).to(out_dtype)
 
@@ -70,7 +73,27 @@ def ue8m0_by_columns(x):
     return steps, scales.t().contiguous().t()
 
 
+def with_epsilon(x):
+    scale = x.float().abs().amax(-1, keepdim=True) / 448 + 1e-3
+    return to_fp8(x / scale), scale
+
+
+def times_the_range(x):
+    peak = x.float().abs().amax(-1, keepdim=True)
+    return (x / peak * 127).round().to(torch.int8), peak / 127
+
+
+def ue8m0_floored_last_and_left_in_groups(x):
+    groups = x.unflatten(-1, (-1, 64))
+    scale = (groups.abs().amax(-1, keepdim=True).float() / 448).log2().ceil().exp2()
+    scale = scale.clamp(min=0.01)
+    return to_fp8(groups / scale), scale
+
+
 QUANTISERS = [
+    with_epsilon,
+    times_the_range,
+    ue8m0_floored_last_and_left_in_groups,
     per_token,
     floored_reciprocal,
     inverse_scale,

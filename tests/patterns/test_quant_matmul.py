@@ -120,6 +120,8 @@ def test_integer_products_scaled_in_one_step_on_a_square_result():
     ("block", "dequantise"),
     [
         ((0, 0), lambda w, s: w * s),
+        ((1, 128), lambda w, s: (w.view(-1, 128) * s.view(-1, 1)).view(256, 256)),
+        ((128, 128), lambda w, s: w * s.repeat_interleave(128, 0).repeat_interleave(128, 1)),
         ((1, 64), lambda w, s: (w.view(256, 4, 64) * s[..., None]).view(256, 256)),
         ((128, 128), lambda w, s: (w.view(2, 128, 2, 128) * s[:, None, :, None]).view(256, 256)),
     ],
@@ -139,7 +141,8 @@ def test_weight_only_scales_per_tensor_group_and_block(block, dequantise):
         (lambda w, s: (w & 15).float() * s, "the weights have fewer than 8 bits"),
         (lambda w, s: w.float() * s.t(), "are not per tensor, channel or block"),
         (lambda w, s: w.t().float() * s, "stored as [inputs, outputs]"),
-        (lambda w, s: w.float() * s * s, "more than one cast and one multiplication"),
+        (lambda w, s: w.float() * s * s, "other steps than a cast and one multiplication"),
+        (lambda w, s: w.float() / s, "other steps than a cast and one multiplication"),
         (
             lambda w, s: (w.view(96, 2, 48) * s.expand(96, 2)[..., None]).view(96, 96),
             "not per tensor, channel, group of 64 or 128, or block",
@@ -168,3 +171,40 @@ def test_a_weight_that_the_graph_quantises_is_not_read_early():
 
     (call,) = check(function, randn(3, 64), randn(32, 64)).calls(quant_matmul)
     assert not call.kwargs.get("constant_weights")
+
+
+def test_one_column_of_blocks_is_not_taken_for_channels():
+    def function(x, x_scales, weight, scales):
+        return torch._scaled_mm(x, weight.t(), x_scales.t(), scales.t(), out_dtype=torch.bfloat16)
+
+    x = torch.ops.fusion.quantize(randn(4, 2048), group=128, column_major=True)
+    backend = check(function, *x, *quantised_weight(16, 2048, FP8, (128, 128)))
+    assert backend.report.counts == {"quant_matmul": 1}
+
+
+def test_a_float32_result_does_not_pass_through_float16_after_its_scale():
+    def function(x, weight, scales):
+        return F.linear(x, weight.half()) * scales
+
+    x, weight = randn(3, 64, dtype=torch.float16), layer(32, 64, torch.int8)[0]
+    backend = check(function, x, weight, 1000 + randn(32, dtype=torch.float32))
+    assert backend.report.counts == {"quant_matmul": 1}
+
+
+def test_the_count_is_of_ops_that_stay_when_a_later_layer_does_not_pay():
+    def function(x, gate, up, down):
+        return int8_linear(F.silu(int8_linear(x, *gate)) * int8_linear(x, *up), *down)
+
+    backend = Interpreting(force=False, card=HOPPER)
+    layers = [layer(n, k, torch.int8) for n, k in ((72, 64), (72, 64), (64, 72))]
+    torch.compile(function, backend=backend)(randn(TOKENS, 64), *layers)
+    assert backend.report.counts["quant_matmul"] == len(backend.calls(quant_matmul)) == 1
+
+
+def test_masks_and_images_are_no_near_misses():
+    def function(a, x, mask):
+        image = (x * 127.5 + 127.5).round().clamp(0, 255).to(torch.uint8)
+        return a @ (x * mask), a @ (x + (1 - mask) * -4.0), image
+
+    inputs = randn(3, 8).float(), randn(8, 16).float(), (randn(8, 16) > 0).long()
+    assert not check(function, *inputs, passes=["quant_matmul"]).report.skipped

@@ -56,6 +56,8 @@ def test_dynamic_tokens_a_residual_and_a_ragged_group(quantise):
     "quantise",
     [
         lambda x, scale: to_fp8(x / scale),
+        lambda x, scale: to_fp8(x.float() / 0.02),
+        lambda x, scale: to_fp8(x / scale * 0.7),
         lambda x, scale: to_fp8(x.float() * (1 / scale)),
         lambda x, scale: to_fp8(x * (scale * 1e4)),
         lambda x, scale: (x / scale).round().clamp(-128, 127).to(torch.int8),
@@ -94,21 +96,26 @@ def with_zero_point(x):
     [
         (lambda x: (per_token(x), x), "a graph output also reads the norm's result"),
         (lambda x: (per_token(x), int8_per_token(x)), "quantised in more than one way"),
+        (lambda x: (per_token(x), per_token(x.t())), "quantised in more than one way"),
+        (lambda x: per_token(x.view(-1, 8)), "in rows of 8, which are not its own"),
         (with_zero_point, "has a zero point"),
         (lambda x: (x / x.abs().max()).round().clamp(-8, 7).to(torch.int8), "from -8 to 7"),
-        (lambda x: (x / x.abs().amax(-1, True) * 9).to(torch.int8), None),
+        (lambda x: (x / x.abs().amax(-1, True) * 9).to(torch.int8), "truncates"),
         (lambda x: (x / x.abs().amax(-1, True)).to(torch.int8), "truncates"),
         (lambda x: (x / x.abs().amax(-1, True)).to(torch.float8_e5m2), "float8_e5m2"),
         (lambda x: (x / x.abs().amax(-1, True)).clamp(-0.5, 0.5).to(to_fp8(x).dtype), "clamped"),
-        (by_column, "something other than a token"),
-        (lambda x: to_fp8(x / x.flip(0).abs().amax(-1, True)), "something other than a token"),
-        (lambda x: to_fp8(x / x.amax(-1, True)), None),
+        (by_column, "neither one value nor the largest magnitude"),
+        (
+            lambda x: to_fp8(x / x.flip(0).abs().amax(-1, True)),
+            "neither one value nor the largest magnitude",
+        ),
+        (lambda x: to_fp8(x / x.amax(-1, True)), "neither one value nor"),
     ],
 )
 def test_look_alikes_are_left_alone(quantise, reason):
     backend = check(lambda x, w: quantise(norm(x, w)), randn(16, 16), randn(16), passes=PRODUCERS)
     assert backend.after[0].code == backend.before[0].code
-    assert reason is None or reason in str(backend.report)
+    assert reason in str(backend.report)
 
 
 def test_a_card_without_fp8_gets_int8_only_even_by_force():

@@ -14,6 +14,7 @@ from fusion_passes.vllm import decodes
 from fusion_passes.vllm.backend import FusionAttentionBackend, FusionAttentionImpl
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import starts
+from tests.kernels.quant_cases import assert_same_steps
 
 HALF = torch.float16  # The interpreter cannot run vLLM's kernel in bfloat16.
 
@@ -25,7 +26,7 @@ def layer_of(kind, cache_dtype="auto", slopes=None, window=None, **options):
     return SimpleNamespace(impl=impl, kv_cache_dtype=cache_dtype, **sizes, **scales)
 
 
-def step(layer, queries=(1, 5), **changes):
+def step(layer, queries=(1, 5), scale=None, **changes):
     """Write new keys after 20 old ones in each request, then attend."""
     torch.manual_seed(0)
     tokens, table = sum(queries), indices([[3, 0], [1, 2]], torch.int32)
@@ -45,7 +46,8 @@ def step(layer, queries=(1, 5), **changes):
     )  # fmt: skip
     vars(metadata).update(changes)
     layer.impl.do_kv_cache_update(layer, k, v, cache, slots)
-    return layer.impl.forward(layer, q, k, v, cache, metadata, output=torch.empty_like(q))
+    out = torch.empty_like(q, dtype=HALF if scale is None else FP8)
+    return layer.impl.forward(layer, q, k, v, cache, metadata, output=out, output_scale=scale)
 
 
 def route(layer, force=False, mode=CUDAGraphMode.FULL_AND_PIECEWISE, drafts=0):
@@ -64,6 +66,8 @@ def both_agree_with_vllm():
         assert route(routed, force=True).counts == {"attention": 1}
         for ours in (routed, layer_of(FusionAttentionImpl, **options)):
             torch.testing.assert_close(step(ours), step(theirs), atol=2e-3, rtol=2e-3)
+            scale = torch.tensor([0.01], device=DEVICE)  # What vLLM's `fuse_attn_quant` passes.
+            assert_same_steps(step(ours, scale=scale), (step(ours).float() / scale).to(FP8))
     encoders = (
         layer_of(kind, window=3, attn_type="encoder_only")
         for kind in (FusionAttentionImpl, TritonAttentionImpl)

@@ -49,7 +49,9 @@ def assert_agrees(run, model, unfused=None):
     assert_accurate(run.logprobs(), baseline, exact, model.dtype)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "llama", "gemma3_text"])
+@pytest.mark.parametrize(
+    "family", ["qwen3", "llama", pytest.param("gemma3_text", marks=pytest.mark.newest)]
+)
 def test_custom_passes(family, tmp_path, environment):
     model, snapshots = saved_model(family, tmp_path), tmp_path / "snapshots"
     environment["FUSION_TEST_SNAPSHOTS"] = str(snapshots)
@@ -75,6 +77,7 @@ def test_custom_passes(family, tmp_path, environment):
         assert not snapshots.exists()
 
 
+@pytest.mark.oldest
 def test_tensor_parallelism_our_backend_and_the_users_own_splitting_ops(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
     cuts = ["vllm::unified_attention_with_output", "vllm::unified_kv_cache_update"]
@@ -89,6 +92,7 @@ def test_tensor_parallelism_our_backend_and_the_users_own_splitting_ops(tmp_path
     )
 
 
+@pytest.mark.newest
 def test_the_route_that_patches_nothing(tmp_path, environment):
     model = saved_model("llama", tmp_path, layers=1)
     environment["VLLM_PLUGINS"] = "fusion_test_host"
@@ -100,6 +104,7 @@ def test_the_route_that_patches_nothing(tmp_path, environment):
     assert f"fusion-passes, in one graph: {summary_for(1, attention=False)}\n" in run.log
 
 
+@pytest.mark.oldest
 def test_vllm_serve(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -1,6 +1,6 @@
 """Launch settings for `quant_matmul`: a pure function of the problem and the card.
 
-The rules come from timing chains of decoder layers on an H200, for four model sizes.
+The rules come from timing chains of decoder layers on an H200 and an H100, for four model sizes.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from fusion_kernels.hardware import Card
 from fusion_kernels.launch import cdiv, next_power_of_2
 from fusion_kernels.linear.config import MAX_TOKENS, Problem
 
+ALIGNMENT = 16
 _SMS = 132
 
 
@@ -28,6 +29,8 @@ class QuantConfig:
     """Stretches of K that one `gemm` program stacks in its product."""
     splits: int = 1
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
+    block_tokens: int = MAX_TOKENS
+    """The most tokens that a `gemm` program takes."""
 
 
 def quant_config(problem: Problem, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
@@ -62,17 +65,22 @@ def gemv_config(problem: Problem, grouped: bool, inline: bool) -> QuantConfig:
 def _gemm_config(problem: Problem, grouped: bool, x_bytes: int) -> QuantConfig:
     tokens, k = min(problem.tokens, MAX_TOKENS), problem.k
     spare, folds, splits = _SMS // cdiv(problem.n, 64), 1, 1
-    # Folds waste tensor-core work, which matters with more tokens or with work on each tile's sums.
-    # Splits cost a launch, which only long rows repay.
+    # There are three ways to give a narrow layer more programs. Fewer tokens for each reads the
+    # weights again, and a split costs a launch, so the first is for short rows and the second for
+    # long ones. Folds waste tensor-core work, which tells with many tokens or with grouped scales.
+    while k < 4096 and spare > 1 and tokens > 16:
+        spare, tokens = spare // 2, tokens // 2
     dislikes_folds = grouped or x_bytes > 1 or tokens > 32
     if spare > 1 and k >= 4096 and (dislikes_folds or (spare > 2 and k >= 8192)):
         splits = min(spare, k // 1024, 8)
-    elif spare > 1 and (tokens == 16 or not dislikes_folds):
-        folds = 4 if spare >= 8 and tokens == 16 else 2
+    elif spare >= 4 and tokens == 16:
+        folds = 4
+    elif spare > 1 and not dislikes_folds:
+        folds = 2
     stage = 128 * (64 * (2 if problem.gated else 1) + folds * tokens * x_bytes)
     # Programs that start early go wherever they fit. If there are few, no two may fit on one SM.
     stages = min(160_000 // stage, 12) if spare else min(108_000 // stage, 8)
-    return QuantConfig("gemm", 64 // folds, 128, 4, stages, folds, splits)
+    return QuantConfig("gemm", 64 // folds, 128, 4, stages, folds, splits, tokens)
 
 
 def untuned(unquantised: torch.dtype | None, k: int, card: Card) -> str | None:
@@ -81,4 +89,6 @@ def untuned(unquantised: torch.dtype | None, k: int, card: Card) -> str | None:
         return f"the kernels are tuned for Hopper, not {card.arch} (force=True fuses it anyway)"
     if unquantised == torch.float32:
         return "the kernels are tuned for bfloat16 and float16, not float32"
-    return "rows that are no multiple of 16 bytes cannot be read at full speed" if k % 16 else None
+    if k % ALIGNMENT:
+        return f"rows that are no multiple of {ALIGNMENT} bytes cannot be read at full speed"
+    return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import LinearOp, by_sibling
-from fusion_kernels.linear.config import MAX_TOKENS, bucket
+from fusion_kernels.linear.config import bucket
 from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.op import FLOATS, FP8, register, require, require_float
@@ -86,12 +86,10 @@ class QuantMatmul(Scheme, LinearOp):
         require(steps in LARGEST, "weights must be float8_e4m3fn or int8, not {}", steps)
         self._check_weight_scales()
         self.check_scheme(steps)
-        unused = self.static_scale is None and self.scale_ub is None and not self.group
-        require(self.quantize or unused, "static_scale, scale_ub and group need quantize=True")
+        unused = self.static_scale is None and not self.shapes_a_scale
+        require(self.quantize or unused, "the quantiser's options need quantize=True")
         if self.x_scales is None:
             require(x.dtype in FLOATS, "x is {}, so it needs x_scales", x.dtype)
-            fits = self.quantize or self.norm or x.dtype == self.dtype
-            require(fits, "x is {} but out_dtype is {}", x.dtype, self.dtype)
         else:
             require(x.dtype == steps, "with x_scales, x must be {}, not {}", steps, x.dtype)
             require(not (self.quantize or self.norm), "x is quantised, so it takes no prologue")
@@ -132,7 +130,7 @@ class QuantMatmul(Scheme, LinearOp):
             return self.outputs(plan.empty)
         require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or self.weight_block[1])
-        x_bytes = self.dtype.itemsize if self.weight_only else 1
+        x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
         config = config or quant_config(self.problem, grouped, x_bytes, plan.card)
         call = self._readable(plan)
         if config.kernel == "inline":
@@ -210,7 +208,7 @@ class QuantMatmul(Scheme, LinearOp):
         tokens = len(self.x)
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
-        block_tokens = min(max(bucket(tokens), 16), MAX_TOKENS)
+        block_tokens = min(max(bucket(tokens), 16), config.block_tokens)
         block_k = min(size for size in (config.block_k, self.x_group, self.weight_block[1]) if size)
         plan.kernel(
             quant_gemm_kernel,

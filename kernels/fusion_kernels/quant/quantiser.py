@@ -19,7 +19,7 @@ GROUPS = (64, 128)
 SCHEMA = (
     "Tensor? static_scale=None, int group=0, Tensor? scale_ub=None, float min_scale=0.0, "
     "float? max_scale=None, bool power_of_two=False, float? divisor=None, int lowest=-128, "
-    "ScalarType? scale_dtype=None"
+    "ScalarType? scale_dtype=None, float scale_offset=0.0, float min_power=0.0"
 )
 _BITS = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24}
 _TINY = tl.constexpr(2.0**-126)
@@ -40,6 +40,8 @@ class Constants(NamedTuple):
     """The significant bits of the dtype that a scale is rounded to."""
     source_bits: int
     """The same for the values, which are rounded as they would be between two kernels."""
+    scale_offset: float
+    min_power: float
     nvidia: bool
 
 
@@ -56,9 +58,18 @@ class Scheme:
     divisor: float | None
     lowest: int
     scale_dtype: torch.dtype | None
+    scale_offset: float
+    min_power: float
 
     def scheme(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(Scheme)}
+
+    @property
+    def shapes_a_scale(self) -> bool:
+        """Whether any option of a dynamic scale is given."""
+        numbers = self.group, self.min_scale, self.divisor, self.scale_offset, self.min_power
+        given = any(x is not None for x in (self.scale_ub, self.max_scale, self.scale_dtype))
+        return given or any(numbers) or self.power_of_two
 
     def check_scheme(self, dtype: torch.dtype) -> None:
         require(dtype in LARGEST, "quantises to float8_e4m3fn or int8, not to {}", dtype)
@@ -73,11 +84,10 @@ class Scheme:
         require(0 <= self.min_scale <= top, "no scale lies from {} to {}", self.min_scale, top)
         require(self.divisor is None or self.divisor > 0, "divisor must be positive")
         require(self.lowest in (-128, -127), "lowest must be -128 or -127, not {}", self.lowest)
-        options = self.group, self.min_scale, self.power_of_two, self.divisor, self.scale_dtype
-        computes = any(options) or self.scale_ub is not None or self.max_scale is not None
-        require(
-            self.static_scale is None or not computes, "a static scale is used as it is, ungrouped"
-        )
+        require(self.scale_offset >= 0, "scale_offset is negative: {}", self.scale_offset)
+        require(self.power_of_two or not self.min_power, "min_power needs power_of_two=True")
+        problem = "a static scale is used as it is, ungrouped"
+        require(self.static_scale is None or not self.shapes_a_scale, problem)
 
     def scales_in(self, width: int) -> int:
         return -(-width // self.group) if self.group else 1
@@ -98,19 +108,21 @@ class Scheme:
     def _scales(self, peaks: Tensor, dtype: torch.dtype) -> Tensor:
         if self.scale_ub is not None:
             peaks = peaks.minimum(self.scale_ub.reshape(()))
-        scales = rounded(peaks / (self.divisor or LARGEST[dtype]), self.scale_dtype)
-        scales = scales.clamp(self.min_scale, self.max_scale)
+        scales = peaks / (self.divisor or LARGEST[dtype]) + self.scale_offset
+        scales = rounded(scales, self.scale_dtype).clamp(self.min_scale, self.max_scale)
         if not self.power_of_two:
             return scales
         fraction = torch.frexp(scales).mantissa
-        return torch.where((fraction > 0.5) & (fraction < 1), scales / fraction, scales)
+        powers = torch.where((fraction > 0.5) & (fraction < 1), scales / fraction, scales)
+        return powers.clamp(min=self.min_power)
 
     def constants(self, dtype: torch.dtype, source: torch.dtype, card: Card) -> Constants:
         require(dtype != FP8 or card.has_fp8, "{} has no FP8", card.arch)
         return Constants(
             dtype == torch.int8, self.group, float(self.divisor or LARGEST[dtype]),
             float(self.min_scale), self.max_scale, self.power_of_two, self.lowest,
-            _BITS[self.scale_dtype or torch.float32], _BITS[source], card.capability >= 80,
+            _BITS[self.scale_dtype or torch.float32], _BITS[source],
+            float(self.scale_offset), float(self.min_power), card.capability >= 80,
         )  # fmt: skip
 
 
@@ -146,7 +158,10 @@ def _scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl
     scale = peak.to(tl.float32, bitcast=True)
     if scale_ub is not None:
         scale = tl.minimum(scale, tl.load(scale_ub).to(tl.float32), tl.PropagateNan.ALL)
-    scale = _rounded(_divided(scale, SCHEME.divisor, SCHEME), SCHEME.scale_bits, SCHEME)
+    scale = _divided(scale, SCHEME.divisor, SCHEME)
+    if SCHEME.scale_offset > 0:
+        scale += tl.full(scale.shape, SCHEME.scale_offset, tl.float32)
+    scale = _rounded(scale, SCHEME.scale_bits, SCHEME)
     scale = tl.maximum(
         scale, tl.full(scale.shape, SCHEME.min_scale, tl.float32), tl.PropagateNan.ALL
     )
@@ -156,7 +171,10 @@ def _scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl
         )
     if SCHEME.power_of_two:
         power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        scale = tl.where(scale == scale, power.to(tl.float32, bitcast=True), scale)
+        floor = tl.full(scale.shape, SCHEME.min_power, tl.float32)
+        scale = tl.where(
+            scale == scale, tl.maximum(power.to(tl.float32, bitcast=True), floor), scale
+        )
     return scale
 
 

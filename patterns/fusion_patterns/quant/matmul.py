@@ -10,8 +10,9 @@ from torch.fx import Node, map_arg
 
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.linear.config import MAX_TOKENS
-from fusion_kernels.linear.quant_config import untuned
+from fusion_kernels.linear.quant_config import ALIGNMENT, untuned
 from fusion_kernels.linear.quant_matmul import QuantMatmul, scale_block
+from fusion_kernels.op import FP8
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
 from fusion_patterns.layout import (
     COPIES,
@@ -31,7 +32,9 @@ from fusion_patterns.nodes import (
     is_float_cast,
     operand,
     outputs_of,
+    same_size,
     shape,
+    static,
     value,
     width,
 )
@@ -90,6 +93,8 @@ class QuantMatmulPattern(LinearPattern):
             norm = Norm.of(vars(call), outputs_of(producer).get(2))
             return {**options, **norm.as_prologue(rewriter, shape(x))}, norm.total
         if isinstance(call, ActivationQuant):  # The gate then goes to the layers before it.
+            if shape(x)[1] % ALIGNMENT:  # This site may be undone, and would take theirs with it.
+                return plain
             rows = rewriter.emit_op(GatedActivation, **vars(call.unquantised))
         else:
             rows = call.x
@@ -112,6 +117,16 @@ class QuantMatmulPattern(LinearPattern):
             return reason
         if not target.is_at_most(call.x.shape[0], MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens CUTLASS and cuBLAS are faster"
+        is_bare = not call.norm and call.gate is None and call.weights[0].dtype == FP8
+        is_static = call.static_scale is not None or (
+            call.x_scales is not None and same_size(call.x_scales.numel(), 1)
+        )
+        # Only outside vLLM, which calls CUTLASS, and whose graphs serve the small batches too.
+        if is_bare and is_static and call.weight_block == (0, 0) and target.token_range is None:
+            tokens = static(call.x.shape[0]) or 0
+            return (
+                "above 32 tokens cuBLAS is faster with scales per tensor" if tokens > 32 else None
+            )
         return None
 
 

@@ -81,7 +81,10 @@ def library_operands(
     rewriter: Rewriter, x: Node, matrix: Node, x_scales: Node, matrix_scales: Node
 ) -> tuple[Node, Node, Node, Node]:
     """From the arguments of `_scaled_mm` or CUTLASS, where matrix and scales are [K, N]."""
-    rows = by_row(rewriter, matrix_scales, shape(matrix)[1])
+    # A single column of blocks can have as many scales as there are channels.
+    in_blocks = len(shape(x_scales)) == 2 and width(x_scales) != 1
+    in_blocks = in_blocks and shape(matrix_scales) == (width(x_scales), 1)
+    rows = None if in_blocks else by_row(rewriter, matrix_scales, shape(matrix)[1])
     if rows is None and len(shape(matrix_scales)) != 2:
         raise Refusal("the weight's scales are not per tensor, channel or block")
     if len(shape(x_scales)) != 2:
@@ -97,12 +100,13 @@ class Scaling:
     factors: list[Node] = field(default_factory=list)
     bias: Node | None = None
     rounded_to: torch.dtype | None = None
-    """A 16-bit dtype that the product passed through."""
+    """A 16-bit dtype that the product passed through, and whose range holds the result."""
 
 
 def scaling_after(product: Node, most: int) -> Scaling:
     """Follow a product through casts, up to `most` scales and a bias, while it has one user."""
     found, node = Scaling(product), product
+    found.rounded_to = torch.bfloat16 if dtype(product) == torch.bfloat16 else None
     while (user := sole_user(node)) is not None:
         if is_call(user, *RESHAPES) and width(user) == width(node):
             node, found.root = user, user if found.root is node else found.root
@@ -114,6 +118,7 @@ def scaling_after(product: Node, most: int) -> Scaling:
             if factors is None or len(found.factors) + len(factors) > most:
                 break
             found.factors += factors
+            found.rounded_to = None if found.rounded_to == torch.float16 else found.rounded_to
         elif is_plain_add(user) and found.factors and not found.bias:
             bias = as_vector(other_operand(user, node), node)
             if bias is None or dtype(bias) not in (dtype(narrowed(user)), found.rounded_to):

@@ -64,13 +64,21 @@ def _options(node: Node) -> dict[str, Any]:
     return {field.name: getattr(call, field.name) for field in fields(QuantisedResult)}
 
 
+def _key(node: Node) -> Any:
+    return unreshaped(operand(node)), width(operand(node)), _options(node)
+
+
+def _regrouped(node: Node, what: str) -> Refusal:
+    return Refusal(f"{what} is quantised in rows of {width(operand(node))}, which are not its own")
+
+
 def _twins(node: Node, source: Node, what: str) -> list[Node]:
     """The quantisers that read `source`, if all of them are like `node` and nothing else does."""
     readers = sorted(set(consumers(source)))
     for reader in readers:
         if not is_call(reader, Quantize.overload):
             raise Refusal(f"{describe(reader)} also reads {what}, before it is quantised")
-        if _options(reader) != _options(node) or width(operand(reader)) != width(operand(node)):
+        if _key(reader) != _key(node):
             raise Refusal(f"{what} is quantised in more than one way")
     return readers
 
@@ -96,6 +104,8 @@ class NormQuantFusionPattern(_ProducerPattern):
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if (norm := norm_behind(rows := operand(node))) is None:
+            if norm_behind(unreshaped(rows)):
+                raise _regrouped(node, "the norm's result")
             return None
         twins = _twins(node, same_rows(rows), "the norm's result")
         x, residual = norm.inputs(rewriter, shape(rows))
@@ -121,8 +131,10 @@ class ActivationQuantFusionPattern(_ProducerPattern):
         rows = operand(node)
         if is_call(source := unreshaped(rows), Attention.overload):
             return _after_attention(rewriter, node, source)
-        if not is_call(source := same_rows(rows), GatedActivation.overload):
+        if not is_call(source, GatedActivation.overload):
             return None
+        if same_rows(rows) is not source:
+            raise _regrouped(node, "the gate's result")
         arguments = vars(GatedActivation.bind(*source.args, **source.kwargs))
         arguments["gate_dtype"] = arguments.pop("out_dtype")
         twins = _twins(node, source, "the gate's result")

@@ -1,5 +1,6 @@
 """cast(clamp(round(x / scale))), where scale is given or is max|x| / top  ->  fusion.quantize"""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,6 +14,7 @@ from fusion_kernels.op import FLOATS, FP8
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.quant.quantiser import GROUPS, LARGEST
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.arithmetic import split_scale
 from fusion_patterns.layout import PERMUTE, RESHAPES, long_axes, unreshaped
 from fusion_patterns.nodes import (
     ADD,
@@ -55,6 +57,17 @@ class _Steps:
     rounds: bool = False
 
 
+@dataclass(frozen=True)
+class _Scaling:
+    """`x * constant`, then times or over `factor`. With a `formula`, the scale is that."""
+
+    x: Node
+    constant: float
+    factor: Node | None = None
+    divides: bool = True
+    formula: Formula | None = None
+
+
 class QuantiseIdiom(GraphPattern):
     name = "quantize"
     anchors = (CAST,)
@@ -71,14 +84,22 @@ class QuantiseIdiom(GraphPattern):
         steps = _read_steps(operand(node))
         if is_call(steps.scaled, *ADD, *SUB) and _is_shifted_quotient(steps):
             raise Refusal("the quantiser has a zero point")
-        if (found := _read_scaling(steps.scaled)) is None:
+        if dtype(node) == torch.uint8 or not is_call(steps.scaled, *MUL, *DIV):
             return None
-        x, factor, formula = found
-        options = _range_options(node, steps, formula)
+        if (found := _read_scaling(steps.scaled)) is None:
+            if steps.rounds or dtype(node).is_floating_point:
+                raise Refusal(
+                    "its scale is neither one value nor the largest magnitude of a token or group "
+                    "over a constant"
+                )
+            return None
+        formula, options = found.formula, _range_options(node, steps, found.formula)
         if formula is None:
-            return {node: rewriter.item(_emit_static(rewriter, x, factor, steps, options), 0)}
+            scale = _static_scale(rewriter, found)
+            fused = rewriter.emit_op(Quantize, x=found.x, static_scale=scale, **options)
+            return {node: rewriter.item(fused, 0)}
         root, rows, group = _ungrouped(rewriter, node, formula.source)
-        scales = list(_scale_nodes(factor, formula))
+        scales = list(_scale_nodes(found.factor, formula))
         copy = None
         if group and len(scales) == 1 and dtype(scales[0]) == torch.float32:
             copy = _column_major_copy(scales[0], cdiv(width(rows) or 0, group))
@@ -118,26 +139,32 @@ def _read_steps(node: Node) -> _Steps:
 
 def _is_shifted_quotient(steps: _Steps) -> bool:
     terms = [_read_steps(term) for term in steps.scaled.all_input_nodes if is_tensor(term)]
-    return any(is_call(t.scaled, *MUL, *DIV) and (t.rounds or steps.rounds) for t in terms)
+    return any(_has_two_tensors(t.scaled) and (t.rounds or steps.rounds) for t in terms)
 
 
-def _read_scaling(node: Node) -> tuple[Node, Node, Formula | None] | None:
-    """x, what it is multiplied or divided by, and how that comes from x unless it is one value."""
-    if not is_call(node, *MUL, *DIV) or not all(map(is_tensor, node.args)) or node.kwargs:
+def _has_two_tensors(node: Node) -> bool:
+    return is_call(node, *MUL, *DIV) and all(map(is_tensor, node.args)) and not node.kwargs
+
+
+def _read_scaling(node: Node) -> _Scaling | None:
+    inner, constant = split_scale(node)
+    if not is_tensor(inner) or not 0 < constant < math.inf:
         return None
-    multiplies = is_call(node, *MUL)
-    pairs: Any = (node.args, node.args[::-1]) if multiplies else (node.args,)
+    if not _has_two_tensors(inner):
+        return _Scaling(inner, constant) if dtype(inner) in FLOATS else None
+    divides = is_call(inner, *DIV)
+    pairs: Any = (inner.args,) if divides else (inner.args, inner.args[::-1])
     for x, factor in pairs:
         if dtype(x) not in FLOATS or not same_shape(shape(x), shape(node)):
             continue
         formula = read_formula(factor)
-        if formula and formula.inverted == multiplies and formula.measures(x, factor):
-            return x, factor, formula
+        for values, more in ((x, 1.0), split_scale(x)):
+            if formula and formula.inverted != divides and formula.measures(values, factor):
+                scale = replace(formula, inverted=False).over(constant * more, torch.float32)
+                return _Scaling(values, 1.0, factor, divides, scale) if scale else None
         if not long_axes(factor) and dtype(factor) in FLOATS:
-            return x, factor, None
-        if formula:
-            raise Refusal("a scale covers something other than a token or a group of its values")
-    return None
+            return _Scaling(unwidened(x), constant, factor, divides)
+    return _Scaling(inner, constant) if constant != 1 and not divides else None
 
 
 def _range_options(node: Node, steps: _Steps, formula: Formula | None) -> dict[str, Any]:
@@ -157,28 +184,30 @@ def _range_options(node: Node, steps: _Steps, formula: Formula | None) -> dict[s
     return {"dtype": torch.int8, "lowest": int(low)}
 
 
-def _emit_static(
-    rewriter: Rewriter, x: Node, factor: Node, steps: _Steps, options: dict[str, Any]
-) -> Node:
-    scale = factor
-    if is_call(steps.scaled, *MUL):
-        while is_call(scale, *MUL) and number(operand(scale, 1)) == 1:  # As in `1 / scale`.
-            scale = operand(scale)
-        is_inverse = is_call(scale, aten.reciprocal.default) and dtype(scale) == torch.float32
-        if is_inverse:
-            scale = operand(scale)
-        else:
-            wide = rewriter.emit(CAST, scale, torch.float32)
-            scale = rewriter.emit(aten.reciprocal.default, wide)
-    scale = unreshaped(unwidened(scale))
-    return rewriter.emit_op(Quantize, x=unwidened(x), static_scale=scale, **options)
+def _static_scale(rewriter: Rewriter, found: _Scaling) -> Node:
+    scale, divides = found.factor, found.divides
+    if scale is None:
+        place = {"dtype": torch.float32, "device": value(found.x).device}
+        return rewriter.emit(aten.full.default, [1], 1 / found.constant, **place)
+    while is_call(scale, *MUL) and number(operand(scale, 1)) == 1:  # As in `1 / scale`.
+        scale = operand(scale)
+    if not divides and is_call(scale, aten.reciprocal.default) and dtype(scale) == torch.float32:
+        scale, divides = operand(scale), True
+    if not divides or found.constant != 1:
+        scale = rewriter.emit(CAST, scale, torch.float32)
+        scale = scale if divides else rewriter.emit(aten.reciprocal.default, scale)
+        return rewriter.emit(aten.div.Tensor, scale, found.constant)
+    return unreshaped(unwidened(scale))
 
 
 def _ungrouped(rewriter: Rewriter, node: Node, x: Node) -> tuple[Node, Node, int]:
     """The result and x as whole rows, where groups were made rows of their own; and their size."""
     group, root = width(x) or 0, sole_user(node)
-    if group not in GROUPS or not is_call(root, *RESHAPES):
+    if group not in GROUPS:
         return node, x, 0
+    if not is_call(root, *RESHAPES):
+        whole = width(rows := unwidened(unreshaped(x))) or 0
+        return (node, rows, group) if whole > group and whole % group == 0 else (node, x, 0)
     if (whole := width(root) or 0) <= group or whole % group:
         return node, x, 0
     padded, cut = unwidened(unreshaped(x)), sole_user(root)
@@ -193,20 +222,16 @@ def _ungrouped(rewriter: Rewriter, node: Node, x: Node) -> tuple[Node, Node, int
     return root, reshaped(rewriter, padded, shape(root)), group
 
 
-def _scale_nodes(factor: Node, formula: Formula) -> Iterator[Node]:
-    """The nodes that hold the scale: the first on the way to `factor`, and inverses of that."""
-    wanted, seen, first = replace(formula, inverted=False), [factor], None
-    while source := next(filter(read_formula, seen[-1].all_input_nodes), None):
-        seen.append(source)
-    for node in seen:
-        first = node if read_formula(node) == wanted else first
-    if first is not None:
-        yield first
-        return
-    for node in seen:
-        for user in users(node):
-            if is_call(user, aten.reciprocal.default) and read_formula(user) == wanted:
-                yield user
+def _scale_nodes(factor: Any, formula: Formula) -> Iterator[Node]:
+    """The nodes that first hold the scale, on any way from the magnitudes that `factor` is from."""
+    while source := next(filter(read_formula, factor.all_input_nodes), None):
+        factor = source
+    front = [factor]
+    for node in front:
+        if (found := read_formula(node)) and found.is_like(formula):
+            yield node
+        elif found:
+            front += users(node)
 
 
 def _column_major_copy(scale: Node, groups: int) -> Node | None:

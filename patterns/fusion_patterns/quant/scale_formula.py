@@ -9,8 +9,10 @@ from torch.fx import Node
 
 from fusion_kernels.op import FLOATS
 from fusion_kernels.quant.quantiser import LARGEST
+from fusion_patterns.idioms.arithmetic import close
 from fusion_patterns.layout import RESHAPES, long_axes, same_rows, unreshaped
 from fusion_patterns.nodes import (
+    ADD,
     DIV,
     MUL,
     argument,
@@ -29,16 +31,25 @@ from fusion_patterns.nodes import (
 
 @dataclass(frozen=True)
 class Formula:
-    """`clamp(min(max|source|, scale_ub) / divisor, low, high)`, or with `inverted` 1 over that."""
+    """`clamp(min(max|source|, scale_ub) / divisor + offset, low, high)`, or 1 over that."""
 
     source: Node
     scale_ub: Node | None = None
     divisor: float = 1.0
+    offset: float = 0.0
     low: float = 0.0
     high: float | None = None
     rounded_to: torch.dtype | None = None
     power_of_two: bool = False
+    min_power: float = 0.0
     inverted: bool = False
+
+    def is_like(self, other: "Formula") -> bool:
+        """Equal, but for the rounding of constants that were divided on the way."""
+        names = ("divisor", "offset", "low", "high")
+        pairs = [(getattr(self, name) or 0, getattr(other, name) or 0) for name in names]
+        rest = replace(self, **{name: getattr(other, name) for name in names})
+        return rest == other and all(close(*pair) for pair in pairs)
 
     def measures(self, x: Node, factor: Node) -> bool:
         """Whether `factor`, which follows this formula, has one value for each row of `x`."""
@@ -56,14 +67,15 @@ class Formula:
 
     def options(self, steps: torch.dtype) -> dict[str, Any]:
         """As arguments of our ops."""
-        is_usual = abs(self.divisor / LARGEST[steps] - 1) < 1e-7
         return {
             "scale_ub": self.scale_ub,
             "min_scale": self.low,
             "max_scale": self.high,
             "power_of_two": self.power_of_two,
-            "divisor": None if is_usual else self.divisor,
+            "divisor": None if close(self.divisor, LARGEST[steps]) else self.divisor,
             "scale_dtype": self.rounded_to,
+            "scale_offset": self.offset,
+            "min_power": self.min_power,
         }
 
     def over(self, constant: float, result: torch.dtype) -> "Formula | None":
@@ -74,8 +86,8 @@ class Formula:
         if constant < 0 or self.power_of_two:
             return None
         high = None if self.high is None else self.high / constant
-        scaled = replace(self, divisor=self.divisor * constant, low=self.low / constant, high=high)
-        return scaled.rounded(result)
+        scaled = replace(self, offset=self.offset / constant, low=self.low / constant, high=high)
+        return replace(scaled, divisor=self.divisor * constant).rounded(result)
 
     def rounded(self, result: torch.dtype) -> "Formula":
         is_exact = result == torch.float32 or self.inverted or self.power_of_two
@@ -95,12 +107,16 @@ def read_formula(node: Any, depth: int = 16) -> Formula | None:
         return Formula(source)
     if (raw := _before_power_of_two(node)) is not None:
         inner = read_formula(raw, depth - 1)
-        return replace(inner, power_of_two=True) if inner and not inner.inverted else None
-    steps = (*RESHAPES, *MUL, *DIV, aten.reciprocal.default, *_LOWER, *_UPPER)
+        return (
+            replace(inner, power_of_two=True)
+            if inner and not (inner.inverted or inner.power_of_two)
+            else None
+        )
+    steps = (*RESHAPES, *MUL, *DIV, *ADD, aten.reciprocal.default, *_LOWER, *_UPPER)
     if not depth or not (is_call(node, *steps) or is_float_cast(node)):
         return None
     first, second = operand(node), argument(node, 1)
-    is_binary = is_call(node, *MUL, *DIV, aten.minimum.default, aten.maximum.default)
+    is_binary = is_call(node, *MUL, *DIV, *ADD, aten.minimum.default, aten.maximum.default)
     if is_binary and (number(first) is not None or first.op == "placeholder"):
         first, second = second, first
     if (inner := read_formula(first, depth - 1)) is None:
@@ -115,6 +131,9 @@ def read_formula(node: Any, depth: int = 16) -> Formula | None:
         return _bounded(inner, second, is_call(node, *_UPPER))
     if not (constant := number(second)) or node.kwargs:
         return None
+    if is_call(node, *ADD):
+        is_plain = not (inner.inverted or inner.power_of_two or inner.low or inner.high)
+        return replace(inner, offset=inner.offset + constant) if is_plain and constant > 0 else None
     if is_call(node, *DIV) and first is operand(node):
         return inner.over(constant, dtype(node))
     if is_call(node, *DIV):
@@ -127,6 +146,8 @@ _UPPER = (aten.clamp_max.default, aten.clamp_max.Tensor, aten.minimum.default)
 
 
 def _bounded(formula: Formula, bound: Any, is_upper: bool) -> Formula | None:
+    if formula.power_of_two and not (formula.inverted or is_upper) and (floor := number(bound)):
+        return replace(formula, min_power=max(floor, formula.min_power))
     if formula.inverted or formula.power_of_two:
         return None
     if (constant := number(bound)) is None:

@@ -1,7 +1,6 @@
 """x @ dequantise(weight).T, scaled before or after the product  ->  a bare fusion.quant_matmul"""
 
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from fusion_kernels.linear.quant_matmul import scale_block
 from fusion_kernels.op import FLOATS
 from fusion_kernels.quant.quantiser import LARGEST
 from fusion_patterns.base import GraphPattern
@@ -17,7 +15,6 @@ from fusion_patterns.fused_linear import PRODUCTS
 from fusion_patterns.layout import (
     COPIES,
     PERMUTE,
-    axes_of,
     is_view,
     long_axes,
     unreshaped,
@@ -26,6 +23,7 @@ from fusion_patterns.linear_layers import as_bias
 from fusion_patterns.nodes import (
     ADD,
     CAST,
+    DIV,
     MUL,
     SUB,
     aten,
@@ -34,8 +32,10 @@ from fusion_patterns.nodes import (
     is_float_cast,
     is_tensor,
     operand,
+    same_size,
     shape,
     static,
+    value,
     width,
 )
 from fusion_patterns.quant.operands import (
@@ -45,6 +45,7 @@ from fusion_patterns.quant.operands import (
     scaling_after,
     transposed,
 )
+from fusion_patterns.quant.scale_grid import as_grid, unrounded
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import reshaped
 
@@ -55,13 +56,13 @@ _UNPACKING = (
     aten.bitwise_right_shift.Tensor_Scalar,
     aten.bitwise_right_shift.Tensor,
 )
-_ON_WEIGHTS = (CAST, *MUL, *ADD, *SUB, *COPIES, *_UNPACKING, aten.cat.default, operator.getitem)
+_ON_WEIGHTS = (CAST, *MUL, *DIV, *ADD, *SUB, *COPIES, *_UNPACKING, aten.cat.default)
 _FOUR_BITS = "the weights have fewer than 8 bits"
 
 
 class DequantisedMatmulIdiom(GraphPattern):
     name = "quant_matmul"
-    anchors: Sequence[Any] = PRODUCTS
+    anchors: Sequence[Any] = (*PRODUCTS, aten.bmm.default)
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(3, 16), torch.randint(-9, 9, (8, 16), dtype=torch.int8), torch.rand(8)]
@@ -75,29 +76,33 @@ class DequantisedMatmulIdiom(GraphPattern):
             return None
         if any(is_call(step, *_UNPACKING) for step in steps):
             raise Refusal(_FOUR_BITS)
+        if dtype(steps[0]).itemsize > 1:  # A mask, or indices.
+            return None
+        if node.target is aten.bmm.default:
+            raise Refusal("the product is batched, as it is when the rows of x are not contiguous")
         if any(is_call(step, *ADD, *SUB) for step in steps):
             raise Refusal("the weights have zero points")
         bias = as_bias(addend[0], node) if addend else None
         if node.kwargs or (addend and bias is None):
             raise Refusal("what is added to the product is not a bias")
         weight, scales = _read_dequantised(rewriter, matrix)
-        root = node
+        root, rounded_to = node, None
         if scales is None and not addend:
             found = scaling_after(node, most=1)
             for factor in found.factors:
                 if is_by_channel(factor) or not long_axes(factor):
-                    scales = by_row(rewriter, _unrounded(factor, dtype(x)), shape(weight)[0])
-                    root, bias = found.root, found.bias
+                    scales = by_row(rewriter, unrounded(factor, dtype(x)), shape(weight)[0])
+                    root, bias, rounded_to = found.root, found.bias, found.rounded_to
         if scales is None:
             raise Refusal("the 8-bit weights have no scale by tensor, channel or block")
-        return {root: emit_product(rewriter, x, None, weight, scales, bias, root, dtype(x))}
+        return {root: emit_product(rewriter, x, None, weight, scales, bias, root, rounded_to)}
 
 
 def _way_from_integers(node: Node, depth: int = 10) -> list[Node]:
     """The steps that make `node` from a graph input that is not of an ordinary float dtype."""
     if not is_tensor(node) or node.op != "call_function":
         is_steps = is_tensor(node) and dtype(node) not in (*FLOATS, torch.float64, torch.bool)
-        return [node] if is_steps and len(shape(node)) >= 2 else []
+        return [node] if is_steps and len(shape(node)) == 2 else []
     if depth and (is_view(node) or is_call(node, *_ON_WEIGHTS)):
         for source in node.all_input_nodes:
             if steps := _way_from_integers(source, depth - 1):
@@ -116,6 +121,8 @@ def _read_dequantised(rewriter: Rewriter, matrix: Node) -> tuple[Node, Node | No
         steps = _uncast(unreshaped(_uncast(values))) if is_tensor(values) else None
         if steps is None or not _way_from_integers(steps) or dtype(steps) in FLOATS:
             continue
+        if not same_size(value(steps).numel(), value(node).numel()):
+            continue
         if dtype(steps) not in LARGEST:
             raise Refusal(f"the weights are {dtype(steps)}, not float8_e4m3fn or int8")
         if None in map(static, sizes):
@@ -123,11 +130,11 @@ def _read_dequantised(rewriter: Rewriter, matrix: Node) -> tuple[Node, Node | No
         weight = reshaped(rewriter, steps, sizes)
         grid = None
         if scales is not None:
-            grid = _as_grid(rewriter, scales, shape(product), sizes, dtype(matrix))
+            grid = as_grid(rewriter, scales, shape(product), sizes, dtype(matrix))
         if by_output:
             return weight, grid
         return transposed(rewriter, weight), grid and transposed(rewriter, grid)
-    raise Refusal("the weights are dequantised by more than one cast and one multiplication")
+    raise Refusal("the weights are dequantised by other steps than a cast and one multiplication")
 
 
 def _uncast(node: Node) -> Node:
@@ -135,41 +142,6 @@ def _uncast(node: Node) -> Node:
     while is_call(node, CAST) and dtype(node) in FLOATS:
         node = operand(node)
     return node
-
-
-def _unrounded(scales: Node, working: torch.dtype) -> Node:
-    """Before a cast to the model's dtype, which would be a kernel of its own at every step."""
-    source = axes_of(scales)[0]
-    is_rounding = is_float_cast(source) and dtype(source) in (working, torch.float32)
-    return _unrounded(operand(source), working) if is_rounding else scales
-
-
-def _as_grid(
-    rewriter: Rewriter, scales: Any, blocked: Any, sizes: Any, working: torch.dtype
-) -> Node:
-    """`scales` multiplies a matrix of `sizes`, seen as `blocked`: with a block's axes apart."""
-    if is_tensor(scales) and dtype(scales) in FLOATS and len(shape(scales)) <= len(blocked):
-        given = (1,) * (len(blocked) - len(shape(scales))) + shape(scales)
-        grid, steps = None, [0, 0]
-        if tuple(blocked) == tuple(sizes) and 1 in given:
-            grid, steps = given, [int(size > 1) for size in given]
-        elif len(blocked) == 3 and given == (sizes[0], blocked[1], 1) and blocked[0] == sizes[0]:
-            grid, steps = given[:2], [1, blocked[2]]
-        elif len(blocked) == 4 and given == (blocked[0], 1, blocked[2], 1):
-            fits = blocked[0] * blocked[1] == sizes[0]
-            grid, steps = given[::2] if fits else None, [blocked[1], blocked[3]]
-        # A grid's shape must say what its blocks are, as it does to the op.
-        read = grid and (scale_block(sizes, grid) if len(blocked) > 2 else steps)
-        if (
-            grid
-            and read
-            and all(a == b or n == 1 for a, b, n in zip(read, steps, grid, strict=True))
-        ):
-            source = _unrounded(scales, working) if len(long_axes(scales)) <= 1 else scales
-            return reshaped(
-                rewriter, axes_of(source)[0] if len(long_axes(source)) <= 1 else source, grid
-            )
-    raise Refusal("the weight's scales are not per tensor, channel, group of 64 or 128, or block")
 
 
 class PackedMatmulIdiom(DequantisedMatmulIdiom):
@@ -195,7 +167,7 @@ class PackedMatmulIdiom(DequantisedMatmulIdiom):
         x, weight = given["x"], given["weight"]
         if len(shape(weight)) != 2 or not width(x) or width(node) != shape(weight)[0]:
             raise Refusal("the weight's size is symbolic")
-        scales = by_row(rewriter, _unrounded(given["scales"], dtype(x)), shape(weight)[0])
+        scales = by_row(rewriter, unrounded(given["scales"], dtype(x)), shape(weight)[0])
         if scales is None or (long_axes(scales) and not is_by_channel(given["scales"])):
             raise Refusal("the 8-bit weights have no scale by tensor, channel or block")
         rows = reshaped(rewriter, x, (math.prod(shape(x)[:-1]), width(x)))
