@@ -113,6 +113,7 @@ def fp8_linear(x, weight, scales, bias=None, quantise=per_token):
 
 def int8_linear(x, weight, scales, bias=None):
     steps, x_scales = int8_per_token(x.flatten(0, -2))
+    x_scales = x_scales.expand(-1, len(weight))  # As torchao does on a GPU.
     out = (torch._int_mm(steps, weight.t()) * x_scales * scales.t()).to(x.dtype)
     return (out if bias is None else out + bias).unflatten(0, x.shape[:-1])
 

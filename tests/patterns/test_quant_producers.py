@@ -64,7 +64,8 @@ def test_dynamic_tokens_a_residual_and_a_ragged_group(quantise):
     ],
 )
 def test_static_scales(quantise):
-    inputs = randn(3, 64), randn(64), scalar(0.01)
+    # In float32, because torch 2.11 drops a rounding to bfloat16 that a cast back follows.
+    inputs = randn(3, 64).float(), randn(64), scalar(0.01)
     backend = check(lambda x, w, scale: quantise(norm(x, w), scale), *inputs, passes=PRODUCERS)
     assert backend.report.counts == {"norm_quant": 1}
 
@@ -120,7 +121,7 @@ def test_look_alikes_are_left_alone(quantise, reason):
 
 def test_a_card_without_fp8_gets_int8_only_even_by_force():
     def function(x, weight):
-        return per_token(norm(x, weight)), int8_per_token(gate(x, x + 1))
+        return per_token(norm(x, weight)), int8_per_token(gate(x, x.flip(0)))
 
     backend = check(
         function, randn(3, 64), randn(64), backend=Interpreting(PRODUCERS, card=Card("sm_80"))

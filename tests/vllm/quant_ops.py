@@ -21,7 +21,7 @@ from tests.kernels.quant_cases import quantised_weight, scalar
 from tests.snapshot import assert_snapshot, snapshot
 from tools.accuracy import relative_error
 
-C, WIDTH, EPS = torch.ops._C, 256, 1e-6
+C, WIDTH, EPS = torch.ops._C, 256, 2**-20
 STATIC, BOUND = scalar(0.02), scalar(2.0)
 GAIN = torch.linspace(0.5, 1.5, WIDTH, device=DEVICE).bfloat16()
 

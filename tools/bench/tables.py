@@ -21,11 +21,17 @@ TABLES = {
     "transformers-shapes": (r"transformers .*layers", "GPU us", False),
     "transformers-generate": (r"transformers", "wall us a token", False),
     "transformers-host": (r"transformers", "wall us without CUDA graphs", False),
-    "vllm-gpu": (r"vLLM", "GPU us", False),
-    "vllm-wall": (r"vLLM", "wall us", False),
-    "vllm-start-up": (r"vLLM", "cold s|warm s|peak MB", False),
+    "vllm-gpu": (r"vLLM \S+,", "GPU us", False),
+    "vllm-wall": (r"vLLM \S+,", "wall us", False),
+    "vllm-quantised-gpu": (r"vLLM .*(FP8|INT8),", "GPU us", False),
+    "vllm-quantised-wall": (r"vLLM .*(FP8|INT8),", "wall us", False),
+    "quant-producers": (r"\w+_quant, ", "GPU us", False),
+    "quant-bandwidth": (r"\w+_quant, ", "share of copy", True),
+    "quant-placement": (r"placement ", "GPU us", False),
+    "weight-only": (r"weight-only ", "GPU us", False),
+    "vllm-start-up": (r"vLLM \S+,", "cold s|warm s|peak MB", False),
     "vllm-capacity": (r"vLLM", "KV-cache tokens", True),
-    "bandwidth": (r"(?!paged decode)", "share of copy", True),
+    "bandwidth": (r"(?!paged decode|\w+_quant, )", "share of copy", True),
     "static-cache": (r"rope_kv_cache, ", "GPU us", False),
     "paged-cache": (r"paged rope_kv_cache, ", "GPU us", False),
     "paged-decode": (r"paged decode", "GPU us", False),
@@ -63,7 +69,7 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
         if baselines and (ours := values.get("ours")):
             gains.append(ours / max(baselines) if more_is_better else min(baselines) / ours)
             gain = f"**{gains[-1]:.2f}x**"
-        label = re.sub(r"^(transformers|vLLM) ", "", case) + (
+        label = re.sub(r"^(transformers|vLLM|placement|weight-only) ", "", case) + (
             f", {metric}" if "|" in metrics else ""
         )
         rows.append([label, *(_number(values.get(name)) for name in names), gain])
@@ -97,6 +103,26 @@ def compile_times(results: Results) -> Iterator[str]:
     return _markdown(["", "inductor", "ours", "In our passes", "Share"], rows)
 
 
+def scaled_matmuls(results: Results) -> Iterator[str]:
+    """The geometric mean of the gains over all layers, and their range."""
+    gains: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for case, metric in sorted(results, key=_natural):
+        if found := re.match(r"matmul (.+ tokens), ", case):
+            values = results[case, metric]
+            best = min(value for name, value in values.items() if "ours" not in name)
+            gains[found[1]].append((best / values["ours"], best / values["ours without PDL"]))
+    gains["all"] = [pair for pairs in gains.values() for pair in pairs]
+    rows = []
+    for label, pairs in gains.items():
+        ours, plain = zip(*pairs, strict=True)
+        means = [f"{statistics.geometric_mean(each):.2f}x" for each in (ours, plain)]
+        rows.append([label, f"**{means[0]}**", f"{min(ours):.2f}x", f"{max(ours):.2f}x", means[1]])
+    return _markdown(["", "Gain", "Lowest", "Highest", "Without PDL"], rows)
+
+
+_SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls}
+
+
 def render(page: str) -> str:
     results: Results = defaultdict(dict)
     for row in jobs.load(RESULTS):
@@ -104,7 +130,7 @@ def render(page: str) -> str:
 
     def fill(match: re.Match[str]) -> str:
         name = match[1]
-        lines = compile_times(results) if name == "compile" else comparison(results, *TABLES[name])
+        lines = comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
         return "\n".join([f"<!-- table: {name} -->", *lines, "<!-- end -->"])
 
     return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)

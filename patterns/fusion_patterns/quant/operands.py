@@ -14,11 +14,13 @@ from fusion_patterns.layout import RESHAPES, axes_of, long_axes, long_sizes
 from fusion_patterns.nodes import (
     CAST,
     MUL,
+    aten,
     dtype,
     is_call,
     is_float_cast,
     is_tensor,
     narrowed,
+    operand,
     same_shape,
     shape,
     sole_user,
@@ -138,6 +140,8 @@ def _factors(factor: Any, product: Node) -> list[Node] | None:
     """The scales in `factor`: each is one value, or has one for each row or for each column."""
     if not is_tensor(factor) or factor is product or dtype(factor) not in FLOATS:
         return None
+    if is_call(factor, aten.expand.default):  # The multiplication would broadcast it anyway.
+        return _factors(operand(factor), product)
     if is_call(pair := unwidened(factor), *MUL) and all(map(is_tensor, pair.args)):
         first, second = (_factors(each, product) for each in pair.args)
         return first + second if first and second else None
