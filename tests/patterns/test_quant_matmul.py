@@ -16,6 +16,7 @@ from tests.patterns.quant_spellings import (
     scaled_afterwards,
     to_fp8,
 )
+from tools.accuracy import relative_error
 
 quant_matmul = torch.ops.fusion.quant_matmul.default
 LINEARS = [
@@ -208,3 +209,38 @@ def test_masks_and_images_are_no_near_misses():
 
     inputs = randn(3, 8).float(), randn(8, 16).float(), (randn(8, 16) > 0).long()
     assert not check(function, *inputs, passes=["quant_matmul"]).report.skipped
+
+
+@pytest.mark.parametrize(("tokens", "fused"), [(32, 1), (48, 0)])
+def test_a_lone_product_with_scales_per_tensor_pays_up_to_32_tokens(tokens, fused):
+    def function(x, weight, scale):
+        return torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.bfloat16)
+
+    backend = Interpreting(force=False, card=HOPPER)
+    check(function, randn(tokens, 64).to(FP8), *layer(32, 64, FP8, (0, 0))[:2], backend=backend)
+    assert backend.report.counts["quant_matmul"] == fused
+    assert fused or "cuBLAS is faster" in str(backend.report)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace it")
+def test_the_newer_spelling_of_scaled_mm():
+    def function(x, x_scales, weight, scales):
+        rows = F.ScalingType.RowWise
+        return F.scaled_mm(x, weight.t(), x_scales, rows, scales.t(), rows)
+
+    operands, backend = (*per_token(randn(16, 64)), *layer(32, 64)[:2]), Interpreting()
+    result = torch.compile(function, backend=backend)(*operands)
+    x, x_scales, weight, scales = operands
+    expected = torch._scaled_mm(x, weight.t(), x_scales, scales.t(), out_dtype=result.dtype)
+    assert backend.report.counts == {"quant_matmul": 1}
+    assert relative_error(result, expected.double()) < 0.01
+
+
+def test_a_float_constant_of_the_quantiser_under_dynamic_shapes():
+    def function(x, weight, scales, top):
+        x_scales = x.abs().amax(-1, keepdim=True).float() / top
+        steps = (x / x_scales).clamp(-top, top).to(FP8)
+        return torch._scaled_mm(steps, weight.t(), x_scales, scales.t(), out_dtype=x.dtype)
+
+    backend = check(function, randn(3, 64), *layer(32, 64)[:2], 448.0, dynamic=True)
+    assert backend.calls(quant_matmul)[0].kwargs["quantize"]

@@ -135,7 +135,7 @@ def test_alone_it_pays_for_many_tokens_only(tokens, fused):
     backend = Interpreting(force=False, card=HOPPER)
     torch.compile(lambda x: per_token(gate(x, x + 1)), backend=backend)(randn(tokens, 16))
     assert backend.report.counts["activation_quant"] == fused
-    assert fused or "costs the host more than it saves" in str(backend.report)
+    assert fused or "may cost more than it saves" in str(backend.report)
 
 
 @pytest.mark.parametrize(

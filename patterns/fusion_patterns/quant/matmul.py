@@ -117,17 +117,20 @@ class QuantMatmulPattern(LinearPattern):
             return reason
         if not target.is_at_most(call.x.shape[0], MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens CUTLASS and cuBLAS are faster"
-        is_bare = not call.norm and call.gate is None and call.weights[0].dtype == FP8
-        is_static = call.static_scale is not None or (
-            call.x_scales is not None and same_size(call.x_scales.numel(), 1)
-        )
-        # Only outside vLLM, which calls CUTLASS, and whose graphs serve the small batches too.
-        if is_bare and is_static and call.weight_block == (0, 0) and target.token_range is None:
-            tokens = static(call.x.shape[0]) or 0
-            return (
-                "above 32 tokens cuBLAS is faster with scales per tensor" if tokens > 32 else None
-            )
+        # vLLM calls CUTLASS instead, and its graphs serve the smaller batches too.
+        is_large = target.token_range is None and (static(call.x.shape[0]) or 0) > 32
+        if is_large and _is_what_cublas_does(node, call):
+            return "above 32 tokens cuBLAS is faster with scales per tensor"
         return None
+
+
+def _is_what_cublas_does(node: Node, call: QuantMatmul) -> bool:
+    """An FP8 product with one scale for each side, and no norm or gate on either side of it."""
+    has_gate = call.gate is not None or is_call(same_rows(operand(node)), GatedActivation.overload)
+    x_scales = call.x_scales if call.static_scale is None else call.static_scale
+    is_per_tensor = x_scales is not None and same_size(x_scales.numel(), 1)
+    is_per_tensor = is_per_tensor and call.weight_block == (0, 0)
+    return is_per_tensor and call.weights[0].dtype == FP8 and not (call.norm or has_gate)
 
 
 def _scales_source(scales: Node) -> tuple[Node, bool]:

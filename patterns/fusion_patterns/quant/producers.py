@@ -52,10 +52,7 @@ class _ProducerPattern(GraphPattern):
             return None  # vLLM replays its small batches as CUDA graphs.
         steps = value(node)[0]
         if target.may_be_at_most(steps.numel() // steps.shape[-1], _HOST_BOUND_TOKENS):
-            return (
-                f"up to {_HOST_BOUND_TOKENS} tokens its call costs the host more than it saves the "
-                "GPU"
-            )
+            return f"up to {_HOST_BOUND_TOKENS} tokens its call may cost more than it saves"
         return None
 
 
