@@ -115,7 +115,7 @@ def plain(steps, x_scales, weight, scales):
 
 def mlp(norm, gate, product, layers):
     def function(x, residual):
-        steps, scales, total = norm(x, residual * 1)
+        steps, scales, total = norm(x, -residual)  # A new tensor, which ops write to.
         return product(*gate(product(steps, scales, *layers[0])), *layers[1]), total
 
     return function
