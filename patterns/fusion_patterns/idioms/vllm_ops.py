@@ -53,6 +53,18 @@ class HostOp(GraphPattern):
         """`replacement`, from the op's arguments by name and its results by position."""
 
 
+def emit_residual_add(rewriter: Rewriter, x: Node, residual: Node) -> Node:
+    if dtype(residual) != dtype(x):
+        raise Refusal("the norm's input and its residual differ in dtype")
+    return rewriter.emit(aten.add.Tensor, x, residual)
+
+
+def halves_of(packed: Node) -> list[range]:
+    """The columns of the first half and of the second."""
+    whole = range(width(packed) or 0)
+    return [whole[: len(whole) // 2], whole[len(whole) // 2 :]]
+
+
 class VllmNorm(HostOp, RMSNormIdiom):
     ops = (
         "vllm_ir::rms_norm",
@@ -71,9 +83,7 @@ class VllmNorm(HostOp, RMSNormIdiom):
             return None
         replaced = {}
         if (residual := given.get("x_residual", given.get("residual"))) is not None:
-            if dtype(residual) != dtype(x):
-                raise Refusal("the norm's input and its residual differ in dtype")
-            x = rewriter.emit(aten.add.Tensor, x, residual)
+            x = emit_residual_add(rewriter, x, residual)
             replaced = {results[1]: x} if 1 in results else {}
         normed = emit_rms_norm(rewriter, x, given["weight"], None, given["epsilon"], results[0])
         return {results[0]: normed, **replaced}
@@ -124,11 +134,11 @@ class VllmGate(HostOp, GateIdiom):
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
     ) -> dict[Node, Node] | None:
         packed, result = given["input"], results[0]
-        whole = range(width(packed) or 0)
-        halves, up_offset = [whole[: len(whole) // 2], whole[len(whole) // 2 :]], 0.0
+        halves, up_offset = halves_of(packed), 0.0
         if op == "_C::mul_and_silu":
             halves.reverse()
         elif op == "_C::swigluoai_and_mul":
+            whole = range(width(packed) or 0)
             halves, up_offset = [whole[0::2], whole[1::2]], 1.0
         gated = rewriter.emit(
             canonical.gate, *(sliced(rewriter, packed, half) for half in halves),

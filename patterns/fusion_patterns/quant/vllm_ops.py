@@ -10,9 +10,9 @@ from fusion_kernels.op import FP8
 from fusion_kernels.quant.ops import Quantize
 from fusion_patterns import canonical
 from fusion_patterns.idioms.rms_norm import emit_rms_norm
-from fusion_patterns.idioms.vllm_ops import HostOp
+from fusion_patterns.idioms.vllm_ops import HostOp, emit_residual_add, halves_of
 from fusion_patterns.layout import long_axes
-from fusion_patterns.nodes import aten, dtype, same_size, shape, static, value, width
+from fusion_patterns.nodes import aten, dtype, same_size, shape, static, value
 from fusion_patterns.quant.operands import emit_product, library_operands, transposed
 from fusion_patterns.quant.quantise_idiom import QuantiseIdiom
 from fusion_patterns.quant.scaled_matmul_idioms import ScaledMatmulIdiom
@@ -76,11 +76,7 @@ def _prologue(rewriter: Rewriter, op: str, given: dict[str, Any]) -> tuple[Node,
     """What the op quantises, and its input after any add."""
     x = given["input"]
     if "silu_and_mul" in op:
-        whole = range(width(x) or 0)
-        halves = (
-            sliced(rewriter, x, half)
-            for half in (whole[: len(whole) // 2], whole[len(whole) // 2 :])
-        )
+        halves = (sliced(rewriter, x, half) for half in halves_of(x))
         gated = rewriter.emit(
             canonical.gate, *halves, activation="silu", limit=None, alpha=1.0, up_offset=0.0,
             dtype=dtype(x),
@@ -89,9 +85,7 @@ def _prologue(rewriter: Rewriter, op: str, given: dict[str, Any]) -> tuple[Node,
     if "rms_norm" not in op:
         return x, x
     if (residual := given.get("residual")) is not None:
-        if dtype(residual) != dtype(x):
-            raise Refusal("the norm's input and its residual differ in dtype")
-        x = rewriter.emit(aten.add.Tensor, x, residual)
+        x = emit_residual_add(rewriter, x, residual)
     return emit_rms_norm(rewriter, x, given["weight"], None, given["epsilon"], like=x), x
 
 
