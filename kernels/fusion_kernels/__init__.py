@@ -10,6 +10,14 @@ from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
+from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
+from fusion_kernels.linear_attention.lightning import LightningAttention, LightningStep
+from fusion_kernels.mla.decode import MlaDecode
+from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
+from fusion_kernels.mla.masked import MlaAttention
+from fusion_kernels.mla.rope import MlaRope, MlaRopeCache, MlaWriteCache
+from fusion_kernels.mla.sparse import MlaSparse
+from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_kernels.op import set_pdl
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
@@ -20,3 +28,6 @@ __all__ = ["set_pdl"]
 call_sites.install(AddRmsNorm, GatedActivation, QKNormRope, RopeKVCache, FusedLinear)
 call_sites.install(Attention, MaskRanges, PagedAttention, PagedAttentionInto, VarlenAttention)
 call_sites.install(WriteKVCache, Quantize, NormQuant, ActivationQuant, AttentionQuant, QuantMatmul)
+call_sites.install(MlaRope, MlaRopeCache, MlaWriteCache, HeadLinear, HeadLinearInto, TopKPerRow)
+call_sites.install(MlaAttention, MlaDecode, MlaSparse)
+call_sites.install(LightningAttention, LightningStep, GatedRmsNorm, MeanSquare)

@@ -8,6 +8,7 @@ from torch import Tensor
 from fusion_kernels.device_functions import narrow
 from fusion_kernels.op import FLOATS, FP8, require, widen
 
+INDEX_DTYPES = (torch.int32, torch.int64)
 Places = tuple[Tensor, Tensor, Tensor]
 """For each token that is stored: its flat index, its block or batch row, and its offset there."""
 
@@ -25,6 +26,32 @@ def check_cache(name: str, x: Tensor, cache: Tensor, scale: Tensor | None) -> No
     require(fits, problem, name, heads, head_dim, cache.shape)
     require(cache.dtype in (*FLOATS, FP8), "{}_cache cannot be {}", name, cache.dtype)
     check_scale(name, scale, heads)
+
+
+def check_slots(name: str, x: Tensor, cache: Tensor, slots: Tensor | None, paged: bool) -> None:
+    """x is [(batch,) tokens, heads, dim]."""
+    if not paged:
+        batch = x.shape[0] if x.dim() == 4 else 1
+        problem = "{}_cache {} is not for a batch of {}"
+        require(cache.shape[0] == batch, problem, name, cache.shape, batch)
+    if slots is not None:
+        require(slots.dtype in INDEX_DTYPES, "slots must be int32 or int64: {}", slots.dtype)
+        per_row = not paged and slots.dim() == 2 and slots.shape[0] == cache.shape[0]
+        problem = "slots {} are not for {} {}"
+        require(slots.dim() <= 1 or per_row, problem, slots.shape, name, x.shape)
+
+
+def places_of(x: Tensor, cache: Tensor, slots: Tensor, paged: bool) -> Places:
+    blocks, _, size, _ = cache.shape
+    length = x.shape[:-2].numel() if paged else x.shape[-3]
+    if slots.dim() == 0:
+        slots = slots + torch.arange(length, device=slots.device)
+    slots = slots[..., :length].long()
+    if paged:
+        return paged_places(slots, cache)
+    slots = slots.expand(blocks, -1)
+    row, token = ((slots >= -size) & (slots < size)).nonzero(as_tuple=True)
+    return row * length + token, row, slots[row, token]
 
 
 def paged_places(slots: Tensor, cache: Tensor) -> Places:

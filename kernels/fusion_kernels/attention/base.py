@@ -22,11 +22,10 @@ _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides", "mask_keys")),
     **dict.fromkeys(("slopes", "q_scale", "k_scale", "v_scale")),
     **dict.fromkeys(("static_scale", "out_scales", "out_scale_strides", "SCHEME")),
-    **dict.fromkeys(("last_block", "table_stride", "rows_above", "BLOCK_REQUESTS"), 0),
+    **dict.fromkeys(("q_rope", "peaks")),
+    **dict.fromkeys(("last_block", "table_stride", "rows_above", "BLOCK_REQUESTS", "V_START"), 0),
     "rows_up_to": UNLIMITED,
-    "NATURAL": False,
-    "EARLY": False,
-    "EVEN_WAVES": False,
+    **dict.fromkeys(("NATURAL", "EARLY", "EVEN_WAVES", "SPARSE"), False),
 }
 
 
@@ -86,26 +85,27 @@ class AttentionOp(Op):
     ) -> None:
         """`items` programs for each head of keys. The first `split_items` may need merging."""
         arguments = _ABSENT | arguments
-        kv_heads, head_dim = arguments["KV_HEADS"], self.q.shape[-1]
-        v_dim = arguments["v"].shape[-1]
-        arguments.setdefault("out_strides", strides_of(arguments["out"], 4))
+        kv_heads, head_dim, q_rope = arguments["KV_HEADS"], self.q.shape[-1], arguments["q_rope"]
+        v_dim = (arguments["v"] if q_rope is None else q_rope).shape[-1]
+        for name, x in (("q", self.q), ("q_rope", q_rope), ("out", arguments["out"])):
+            arguments.setdefault(f"{name}_strides", None if x is None else strides_of(x, 4))
+        arguments.setdefault("tokens", self.q.shape[-3])
         block_v, programs = max(next_power_of_2(v_dim), 16), items * kv_heads
         partial = None
         if split_items:
-            shape = (split_items * kv_heads, config.block_rows, block_v + STATE_PADDING.value)
+            width = max(next_power_of_2(head_dim if q_rope is not None else v_dim), 16)
+            shape = (split_items * kv_heads, config.block_rows, width + STATE_PADDING.value)
             partial = plan.empty(shape, torch.float32)
         vectors = [self.sinks, *map(arguments.get, ("slopes", "q_scale", "k_scale", "v_scale"))]
         for name in "kv":
             block_step, _, slot_step, _ = arguments[f"{name}_strides"]
-            arguments[f"{name.upper()}_BLOCK"] = block_step if arguments["PAGE"] else 0
+            arguments.setdefault(f"{name.upper()}_BLOCK", block_step if arguments["PAGE"] else 0)
             arguments[f"{name.upper()}_SLOT"] = slot_step
         arguments.update(
             q=self.q,
             partial=partial,
             sinks=self.sinks,
-            q_strides=strides_of(self.q, 4),
             vector_strides=tuple(strides_of(vector, 1)[0] for vector in vectors),
-            tokens=self.q.shape[-3],
             scale=float(self.factor),
             softcap=None if self.softcap is None else float(self.softcap),
             GROUP=self.q.shape[-2] // kv_heads,

@@ -36,7 +36,7 @@ class Attention(AttentionOp):
     settled_ranges: bool
 
     def check(self) -> None:
-        q, k, v, mask, ranges = self.q, self.k, self.v, self.mask, self.ranges
+        q, k, v = self.q, self.k, self.v
         require_float(q=q)
         require(q.dim() == 4, "q must be [batch, queries, heads, head_dim], not {}", q.shape)
         for name, x in (("k", k), ("v", v)):
@@ -45,6 +45,10 @@ class Attention(AttentionOp):
             require(x.dtype == q.dtype, "q is {} but {} is {}", q.dtype, name, x.dtype)
         require(k.shape[:3] == v.shape[:3], "k is {} but v is {}", k.shape, v.shape)
         self.check_heads(k.shape[1], k.shape[3], v.shape[3])
+        self.check_masking()
+
+    def check_masking(self) -> None:
+        q, k, mask, ranges = self.q, self.k, self.mask, self.ranges
         if mask is not None:
             check_mask(mask)
             full = torch.Size((q.shape[0], q.shape[2], q.shape[1], k.shape[2]))
@@ -90,10 +94,7 @@ class Attention(AttentionOp):
         if mask is not None and ranges is None:
             ranges = MaskRanges(mask).launch(plan)
         tiles = batch * cdiv(rows, config.block_rows)
-        splits = min(
-            config.programs // (tiles * kv_heads), cdiv(keys, config.block_keys) // config.min_tiles
-        )
-        splits = min(max(splits, 1), config.max_splits)
+        splits = even_splits(config, tiles * kv_heads, keys)
         self.launch_kernel(
             plan,
             config,
@@ -132,6 +133,12 @@ class Attention(AttentionOp):
             return False
         call = torch.backends.cuda.SDPAParams(q.transpose(1, 2), k, v, None, 0.0, self.causal, True)
         return torch.backends.cuda.can_use_flash_attention(call)
+
+
+def even_splits(config: AttentionConfig, tiles: int, keys: int) -> int:
+    """Into how many parts to cut the keys of each of `tiles` tiles of rows."""
+    most = min(cdiv(keys, config.block_keys) // config.min_tiles, config.max_splits)
+    return max(min(config.programs // tiles, most), 1)
 
 
 def _pytorchs(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:

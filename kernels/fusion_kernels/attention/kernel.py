@@ -1,11 +1,12 @@
-"""The kernel behind `attention`, `paged_attention` and `varlen_attention`.
+"""The kernel behind every op of softmax attention: dense, paged, varlen, latent and sparse.
 
 A program takes `BLOCK_ROWS` query rows that share one head of keys, and one split of the keys that
 those rows see. If there is more than one split, it leaves its softmax state in `partial`, and a
 second launch, with `MERGE`, adds the states up in a fixed order.
 
 q and out are [batch, tokens, heads, channels]; k and v are [batch or blocks, heads, keys,
-channels]. With `query_starts` the batch is 1, and requests follow each other along the tokens.
+channels]. With `BLOCK_REQUESTS` the batch is 1, and requests follow each other along the tokens.
+`q_rope` makes it latent attention, which `keys` describes; v then starts at channel `V_START`.
 """
 
 import triton
@@ -14,7 +15,14 @@ import triton.language as tl
 from fusion_kernels.attention.keys import attend, load_rows, look_up, prefetch_keys
 from fusion_kernels.attention.mask_ranges import SOLID
 from fusion_kernels.attention.schedule import extent, find
-from fusion_kernels.attention.softmax import HIDDEN, begin, conclude, in_score_units, merge
+from fusion_kernels.attention.softmax import (
+    HIDDEN,
+    begin,
+    conclude,
+    in_score_units,
+    largest_score,
+    merge,
+)
 from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
 
@@ -42,6 +50,7 @@ def _write(
     out: tl.tensor,
     out_strides: tl.tuple,
     lse: tl.tensor,
+    peaks: tl.tensor,
     v_scale: tl.tensor,
     static_scale: tl.tensor,
     scales: tl.tensor,
@@ -66,8 +75,11 @@ def _write(
         if scales is not None:
             starts = _at(scales, scale_strides, rows)[:, None]
             store_scales(starts, scale_strides[3], found, live, 0, V_DIM, SCHEME)
+    row = (rows[0] + rows[1]) * HEADS + rows[2]  # Whoever asks has one batch, or one token in each.
     if lse is not None:
-        tl.store(lse + rows[1] * HEADS + rows[2], log_sum, rows[3])
+        tl.store(lse + row, log_sum, rows[3])
+    if peaks is not None:
+        tl.store(peaks + row, largest_score(state, NATURAL), rows[3])
 
 
 @triton.jit
@@ -96,10 +108,12 @@ def _scale(scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
 )  # fmt: skip
 def attention_kernel(
     q: tl.tensor,
+    q_rope: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    peaks: tl.tensor,
     partial: tl.tensor,
     query_starts: tl.tensor,
     key_starts: tl.tensor,
@@ -115,6 +129,7 @@ def attention_kernel(
     static_scale: tl.tensor,
     out_scales: tl.tensor,
     q_strides: tl.tuple,
+    q_rope_strides: tl.tuple,
     k_strides: tl.tuple,
     v_strides: tl.tuple,
     out_strides: tl.tuple,
@@ -145,6 +160,8 @@ def attention_kernel(
     K_SLOT: tl.constexpr,
     V_BLOCK: tl.constexpr,
     V_SLOT: tl.constexpr,
+    V_START: tl.constexpr,
+    SPARSE: tl.constexpr,
     NATURAL: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
@@ -171,9 +188,12 @@ def attention_kernel(
     """
     SHAPE: tl.constexpr = (
         HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE, K_BLOCK, K_SLOT, V_BLOCK, V_SLOT,
+        SPARSE,
     )  # fmt: skip
+    OUT_DIM: tl.constexpr = V_DIM if q_rope is None else HEAD_DIM
+    BLOCK_OUT: tl.constexpr = BLOCK_V if q_rope is None else BLOCK_HEAD
     TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, MIN_TILES)
-    STATE: tl.constexpr = BLOCK_V + STATE_PADDING
+    STATE: tl.constexpr = BLOCK_OUT + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
     wait_for_inputs(PDL and not (EARLY or MERGE))
     start_successor(PDL)
@@ -185,10 +205,12 @@ def attention_kernel(
 
     program, share = tl.program_id(0) // MERGE_SHARES, tl.program_id(0) % MERGE_SHARES
     kv_head, item = program % KV_HEADS, program // KV_HEADS
-    if query_starts is None:  # Every request is alike, and each tile has `slots` splits.
+    if BLOCK_REQUESTS == 0:  # Every request is alike, and each tile has `slots` splits.
         items = tl.cdiv(tokens * GROUP, BLOCK_ROWS) * slots
         request, index, splits = item // items, item % items, slots
         batch, first_token, length, keys, offset = request, item * 0, tokens, capacity, 0
+        if key_lengths is not None:
+            keys = tl.minimum(tl.maximum(tl.load(key_lengths + request), 0), keys).to(tl.int32)
         k += batch.to(tl.int64) * k_strides[0]
         v += batch.to(tl.int64) * v_strides[0]
     else:
@@ -206,7 +228,7 @@ def attention_kernel(
         k += first_key.to(tl.int64) * k_strides[2]
         v += first_key.to(tl.int64) * v_strides[2]
     k += kv_head.to(tl.int64) * k_strides[1]
-    v += kv_head.to(tl.int64) * v_strides[1]
+    v += kv_head.to(tl.int64) * v_strides[1] + V_START * v_strides[3]
     if block_table is not None:
         block_table += request.to(tl.int64) * table_stride
 
@@ -243,7 +265,7 @@ def attention_kernel(
         for chunk in tl.range(first, count, splits * MERGE_SHARES * MERGE_ROWS, num_stages=1):
             row = chunk + tl.arange(0, MERGE_ROWS)
             saved = (partial + row * STATE, KV_HEADS * BLOCK_ROWS * STATE, row < count, splits)
-            state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_V)
+            state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_OUT)
             if splits <= 8 and MERGE_SPLITS > 8:
                 state = _merge_saved(state, saved, 0, 8, NATURAL)
             else:
@@ -251,8 +273,8 @@ def attention_kernel(
                     state = _merge_saved(state, saved, other, MERGE_SPLITS, NATURAL)
             merged = _rows(first_row + row, place, GROUP)
             _write(
-                state, merged, out, out_strides, lse, v_factor, static_scale, out_scales,
-                out_scale_strides, SCHEME, HEADS, V_DIM, NATURAL,
+                state, merged, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
+                out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
             )  # fmt: skip
     else:
         low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
@@ -270,9 +292,14 @@ def attention_kernel(
                 prefetch_keys(source, low * BLOCK_KEYS, high * BLOCK_KEYS, view, SHAPE, PREFETCH)
             wait_for_inputs(PDL)
 
-        queries = load_rows(_at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
-        if queries.dtype.is_fp8():
-            queries = queries.to(tl.float16)
+        query = load_rows(_at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
+        if query.dtype.is_fp8():
+            query = query.to(tl.float16)
+        if q_rope is None:
+            queries = (query,)
+        else:
+            q_rope = _at(q_rope, q_rope_strides, rows)
+            queries = (query, load_rows(q_rope, q_rope_strides[3], live, V_DIM, BLOCK_V))
         scale *= _scale(q_scale, kv_head * vector_strides[2])
         scale *= _scale(k_scale, kv_head * vector_strides[3])
         v_factor = _scale(v_scale, kv_head * vector_strides[4])
@@ -282,7 +309,7 @@ def attention_kernel(
             sink = tl.where((split == 0) & (request < requests), sink, HIDDEN)
         if slopes is not None:
             slopes = in_score_units(load(slopes + rows[2] * vector_strides[1], live), NATURAL)
-        state = begin(sink, BLOCK_V)
+        state = begin(sink, BLOCK_OUT)
 
         if mask is not None:
             mask = _at(mask, mask_strides, rows)
@@ -311,11 +338,11 @@ def attention_kernel(
 
         if MAX_SPLITS > 1 and splits > 1:
             saved = partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE
-            tl.store(saved[:, None] + tl.arange(0, BLOCK_V)[None, :], state[2], live[:, None])
-            tl.store(saved + BLOCK_V, state[0], live)
-            tl.store(saved + BLOCK_V + 1, state[1], live)
+            tl.store(saved[:, None] + tl.arange(0, BLOCK_OUT)[None, :], state[2], live[:, None])
+            tl.store(saved + BLOCK_OUT, state[0], live)
+            tl.store(saved + BLOCK_OUT + 1, state[1], live)
         else:
             _write(
-                state, rows, out, out_strides, lse, v_factor, static_scale, out_scales,
-                out_scale_strides, SCHEME, HEADS, V_DIM, NATURAL,
+                state, rows, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
+                out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
             )  # fmt: skip

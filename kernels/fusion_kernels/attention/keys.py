@@ -5,7 +5,14 @@
 - `view` is (start, end, position) for each query row, then the start and end of all the rows
   together. Nothing outside that span is read, so unused slots may hold anything.
 - `SHAPE` is (head size, its block, value size, its block, keys in a tile, page size or None, the
-  strides of k's blocks and slots, those of v's). As constants, equal strides are multiplied once.
+  strides of k's blocks and slots, those of v's, `SPARSE`). As constants, equal strides are
+  multiplied once.
+
+With `SPARSE`, the block table names each key's slot in the cache. Any other number means no key.
+
+In latent attention q is a pair. k is then the latent, which is also the value, and v is the rest of
+the key. A cache of bytes is packed: an FP8 latent, a float32 scale for each `PACKED_GROUP` of its
+channels, and the rest in bfloat16.
 """
 
 import triton
@@ -13,9 +20,10 @@ import triton.language as tl
 
 from fusion_kernels.attention.mask_ranges import hides
 from fusion_kernels.attention.softmax import HIDDEN, absorb, in_score_units
-from fusion_kernels.device_functions import dot, prefetch
+from fusion_kernels.device_functions import dot, exact_float, narrow, prefetch
 
 _FEW_ROWS = tl.constexpr(32)
+PACKED_GROUP = tl.constexpr(128)
 
 
 @triton.jit
@@ -36,11 +44,18 @@ def _blocks(source: tl.tuple, key: tl.tensor, view: tl.tuple, PAGE: tl.constexpr
 def look_up(source: tl.tuple, tile: tl.tensor, view: tl.tuple, SHAPE: tl.constexpr) -> tl.tensor:
     """The block of each key of a tile. Loops do this a tile ahead: the load that depends on it
     would otherwise lose half of its pipeline stages."""
-    return _blocks(source, tile * SHAPE[4] + tl.arange(0, SHAPE[4]), view, SHAPE[5])
+    key = tile * SHAPE[4] + tl.arange(0, SHAPE[4])
+    if SHAPE[10]:
+        block = tl.load(source[4] + key, key < view[4], -1)
+    else:
+        block = _blocks(source, key, view, SHAPE[5])
+    return block
 
 
 @triton.jit
 def _addresses(source: tl.tuple, key: tl.tensor, block: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    if SHAPE[10]:
+        key, block = block, block.to(tl.uint32) // SHAPE[5]
     key = key.to(tl.uint32)
     if SHAPE[5] is None:
         k, v = key.to(tl.int64) * SHAPE[7], key.to(tl.int64) * SHAPE[9]
@@ -66,6 +81,19 @@ def load_rows(
 
 
 @triton.jit
+def _unpack(rows: tl.tensor, used: tl.tensor, SHAPE: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """The latent and the rest of each key in a packed cache."""
+    GROUPS: tl.constexpr = SHAPE[0] // PACKED_GROUP
+    scales = (rows + SHAPE[0]).to(tl.pointer_type(tl.float32))
+    rest = (rows + (SHAPE[0] + 4 * GROUPS)).to(tl.pointer_type(tl.bfloat16))
+    steps = load_rows(rows.to(tl.pointer_type(tl.float8e4nv)), 1, used, SHAPE[0], SHAPE[1])
+    scales = load_rows(scales, 1, used, GROUPS, SHAPE[1] // PACKED_GROUP)
+    grouped = tl.reshape(exact_float(steps), (SHAPE[4], SHAPE[1] // PACKED_GROUP, PACKED_GROUP))
+    latent = narrow(tl.reshape(grouped * scales[:, :, None], steps.shape), dtype)
+    return latent, load_rows(rest, 1, used, SHAPE[2], SHAPE[3])
+
+
+@triton.jit
 def prefetch_keys(
     source: tl.tuple,
     start: tl.tensor,
@@ -85,20 +113,23 @@ def prefetch_keys(
 
 
 @triton.jit
-def _products(q: tl.tensor, k: tl.tensor) -> tl.tensor:
+def _products(q: tl.tensor, k: tl.tensor, earlier: tl.tensor) -> tl.tensor:
+    k = k.to(q.dtype)
     if q.dtype == tl.float32:  # One long sum would lose more than PyTorch's kernels do.
         PARTS: tl.constexpr = q.shape[1] // 16
         q, k = tl.reshape(q, (q.shape[0], PARTS, 16)), tl.reshape(k, (k.shape[0], PARTS, 16))
         scores = tl.sum(dot(tl.permute(q, (1, 0, 2)), tl.permute(k, (1, 2, 0)), None), 0)
+        if earlier is not None:
+            scores += earlier
     else:
-        scores = dot(q, tl.trans(k), None)
+        scores = dot(q, tl.trans(k), earlier)
     return scores
 
 
 @triton.jit
 def attend(
     state: tl.tuple,
-    q: tl.tensor,
+    queries: tl.tuple,
     tile: tl.tensor,
     block: tl.tensor,
     source: tl.tuple,
@@ -116,9 +147,12 @@ def attend(
     `mask` is None, or (each row's address, the stride along keys, each row's kind, which rows
     exist, the number of keys). In a tile of few rows, keys that it hides from all are not read.
     """
-    key = tile * SHAPE[4] + tl.arange(0, SHAPE[4])
+    q, key = queries[0], tile * SHAPE[4] + tl.arange(0, SHAPE[4])
     used = None
-    if EDGE:
+    if SHAPE[10]:
+        used = (block >= 0) & (block // SHAPE[5] <= source[5])
+        visible = used[None, :]
+    elif EDGE:
         visible = (key[None, :] >= view[0][:, None]) & (key[None, :] < view[1][:, None])
     if mask is not None:
         inside = mask[3][:, None] & (key[None, :] < mask[4])
@@ -127,10 +161,17 @@ def attend(
         if q.shape[0] <= _FEW_ROWS:
             used = tl.max(visible.to(tl.int32), 0) > 0
     k, v = _addresses(source, _within(key, view) if EDGE else key, block, SHAPE)
-    k = load_rows(k, source[2], used, SHAPE[0], SHAPE[1])
-    v = load_rows(v, source[3], used, SHAPE[2], SHAPE[3])
+    if k.dtype.element_ty == tl.uint8:
+        k, v = _unpack(k, used, SHAPE, q.dtype)
+    else:
+        k = load_rows(k, source[2], used, SHAPE[0], SHAPE[1])
+        v = load_rows(v, source[3], used, SHAPE[2], SHAPE[3])
 
-    scores = _products(q, k.to(q.dtype))
+    if len(queries) == 2:
+        k = k.to(q.dtype)
+        scores, v = _products(q, k, _products(queries[1], v, None)), k
+    else:
+        scores = _products(q, k, None)
     if softcap is None:
         scores *= in_score_units(scale, NATURAL)
     else:

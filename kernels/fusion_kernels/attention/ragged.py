@@ -28,16 +28,23 @@ _PAGED = (
     "bool settled_tables=False"
 )
 _REQUEST_BLOCKS = (32, 128, 512, 2048, 8192, 32768)
+MAX_REQUESTS = _REQUEST_BLOCKS[-1] - 1
 
 
-def _check_indices(name: str, x: Tensor, entries: int | None = None) -> None:
+def check_indices(name: str, x: Tensor, entries: int | None = None) -> None:
     require(x.dtype in INDEX_DTYPES, "{} must be int32 or int64, not {}", name, x.dtype)
     require(x.dim() == 1, "{} must have one dimension, not shape {}", name, x.shape)
     if entries is not None:
         require(x.shape[0] == entries, "{} needs {} entries, not {}", name, entries, x.shape[0])
 
 
-def _dense(plan: Plan, x: Tensor) -> Tensor:
+def check_table(table: Tensor, requests: int) -> None:
+    fits = table.dim() == 2 and table.shape[0] >= requests and table.dtype in INDEX_DTYPES
+    problem = "block_table must be int32 or int64 with a row for each of {} requests, not {} {}"
+    require(fits, problem, requests, table.dtype, table.shape)
+
+
+def contiguous_rows(plan: Plan, x: Tensor) -> Tensor:
     return x if x.shape[-1] <= 1 or x.stride(-1) == 1 else plan.call(Tensor.contiguous, x)
 
 
@@ -68,15 +75,19 @@ class _Ragged(AttentionOp):
     def dtype(self) -> torch.dtype:
         return self.q.dtype
 
+    @property
+    def requests(self) -> int:
+        return len(self.query_starts) - 1
+
     def queries(self) -> Tensor:
         return self.q
 
     def check(self) -> None:
         require(self.q.dim() == 3, "q must be [tokens, heads, head_dim], not {}", self.q.shape)
-        _check_indices("query_starts", self.query_starts)
+        check_indices("query_starts", self.query_starts)
         require(self.query_starts.shape[0] > 0, "query_starts needs one entry more than requests")
-        most = _REQUEST_BLOCKS[-1]
-        require(self.query_starts.shape[0] <= most, "it takes at most {} requests", most - 1)
+        problem = "it takes at most {} requests"
+        require(self.query_starts.shape[0] <= MAX_REQUESTS + 1, problem, MAX_REQUESTS)
         for name, size in (("window", self.window), ("max_query_len", self.max_query_len)):
             require(size is None or size > 0, "{} must be positive, not {}", name, size)
         self.check_per_head(alibi_slopes=self.alibi_slopes)
@@ -114,13 +125,14 @@ class _Ragged(AttentionOp):
         (tokens, heads, head_dim), (kv_heads, v_dim) = self.q.shape, self.kv_shape
         if tokens == 0:
             return
-        group, requests = heads // kv_heads, len(self.query_starts) - 1
+        group, requests = heads // kv_heads, self.requests
         behind = min(self.window or UNLIMITED, UNLIMITED) - 1
+        starts = self.query_starts
         arguments = self.key_arguments(plan) | {
             **epilogue,
             "out": out,
             "lse": lse if self.return_lse else None,
-            "query_starts": _dense(plan, self.query_starts),
+            "query_starts": None if starts is None else contiguous_rows(plan, starts),
             "slopes": self.alibi_slopes,
             "requests": requests,
             "behind": behind,
@@ -179,7 +191,7 @@ class VarlenAttention(_Ragged):
             require(x.dtype == q.dtype, "q is {} but {} is {}", q.dtype, name, x.dtype)
         require(k.shape[:2] == v.shape[:2], "k is {} but v is {}", k.shape, v.shape)
         self.check_heads(k.shape[1], k.shape[2], v.shape[2])
-        _check_indices("key_starts", self.key_starts, self.query_starts.shape[0])
+        check_indices("key_starts", self.key_starts, self.query_starts.shape[0])
 
     def keys_of(self, request: int) -> tuple[Tensor, Tensor]:
         start, end = self.key_starts[request : request + 2].tolist()
@@ -189,7 +201,7 @@ class VarlenAttention(_Ragged):
         return {
             "k": self.k,
             "v": self.v,
-            "key_starts": _dense(plan, self.key_starts),
+            "key_starts": contiguous_rows(plan, self.key_starts),
             "k_strides": strides_of(self.k.transpose(0, 1), 4),
             "v_strides": strides_of(self.v.transpose(0, 1), 4),
             "capacity": self.k.shape[0],
@@ -211,9 +223,13 @@ class _Paged(_Ragged):
     def kv_shape(self) -> tuple[int, int]:
         return self.v_cache.shape[1], self.v_cache.shape[3]
 
+    @property
+    def requests(self) -> int:
+        return len(self.key_lengths)
+
     def check(self) -> None:
         super().check()
-        q, k, v, table = self.q, self.k_cache, self.v_cache, self.block_table
+        q, k, v = self.q, self.k_cache, self.v_cache
         require(q.dtype in (*FLOATS, FP8), "q cannot be {}", q.dtype)
         for name, x in (("k_cache", k), ("v_cache", v)):
             problem = "{} must be [blocks, heads, slots, head_dim], not {}"
@@ -223,10 +239,8 @@ class _Paged(_Ragged):
         require(k.shape[:3] == v.shape[:3], "k_cache is {} but v_cache is {}", k.shape, v.shape)
         self.check_heads(k.shape[1], k.shape[3], v.shape[3])
         requests = self.query_starts.shape[0] - 1
-        _check_indices("key_lengths", self.key_lengths, requests)
-        fits = table.dim() == 2 and table.shape[0] >= requests and table.dtype in INDEX_DTYPES
-        problem = "block_table must be int32 or int64 with a row for each of {} requests, not {} {}"
-        require(fits, problem, requests, table.dtype, table.shape)
+        check_indices("key_lengths", self.key_lengths, requests)
+        check_table(self.block_table, requests)
         for name, scale in zip("qkv", (self.q_scale, self.k_scale, self.v_scale), strict=True):
             check_scale(name, scale, k.shape[1])
         require_float(**{"the output": self.dtype})
@@ -249,12 +263,12 @@ class _Paged(_Ragged):
 
     def key_arguments(self, plan: Plan) -> dict[str, Any]:
         tables = (self.block_table, self.key_lengths, self.query_starts)
-        table, page = _dense(plan, self.block_table), self.k_cache.shape[2]
+        table, page = contiguous_rows(plan, self.block_table), self.k_cache.shape[2]
         return {
             "k": self.k_cache,
             "v": self.v_cache,
             "block_table": table,
-            "key_lengths": _dense(plan, self.key_lengths),
+            "key_lengths": contiguous_rows(plan, self.key_lengths),
             "q_scale": self.q_scale,
             "k_scale": self.k_scale,
             "v_scale": self.v_scale,
@@ -264,7 +278,7 @@ class _Paged(_Ragged):
             "last_block": self.k_cache.shape[0] - 1,
             "table_stride": table.stride(0),
             "PAGE": page,
-            "EARLY": self.settled_tables and all(x.stride(-1) == 1 for x in tables),
+            "EARLY": self.settled_tables and all(x is None or x.stride(-1) == 1 for x in tables),
         }
 
 

@@ -14,12 +14,19 @@ import triton.language as tl
 
 @triton.jit
 def extent(request: tl.tensor, batch: tl.tuple) -> tl.tuple:
-    """A request's first token, number of tokens, first key and number of keys, kept in bounds."""
+    """A request's first token, number of tokens, first key and number of keys, kept in bounds.
+
+    Without `query_starts`, the requests share the tokens equally.
+    """
     query_starts, key_starts, key_lengths = batch[0], batch[1], batch[2]
     requests, tokens, capacity = batch[3], batch[4], batch[5]
     real = request < requests
-    start = tl.load(query_starts + request, request <= requests, tokens).to(tl.int32)
-    end = tl.load(query_starts + request + 1, real, tokens).to(tl.int32)
+    if query_starts is None:
+        start = tl.minimum(request, requests) * (tokens // requests)
+        end = start + tokens // requests
+    else:
+        start = tl.load(query_starts + request, request <= requests, tokens).to(tl.int32)
+        end = tl.load(query_starts + request + 1, real, tokens).to(tl.int32)
     if key_starts is None:
         key_end = tl.load(key_lengths + request, real, 0).to(tl.int32)
         key_start = key_end * 0

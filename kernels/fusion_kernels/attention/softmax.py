@@ -52,8 +52,14 @@ def merge(state: tl.tuple, others: tl.tuple, NATURAL: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def largest_score(state: tl.tuple, NATURAL: tl.constexpr) -> tl.tensor:
+    """As a natural logarithm."""
+    return state[0] if NATURAL else state[0] / LOG2_E
+
+
+@triton.jit
 def conclude(state: tl.tuple, NATURAL: tl.constexpr) -> tl.tuple:
     """The output and the natural log-sum-exp: zeros and -inf for a row that saw no key."""
     total = tl.where(state[1] == 0.0, 1.0, state[1])
-    lse = (state[0] if NATURAL else state[0] / LOG2_E) + tl.log(total)
+    lse = largest_score(state, NATURAL) + tl.log(total)
     return state[2] * (1.0 / total)[:, None], lse

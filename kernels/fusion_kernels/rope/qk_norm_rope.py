@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.add_rms_norm import rms_norm
+from fusion_kernels.kv_cache import INDEX_DTYPES
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_kernel
 
 NORMS = ("none", "head", "all_heads")
-INDEX_DTYPES = (torch.int32, torch.int64)
 MAX_NORM_WIDTH = 32768
 MAX_HEAD_DIM = 4096
 

@@ -3,15 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fusion_kernels.kv_cache import Places, check_cache, paged_places, write
+from fusion_kernels.kv_cache import check_cache, check_slots, places_of, write
 from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
 from fusion_kernels.rope.qk_norm_rope import (
-    INDEX_DTYPES,
     MAX_HEAD_DIM,
     OPTIONS_SCHEMA,
     QKNormRope,
@@ -49,13 +47,7 @@ class RopeKVCache(QKNormRope):
         check_cache("v", v, self.v_cache, self.v_scale)
         shapes = self.k_cache.shape, self.v_cache.shape
         require(shapes[0][:3] == shapes[1][:3], "k_cache is {} but v_cache is {}", *shapes)
-        if not self.paged:
-            batch = k.shape[0] if k.dim() == 4 else 1
-            require(shapes[0][0] == batch, "k_cache {} is not for a batch of {}", shapes[0], batch)
-        if (slots := self.slots) is not None:
-            require(slots.dtype in INDEX_DTYPES, "slots must be int32 or int64: {}", slots.dtype)
-            per_row = not self.paged and slots.dim() == 2 and slots.shape[0] == shapes[0][0]
-            require(slots.dim() <= 1 or per_row, "slots {} are not for k {}", slots.shape, k.shape)
+        check_slots("k", k, self.k_cache, self.slots, self.paged)
 
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
         k_shape = self.k.shape if self.return_k else (0,)
@@ -64,22 +56,10 @@ class RopeKVCache(QKNormRope):
     def reference(self) -> tuple[Tensor, Tensor]:
         q, k = super().reference()
         if self.slots is not None and self.k_cache.shape[2] > 0:
-            places = self._places(self.slots)
+            places = places_of(k, self.k_cache, self.slots, self.paged)
             write(k, self.k_cache, self.k_scale, places)
             write(self.v, self.v_cache, self.v_scale, places)
         return q, k if self.return_k else k.new_empty(0)
-
-    def _places(self, slots: Tensor) -> Places:
-        blocks, _, size, _ = self.k_cache.shape
-        length = self.k.shape[:-2].numel() if self.paged else self.k.shape[-3]
-        if slots.dim() == 0:
-            slots = slots + torch.arange(length, device=slots.device)
-        slots = slots[..., :length].long()
-        if self.paged:
-            return paged_places(slots, self.k_cache)
-        slots = slots.expand(blocks, -1)
-        row, token = ((slots >= -size) & (slots < size)).nonzero(as_tuple=True)
-        return row * length + token, row, slots[row, token]
 
     def _cache_arguments(self) -> dict[str, Any]:
         if (slots := self.slots) is None or self.k_cache.shape[2] == 0:

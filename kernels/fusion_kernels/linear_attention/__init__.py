@@ -1,0 +1,1 @@
+"""Lightning attention, and the gated norm that follows it."""

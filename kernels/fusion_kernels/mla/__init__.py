@@ -1,0 +1,1 @@
+"""Multi-head latent attention: its cache write, dense and sparse attention, and top-k."""

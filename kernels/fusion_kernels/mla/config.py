@@ -1,0 +1,42 @@
+"""Launch settings for latent attention: a pure function of the problem and the card."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from fusion_kernels.attention.config import AttentionConfig
+from fusion_kernels.hardware import Card
+from fusion_kernels.launch import next_power_of_2
+
+MAX_LATENT, MAX_ROPE = 512, 64
+NOT_TUNED = "only known to be faster on Hopper, in 16 bits, for a latent of 512 and 64 channels"
+_SMS = 132
+
+
+@dataclass(frozen=True)
+class LatentProblem:
+    """What launch settings depend on."""
+
+    rows: int
+    """The most query rows (tokens times heads) that share their keys."""
+    requests: int
+    element_size: int
+    """Of the queries."""
+    converts: bool = False
+    """Whether the cache holds FP8."""
+
+
+def is_tuned(card: Card, dtype: torch.dtype, latent: int | None, rope: int | None) -> bool:
+    return card.capability == 90 and dtype.itemsize == 2 and (latent, rope) == (512, 64)
+
+
+def latent_config(problem: LatentProblem, card: Card) -> AttentionConfig:
+    rows = max(next_power_of_2(problem.rows), 16)
+    if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
+        return AttentionConfig(min(rows, 128), 32)
+    merge = AttentionConfig(16, 32, merge_splits=16, merge_shares=4, merge_warps=4)
+    if card.capability != 90 or problem.element_size > 2:
+        return replace(merge, block_keys=64 // problem.element_size, num_stages=1, programs=256)
+    if rows <= 32:
+        return replace(merge, num_stages=3, programs=2 * _SMS)
+    return replace(merge, block_rows=64, block_keys=64, num_warps=8, programs=_SMS)
