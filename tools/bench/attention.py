@@ -103,7 +103,7 @@ def time_layers(call: Callable[[Any], Any], layers: list[Any]) -> Timing:
     return gpu_time(capture(work).replay, samples=9).per(len(layers))
 
 
-def _check(calls: dict[str, Any], layer: Any) -> None:
+def check_calls(calls: dict[str, Any], layer: Any) -> None:
     first, *others = (call(layer).clone() for call in calls.values())
     assert all(relative_error(other, first) < 0.01 for other in others)
 
@@ -121,7 +121,7 @@ def paged(heads: str) -> Measurements:
     for pdl in (False, True):
         fusion_kernels.set_pdl(pdl)
         for batch in batches:
-            _check(calls(batch), randn(*batch.shape))
+            check_calls(calls(batch), randn(*batch.shape))
     torch.cuda.empty_cache()
     yield None
 
@@ -183,7 +183,7 @@ def dense(heads: str) -> Measurements:
     for label, (batch, mask) in masks.items():
         shape = (2, batch, kv_heads, mask.shape[1], dim)
         calls = dense_calls(HEADS[heads], randn(batch, len(mask), q_heads, dim), mask[None, None])
-        _check(calls, randn(*shape))
+        check_calls(calls, randn(*shape))
         prepared[label] = calls, torch.Size(shape)
     yield None
     for label, (calls, size) in prepared.items():

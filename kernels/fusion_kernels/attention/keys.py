@@ -113,16 +113,28 @@ def prefetch_keys(
 
 
 @triton.jit
-def _products(q: tl.tensor, k: tl.tensor, earlier: tl.tensor) -> tl.tensor:
-    k = k.to(q.dtype)
+def _products(q: tl.tensor, k: tl.tensor) -> tl.tensor:
     if q.dtype == tl.float32:  # One long sum would lose more than PyTorch's kernels do.
         PARTS: tl.constexpr = q.shape[1] // 16
         q, k = tl.reshape(q, (q.shape[0], PARTS, 16)), tl.reshape(k, (k.shape[0], PARTS, 16))
         scores = tl.sum(dot(tl.permute(q, (1, 0, 2)), tl.permute(k, (1, 2, 0)), None), 0)
-        if earlier is not None:
-            scores += earlier
     else:
-        scores = dot(q, tl.trans(k), earlier)
+        scores = dot(q, tl.trans(k), None)
+    return scores
+
+
+@triton.jit
+def _latent_scores(
+    queries: tl.tuple, latent: tl.tensor, rest: tl.tensor, scale: tl.tensor, true: tl.tensor
+) -> tl.tensor:
+    """`true` holds whenever this is called, but the compiler must not know that."""
+    others = _products(queries[1], rest.to(latent.dtype)) * scale
+    scores = _products(queries[0], latent) * scale + others
+    # Two warp groups hold the output of 64 rows. If Triton sees that the scores feed another
+    # product, it has both compute all of them. Behind a branch, each computes half.
+    if scores.shape[0] >= 64:  # noqa: SIM102  (One test is made when compiling, and one is not.)
+        if not true:
+            scores = -scores
     return scores
 
 
@@ -167,15 +179,13 @@ def attend(
         k = load_rows(k, source[2], used, SHAPE[0], SHAPE[1])
         v = load_rows(v, source[3], used, SHAPE[2], SHAPE[3])
 
+    k = k.to(q.dtype)
     if len(queries) == 2:
-        k = k.to(q.dtype)
-        scores, v = _products(q, k, _products(queries[1], v, None)), k
+        scores, v = _latent_scores(queries, k, v, in_score_units(scale, NATURAL), view[4] > 0), k
+    elif softcap is None:
+        scores = _products(q, k) * in_score_units(scale, NATURAL)
     else:
-        scores = _products(q, k, None)
-    if softcap is None:
-        scores *= in_score_units(scale, NATURAL)
-    else:
-        tanh = 1.0 - 2.0 / (tl.exp(scores * (2.0 * scale / softcap)) + 1.0)
+        tanh = 1.0 - 2.0 / (tl.exp(_products(q, k) * (2.0 * scale / softcap)) + 1.0)
         scores = tanh * in_score_units(softcap, NATURAL)
     if slopes is not None:
         scores -= slopes[:, None] * tl.abs(view[2][:, None] - key[None, :]).to(tl.float32)

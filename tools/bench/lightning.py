@@ -1,0 +1,135 @@
+"""Lightning attention and the gated norm, against vLLM's kernels and against a copy."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import fusion_kernels
+from tools.bench.attention import COLD_BYTES, Call, check_calls, time_layers
+from tools.bench.jobs import Job, Measurements, row
+from tools.bench.kernels import randn, time_calls
+from tools.timing import copy_bandwidth
+
+HEAD_DIM = 128
+DECODES = (1, 8, 32, 128, 256)
+PREFILLS = {
+    "8 x 256": [256] * 8,
+    "8 x 1024": [1024] * 8,
+    "8 of 100 to 4096": [4096, 100, 1500, 700, 256, 2200, 333, 1024],
+    "1 x 8192": [8192],
+}
+
+
+@dataclass
+class Batch:
+    """Requests that resume from float32 states in shuffled slots."""
+
+    heads: int
+    counts: list[int]
+
+    def __post_init__(self) -> None:
+        self.qkv = randn(sum(self.counts), self.heads, 3 * HEAD_DIM)
+        self.slopes = 2 ** -torch.linspace(0.125, 8, self.heads, device="cuda")
+        self.order = torch.randperm(len(self.counts)).tolist()
+        self.slots = torch.tensor(self.order, device="cuda").int()
+        ends = torch.tensor([0, *self.counts], device="cuda").cumsum(0).int()
+        self.starts = None if max(self.counts) == 1 else ends
+
+    def state(self) -> Tensor:
+        return torch.randn(len(self.counts), self.heads, HEAD_DIM, HEAD_DIM, device="cuda")
+
+    def ours(self, state: Tensor, silu: bool = False) -> Tensor:
+        return torch.ops.fusion.lightning_attention(
+            *self.qkv.chunk(3, -1), self.slopes, state, self.slots, self.starts, silu=silu
+        )
+
+    def vllm(self, dtype: torch.dtype) -> Call:
+        """Its kernels alone: the cast, the layout and the lengths are prepared beforehand."""
+        from vllm.model_executor.layers import lightning_attn
+
+        qkv = self.qkv.to(dtype)
+        if self.starts is None:
+            rows = [x[:, :, None].contiguous() for x in qkv.chunk(3, -1)]
+            decode = lightning_attn.linear_decode_forward_triton
+            return lambda state: decode(*rows, state, self.slopes, self.slots)
+        pieces = [
+            [x.transpose(0, 1)[None].contiguous() for x in piece.chunk(3, -1)]
+            for piece in qkv.split(self.counts)
+        ]
+
+        def prefill(state: Tensor) -> Any:
+            outs = []
+            for piece, slot in zip(pieces, self.order, strict=True):
+                out, states = lightning_attn.lightning_attention(
+                    *piece, self.slopes, kv_history=state[slot, None]
+                )
+                state[slot] = states[0, :, -1]
+                outs.append(out[0].transpose(0, 1))
+            return outs
+
+        return prefill
+
+    def calls(self) -> dict[str, Call]:
+        theirs = {"vLLM": self.vllm(torch.float32), "vLLM in bfloat16": self.vllm(torch.bfloat16)}
+        return theirs | {"ours": self.ours, "ours with SiLU": lambda x: self.ours(x, silu=True)}
+
+
+def lightning(heads: int) -> Measurements:
+    fusion_kernels.set_pdl(False)
+    batches = {f"decode, {heads} heads, batch {n}": Batch(heads, [1] * n) for n in DECODES}
+    batches |= {f"prefill, {heads} heads, {k}": Batch(heads, n) for k, n in PREFILLS.items()}
+
+    def with_state(call: Call) -> Call:
+        def run(state: Tensor) -> Tensor:
+            out = call(state := state.clone())
+            parts = [*out, state] if isinstance(out, list) else [out, state]
+            return torch.cat([part.float().flatten() for part in parts])
+
+        return run
+
+    for batch in batches.values():
+        calls = batch.calls()
+        calls.pop("ours with SiLU")(batch.state())
+        check_calls({name: with_state(call) for name, call in calls.items()}, batch.state())
+    torch.cuda.empty_cache()
+    yield None
+
+    bandwidth = copy_bandwidth()
+    for label, batch in batches.items():
+        size, case = batch.state().nbytes, f"lightning {label}"
+        count = min(-(-COLD_BYTES // size), 64) if batch.starts is None else 1
+        layers = [batch.state() for _ in range(count)]
+        for implementation, call in batch.calls().items():
+            timing = time_layers(call, layers)
+            yield row(case, "GPU us", implementation, timing)
+            if batch.starts is None and size >= 2**26 and "bfloat16" not in implementation:
+                yield row(case, "share of copy", implementation, 2 * size / bandwidth / timing.us)
+
+
+def gated_norm() -> Measurements:
+    from vllm.third_party.flash_linear_attention.ops.layernorm_guard import rmsnorm_fn
+
+    fusion_kernels.set_pdl(False)
+    weight = randn(8192)
+    calls: dict[str, Any] = {
+        "inductor": torch.compile(
+            lambda x, gate: F.rms_norm(x, weight.shape, weight, 1e-6) * gate.sigmoid(),
+            dynamic=False,
+        ),
+        "vLLM": lambda x, gate: rmsnorm_fn(x, weight, None, gate, 1e-6, activation="sigmoid"),
+        "ours": lambda x, gate: torch.ops.fusion.gated_rms_norm(x, gate, weight),
+    }
+    for tokens in (1, 32, 4096):
+        check_calls({n: lambda x, f=f: f(*x) for n, f in calls.items()}, randn(2, tokens, 8192))
+    yield None
+    for tokens in (1, 32, 4096):
+        examples = [list(randn(2, tokens, 8192)) for _ in range(4)]
+        for name, call in calls.items():
+            yield row(f"gated norm, {tokens} tokens", "GPU us", name, time_calls(call, examples))
+
+
+def jobs() -> list[Job]:
+    return [*(Job(lightning, {"heads": heads}) for heads in (8, 64)), Job(gated_norm)]
