@@ -24,6 +24,11 @@ from fusion_patterns.base import GraphPattern
 from fusion_patterns.cache_lengths import batch_length_updates
 from fusion_patterns.fused_linear import FusedLinearPattern
 from fusion_patterns.gated_activation import GatedActivationFusionPattern
+from fusion_patterns.linear_attention.gated_norm import GatedNormPattern, MeanSquarePattern
+from fusion_patterns.linear_attention.step import LightningStepPattern
+from fusion_patterns.mla.attention import MlaAttentionPattern
+from fusion_patterns.mla.cache import MlaCachePattern
+from fusion_patterns.mla.rope import MlaRopePattern
 from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
 from fusion_patterns.quant.matmul import QuantMatmulPattern
 from fusion_patterns.quant.producers import ActivationQuantFusionPattern, NormQuantFusionPattern
@@ -63,8 +68,17 @@ class Pipeline(CustomGraphPass):
         return cache_key(type(self).__qualname__, *options)
 
     def rules(self) -> list[GraphPattern]:
-        """Every fusing rule, in the order in which they run."""
+        """Every fusing rule, in the order in which they run: each may absorb the ops before it.
+
+        Those for one kind of model go first, since the general ones would take their parts.
+        """
         return [
+            MlaRopePattern(),
+            MlaCachePattern(),
+            MlaAttentionPattern(),
+            LightningStepPattern(),
+            GatedNormPattern(),
+            MeanSquarePattern(),
             QKNormRopeFusionPattern(),
             RopeKVCacheFusionPattern(),
             AddRMSNormFusionPattern(),

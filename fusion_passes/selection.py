@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-# In the order in which they run: each may absorb the ops of those before it.
 PASS_NAMES = (
     "qk_norm_rope",
     "rope_kv_cache",
@@ -18,6 +17,8 @@ PASS_NAMES = (
     "norm_quant",
     "activation_quant",
     "quant_matmul",
+    "mla",
+    "linear_attention",
 )
 
 

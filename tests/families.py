@@ -38,10 +38,25 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 2, "num_experts_per_tok": 2, "sliding_window": 16},
 }
 
+# Models of other kinds, which only their own passes are tried on.
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
+_LATENT |= {"num_key_value_heads": 4, "head_dim": 8, "n_routed_experts": 2, **_MOE}
+_OTHERS = {
+    "deepseek_v2": {**_LATENT, "q_lora_rank": None, "first_k_dense_replace": 9},
+    "deepseek_v3": {**_LATENT, "q_lora_rank": 24, "n_group": 1, "topk_group": 1},
+    "minimax": {"num_local_experts": 2, "num_experts_per_tok": 2, "block_size": 4},
+}
+
 
 def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):
     torch.manual_seed(0)
-    settings = {**_SIZES, **FAMILIES.get(family, {}), "num_hidden_layers": layers, **changes}
+    settings = {
+        **_SIZES,
+        **(FAMILIES | _OTHERS).get(family, {}),
+        "num_hidden_layers": layers,
+        **changes,
+    }
     auto = AutoModel if family == "qwen3_vl_text" else AutoModelForCausalLM
     # Not `model.to(dtype)`: RoPE's frequencies stay in float32, as in a loaded model.
     model = auto.from_config(AutoConfig.for_model(family, **settings), dtype=dtype)
@@ -60,21 +75,30 @@ def in_float64(model):
 
 def static_cache(model, batch, slots=24):
     cache, config = StaticCache(model.config, max_cache_len=slots), model.config
+    if hasattr(config, "kv_lora_rank"):
+        widths = (config.kv_lora_rank, config.qk_rope_head_dim)
+        for layer in cache.layers:
+            layer.lazy_initialization(
+                *(model.lm_head.weight.new_empty(batch, 1, 0, n) for n in widths)
+            )
+        return cache
     cache.early_initialization(
         batch, config.num_key_value_heads, config.head_dim, model.dtype, DEVICE
     )
     return cache
 
 
-def run_steps(forward, model, ids, lengths, mask=None):
-    """The outputs for `ids`, fed to a static cache `lengths` tokens at a time."""
-    cache, outputs, start = static_cache(model, len(ids)), [], 0
+def run_steps(forward, model, ids, lengths, mask=None, static=True):
+    """The outputs for `ids`, fed to a cache `lengths` tokens at a time."""
+    cache, outputs, start = static_cache(model, len(ids)) if static else None, [], 0
     for length in lengths:
         extra = {} if mask is None else {"attention_mask": mask[:, : start + length].clone()}
         if model.config.model_type == "qwen3_vl_text":  # Three different rows of positions.
             steps = torch.arange(start, start + length, device=DEVICE).expand(len(ids), -1)
             extra["position_ids"] = torch.stack((steps, 2 * steps + 1, 30 - steps))
         piece = ids[:, start : start + length].clone(memory_format=torch.contiguous_format)
-        outputs.append(forward(piece, past_key_values=cache, **extra)[0].clone())
+        result = forward(piece, past_key_values=cache, **extra)
+        outputs.append(result[0].clone())
+        cache = cache if static else result.past_key_values
         start += length
     return torch.cat(outputs, 1)

@@ -30,7 +30,7 @@ from fusion_passes.vllm.paged_attention import (
 )
 
 
-def _refuse(wanted: dict[str, Any]) -> None:
+def refuse(wanted: dict[str, Any]) -> None:
     if lacking := [feature for feature, is_wanted in wanted.items() if is_wanted]:
         raise ValueError(
             f"the fusion-passes attention backend does not support {', '.join(lacking)}; leave "
@@ -54,7 +54,7 @@ class FusionAttentionImpl(AttentionImpl):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        _refuse(
+        refuse(
             {
                 "context parallelism": self.total_cp_world_size > 1,
                 "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
@@ -126,7 +126,7 @@ class FusionAttentionImpl(AttentionImpl):
 class FusionAttentionMetadataBuilder(TritonAttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: Any, vllm_config: Any, device: Any) -> None:
         model, cache = vllm_config.model_config, vllm_config.cache_config.cache_dtype
-        _refuse(
+        refuse(
             {
                 "R-SWA": model.rswa_window,
                 "diffusion models": model.is_diffusion,

@@ -6,7 +6,10 @@ from fusion_passes.selection import select
 from fusion_passes.vllm.releases import cannot_hook
 
 _POST_PASS = "post_grad_custom_post_pass"
-_CACHE_WRITE = "vllm::unified_kv_cache_update"
+_CACHE_WRITES = {
+    "rope_kv_cache": "vllm::unified_kv_cache_update",
+    "mla": "vllm::unified_mla_kv_cache_update",
+}
 
 
 def add_passes(config: Any) -> None:
@@ -33,5 +36,6 @@ def add_passes(config: Any) -> None:
 def keep_cache_write_in_graph(config: Any) -> None:
     """By default vLLM cuts its graphs at the cache write, which hides it from every pass."""
     names = config.inductor_compile_config[_POST_PASS].selection.names
-    if "rope_kv_cache" in names and _CACHE_WRITE in config.splitting_ops:
-        config.splitting_ops.remove(_CACHE_WRITE)
+    for name, write in _CACHE_WRITES.items():
+        if name in names and write in config.splitting_ops:
+            config.splitting_ops.remove(write)

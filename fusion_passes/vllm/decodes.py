@@ -73,8 +73,8 @@ def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
     """Count the layers whose decodes are now ours. With `force`, so are their prefills."""
     report = Report()
     for name, layer in config.compilation_config.static_forward_context.items():
-        if (impl := getattr(layer, "impl", None)) is None:
-            continue
+        if (impl := getattr(layer, "impl", None)) is None or hasattr(impl, "forward_mqa"):
+            continue  # Latent attention is the `mla` pass's.
         if not isinstance(impl, FusionAttentionImpl) and not isinstance(impl.forward, _Router):
             if reason := _obstacle(layer, impl) or (not force and _objection(layer, device)):
                 report.skipped.append(Skip("attention", reason, name))

@@ -10,13 +10,19 @@ from vllm.logger import init_logger
 from fusion_passes.cache_key import identify
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
+from fusion_passes.vllm.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.quant.producers import LoneQuantisePattern
 from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.
 logger = init_logger("vllm.fusion_passes")
+_PAGED: dict[type, Callable[[], GraphPattern]] = {
+    RopeKVCacheFusionPattern: PagedCacheFusionPattern,
+    MlaCachePattern: PagedMlaCachePattern,
+}
 
 
 class VllmPass(Pipeline, InductorPass):
@@ -36,10 +42,7 @@ class VllmPass(Pipeline, InductorPass):
         self._own_keys += [identify(after)] if after else []
 
     def rules(self) -> list[GraphPattern]:
-        rules = [
-            PagedCacheFusionPattern() if isinstance(rule, RopeKVCacheFusionPattern) else rule
-            for rule in super().rules()
-        ]
+        rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
         return [*rules[:-1], LoneQuantisePattern(), rules[-1]]  # `quant_matmul` may absorb it.
 
     def token_range(self) -> range | None:

@@ -5,6 +5,7 @@ finds them at run time, and returns an empty tensor for attention to depend on.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,6 +34,11 @@ _PLAIN_WRITES = (
     "FusionAttentionImpl",
 )
 _DEFAULTS = tuple(p.default_value for p in QKNormRope.overload._schema.arguments[4:])
+_LIBRARY = torch.library.Library("fusion_vllm", "FRAGMENT")
+LAYER_NAME = (
+    f"{get_opaque_type_name(LayerName) if LayerNameType is LayerName else 'str'} layer_name"
+)
+"""The parameter of a schema."""
 
 
 @functools.cache
@@ -59,10 +65,15 @@ def _attention_context() -> Any:
     return get_attention_context
 
 
+def context_of(layer_name: Any) -> tuple[Any, ...]:
+    """The batch's metadata, the layer, its cache and the slots."""
+    return _attention_context()(getattr(layer_name, "value", layer_name))
+
+
 def _rope_kv_cache(
     q: Tensor, k: Tensor, v: Tensor, layer_name: Any, cos: Tensor, sin: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
-    _, layer, cache, slots = _attention_context()(getattr(layer_name, "value", layer_name))
+    _, layer, cache, slots = context_of(layer_name)
     done = q.new_empty(0)
     if slots is None:  # A profiling run, which has no cache yet.
         return *QKNormRope.run(q, k, cos, sin, *options), done
@@ -83,16 +94,20 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs
     return *QKNormRope.overload(q, k, *args, **kwargs), q.new_empty(0)
 
 
-_LIBRARY = torch.library.Library("fusion_vllm", "FRAGMENT")
-_LIBRARY.define(
-    "rope_kv_cache(Tensor q, Tensor k, Tensor v, "
-    f"{get_opaque_type_name(LayerName) if LayerNameType is LayerName else 'str'} layer_name, "
-    f"Tensor cos, Tensor sin, {OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
-    tags=[torch.Tag.flexible_layout],
+def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    """Add an op to `torch.ops.fusion_vllm`."""
+    name = _LIBRARY.define(schema, tags=[torch.Tag.flexible_layout])
+    for device in ("CUDA", "CPU"):
+        _LIBRARY.impl(name, function, device)
+    torch.library.register_fake(f"fusion_vllm::{name}", fake, lib=_LIBRARY)
+
+
+define(
+    f"rope_kv_cache(Tensor q, Tensor k, Tensor v, {LAYER_NAME}, Tensor cos, Tensor sin, "
+    f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    _rope_kv_cache,
+    _fake,
 )
-_LIBRARY.impl("rope_kv_cache", _rope_kv_cache, "CUDA")
-_LIBRARY.impl("rope_kv_cache", _rope_kv_cache, "CPU")
-torch.library.register_fake("fusion_vllm::rope_kv_cache", _fake, lib=_LIBRARY)
 
 
 class PagedCacheFusionPattern(RopeKVCacheFusionPattern):

@@ -30,7 +30,7 @@ def _offer_backend(module: ModuleType) -> None:
     with contextlib.suppress(Exception):
         custom = module.AttentionBackendEnum.CUSTOM
         if not custom.is_overridden():
-            module.register_backend(custom, "fusion_passes.vllm.backend.FusionAttentionBackend")
+            module.register_backend(custom, "fusion_passes.vllm.any_backend.Backend")
 
 
 def _hook(module: ModuleType, too_late: bool) -> None:

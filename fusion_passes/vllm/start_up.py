@@ -8,6 +8,7 @@ vLLM may not look at the pieces at all, so the summary is also kept beside its c
 import contextlib
 import functools
 import os
+import pkgutil
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,13 @@ from fusion_passes.report import Report
 from fusion_passes.vllm import releases
 from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
+
+# The passes that stand in for a part of an opaque op, and what puts each in its place.
+_ROUTES = {
+    "attention": "fusion_passes.vllm.decodes:route_decodes",
+    "mla": "fusion_passes.vllm.latent_decodes:route_latents",
+    "linear_attention": "fusion_passes.vllm.lightning:route_lightning",
+}
 
 
 class PluginPass(VllmPass):
@@ -98,14 +106,13 @@ def _route_attention(config: Any, device: Any) -> Report:
     ours = _pass_of(config.compilation_config)
     assert ours is not None
     is_compiled = compilation_counter.num_models_seen and not _why_not_compiled(config)
-    if "attention" not in ours.selection.names or not is_compiled:
-        return Report()
-    try:
-        from fusion_passes.vllm.decodes import route_decodes
-
-        return route_decodes(config, device, ours.force)
-    except (ImportError, AttributeError) as error:
-        raise releases.cannot_hook(f"{error} (with '-attention' the other passes run)") from error
+    report = Report()
+    for name in [name for name in _ROUTES if name in ours.selection.names and is_compiled]:
+        try:
+            report.add(pkgutil.resolve_name(_ROUTES[name])(config, device, ours.force))
+        except (ImportError, AttributeError) as error:
+            raise releases.cannot_hook(f"{error} (with '-{name}' the other passes run)") from error
+    return report
 
 
 def _summarise(config: Any, routed: Report, speaks: bool) -> None:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fusion_kernels.op import FLOATS
 from fusion_kernels.rope.qk_norm_rope import mrope_rows
-from fusion_patterns.layout import COPIES, RESHAPES, long_sizes
+from fusion_patterns.layout import COPIES, RESHAPES, long_sizes, unreshaped
 from fusion_patterns.nodes import (
     argument,
     as_slice,
@@ -56,6 +56,8 @@ def find_lookup(node: Node, rotary_dim: int, interleaved: bool) -> Lookup | None
         return None
     if len(found) == rotary_dim and not interleaved and found[: rotary_dim // 2] * 2 == found:
         found = found[: rotary_dim // 2]
+    elif len(found) == rotary_dim and interleaved and found[0::2] == found[1::2]:
+        found = found[0::2]
     table, positions, _, start = found[0]
     indices = range(start, start + len(found))
     if [each.column for each in found] != list(indices):
@@ -81,6 +83,8 @@ def _columns(node: Any) -> list[Column] | None:
         source, dim, indices = piece
         found = _columns(source) if is_last_dim(node, dim) else None
         return found and [found[index] for index in indices]
+    if (source := _before_repeat(node)) is not None:
+        return [column for column in _columns(source) or () for _ in range(2)]
     if is_widening(node) or is_call(node, *COPIES, *RESHAPES, aten.copy.default):
         source = operand(node, 1 if node.target is aten.copy.default else 0)
         alike = width(source) == width(node) and same_shape(long_sizes(source), long_sizes(node))
@@ -107,6 +111,16 @@ def _columns(node: Any) -> list[Column] | None:
             found[slice(*bounds)] = patch
             return found
     return None
+
+
+def _before_repeat(node: Node) -> Node | None:
+    """x, if `node` is `x.repeat_interleave(2, -1)`."""
+    pairs = unreshaped(node)
+    if not is_call(pairs, aten.expand.default) or (width(operand(pairs)), width(pairs)) != (1, 2):
+        return None
+    source = unreshaped(operand(pairs))
+    fits = same_shape(shape(source), shape(pairs)[:-1]) and width(node) == 2 * (width(source) or 0)
+    return source if fits else None
 
 
 def _constant(node: Node) -> Any:

@@ -51,6 +51,8 @@ class GraphPattern(FusionPattern):
     anchors: Sequence[Any]
     reads_quantised: ClassVar[bool] = False
     """Whether quantisers and products with 8-bit weights must be raised for it."""
+    gives_way: ClassVar[bool] = False
+    """Whether a site that does not pay is left to later rules, not kept for them to absorb."""
 
     @abstractmethod
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:

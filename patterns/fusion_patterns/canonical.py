@@ -4,6 +4,8 @@ They exist only between the raise and lower stages, as the targets of graph node
 plain functions. Their bodies say what they mean; no compiled graph ever calls them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,6 +33,12 @@ def rope(
     if cos.shape[-1] != rotary_dim:
         cos, sin = per_channel(cos, interleaved), per_channel(sin, interleaved)
     return rotate(x.float(), cos, sin, interleaved).to(dtype)
+
+
+def rope_to_halves(x: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Tensor:
+    """`rope` on interleaved pairs, whose first channels then make the first half of the result."""
+    turned = rope(x, cos, sin, **options)
+    return torch.cat((turned[..., 0::2], turned[..., 1::2]), -1)
 
 
 def gate(

@@ -50,7 +50,7 @@ class FusedLinearPattern(LinearPattern):
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     def read(self, node: Node) -> Linear | None:
-        return _read_linear(node)
+        return read_linear(node)
 
     def emit(self, rewriter: Rewriter, group: list[Linear], options: dict[str, Any]) -> Node:
         return rewriter.emit_op(FusedLinear, **options)
@@ -76,7 +76,7 @@ class FusedLinearPattern(LinearPattern):
         return None
 
 
-def _read_linear(node: Node) -> Linear | None:
+def read_linear(node: Node) -> Linear | None:
     *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
     if dtype(node) not in FLOATS or node.kwargs:
         return None

@@ -108,6 +108,15 @@ def sole_user(node: Node) -> Node | None:
     return found[0] if len(found) == 1 else None
 
 
+def depends_on(node: Node, earlier: Node) -> bool:
+    needed = {node}
+    while node is not earlier:
+        if node in needed:
+            needed.update(node.all_input_nodes)
+        node = node.prev
+    return earlier in needed
+
+
 def outputs_of(node: Node) -> dict[int, Node]:
     """The results in use of a node that returns several."""
     return {operand(user, 1): user for user in node.users if user.target is operator.getitem}

@@ -15,6 +15,7 @@ from fusion_patterns import canonical
 from fusion_patterns.angles import find_lookup
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.heads import Heads, head_axis
+from fusion_patterns.idioms.rope import MOVES_CHANNELS
 from fusion_patterns.nodes import dtype, operand, same_shape, shape, static
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped, sliced
@@ -22,7 +23,7 @@ from fusion_patterns.views import permuted, reshaped, sliced
 
 class QKNormRopeFusionPattern(GraphPattern):
     name = "qk_norm_rope"
-    anchors = (canonical.rope,)
+    anchors = (canonical.rope, canonical.rope_to_halves)
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(size) for size in ((5, 8, 16), 16, 16, (5, 1, 16), (5, 1, 16))]
@@ -39,10 +40,11 @@ class QKNormRopeFusionPattern(GraphPattern):
         return norm_and_rotate(q, q_weight), norm_and_rotate(k, k_weight), v
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        if node.target is canonical.rope_to_halves:
+            raise Refusal(MOVES_CHANNELS)
         if (ropes := _pair(rewriter, node)) is None:
             return None
-        cos, sin = operand(node, 1), operand(node, 2)
-        axis = head_axis(operand(ropes[0]), operand(ropes[1]), cos)
+        axis = head_axis(operand(ropes[0]), operand(ropes[1]), operand(node, 1))
         ropes.sort(key=lambda rope: -(static(shape(rope)[axis]) or 0))  # q has the most heads.
         q, k = Heads.read("q", ropes[0]), Heads.read("k", ropes[1])
 
@@ -50,7 +52,7 @@ class QKNormRopeFusionPattern(GraphPattern):
         order = [*(i for i in range(rank - 1) if i != axis), axis, rank - 1]
         inputs = [permuted(rewriter, x.before_norm(rewriter), order) for x in (q, k)]
         options = {
-            **_angles(rewriter, node, cos, sin, axis),
+            **angle_arguments(rewriter, node, axis),
             **_norm(rewriter, q, k, axis),
             "rotary_dim": node.kwargs["rotary_dim"],
             "interleaved": node.kwargs["interleaved"],
@@ -106,7 +108,10 @@ def _norm(rewriter: Rewriter, q: Heads, k: Heads, axis: int) -> dict[str, Any]:
     return options
 
 
-def _angles(rewriter: Rewriter, rope: Node, cos: Node, sin: Node, axis: int) -> dict[str, Any]:
+def angle_arguments(rewriter: Rewriter, rope: Node, axis: int) -> dict[str, Any]:
+    """An op's cos, sin and positions, for a rotation whose heads are along `axis`."""
+    cos, sin = operand(rope, 1), operand(rope, 2)
+
     def token_shape(angles: Node) -> list[Any]:
         padded = [1] * (len(shape(rope)) - len(shape(angles))) + list(shape(angles))
         if static(padded.pop(axis)) != 1:

@@ -5,6 +5,7 @@ of that into the old one. The op goes into `auto_functionalized` on the cache in
 `copy_` stays: that is the one form that Inductor turns back into a write in place.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -64,14 +65,13 @@ class RopeKVCacheFusionPattern(GraphPattern):
             if is_call(reader, *WRITES)
         ]
         if not writes:
-            if any(_is_appended(result) for result in results.values()):
-                raise Refusal("the cache grows by concatenation; a StaticCache is written in place")
+            refuse_if_appended(results.values())
             return None
         k_index, k_write = writes[0]
-        k, slots = results[k_index], _check_write(k_write, "k")
+        k, slots = results[k_index], check_write(k_write, "k")
         _check_layout(k, k_write)
         v_write = _v_write(k_write, slots)
-        _check_write(v_write, "v")
+        check_write(v_write, "v")
         v = permuted(rewriter, _uncast(operand(v_write, 2)), _HEADS_FIRST)
         if len(shape(k)) == 3:
             v = rewriter.emit(aten.select.int, v, 0, 0)
@@ -79,7 +79,7 @@ class RopeKVCacheFusionPattern(GraphPattern):
         return_k = any(reader is not k_write for reader in consumers(k, through=(CAST,)))
         call = RopeKVCache.bind(
             **with_k_as(node, k_index), v=v, k_cache=operand(k_write),
-            v_cache=operand(v_write), slots=_first_slot(slots) or slots, return_k=return_k,
+            v_cache=operand(v_write), slots=first_slot(slots) or slots, return_k=return_k,
         )  # fmt: skip
         fused = rewriter.emit(auto_functionalized, RopeKVCache.overload, **vars(call))
         old = [results.get(1 - k_index), k if return_k else None, k_write, v_write]
@@ -98,16 +98,17 @@ def with_k_as(node: Node, k_index: int) -> dict[str, Any]:
     return arguments
 
 
-def _is_appended(result: Node) -> bool:
-    cats = [reader for reader in consumers(result) if is_call(reader, aten.cat.default)]
-    return any(argument(cat, 1, "dim", 0) in (2, -2) for cat in cats)
+def refuse_if_appended(results: Iterable[Node]) -> None:
+    cats = [r for result in results for r in consumers(result) if is_call(r, aten.cat.default)]
+    if any(argument(cat, 1, "dim", 0) in (2, -2) for cat in cats):
+        raise Refusal("the cache grows by concatenation; a StaticCache is written in place")
 
 
 def _uncast(node: Node) -> Node:
     return operand(node) if is_float_cast(node) else node
 
 
-def _check_write(write: Node, label: str) -> Node:
+def check_write(write: Node, label: str) -> Node:
     """Make sure that `write` can happen in place, and return its slots."""
     cache, indices, values = operand(write), list(operand(write, 1)), operand(write, 2)
     slots = indices[-1]
@@ -143,7 +144,7 @@ def _v_write(k_write: Node, slots: Node) -> Node:
     return next((write for write in others if write > k_write), others[-1])
 
 
-def _first_slot(slots: Node) -> Node | None:
+def first_slot(slots: Node) -> Node | None:
     """`start`, if `slots` is `arange(n) + start`. Passing that saves a kernel for the sum."""
     for steps, start in (slots.args, slots.args[::-1]) if is_plain_add(slots) else ():
         counts = is_call(steps, prims.iota.default) and steps.kwargs["start"] == 0

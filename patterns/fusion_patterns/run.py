@@ -86,6 +86,8 @@ class Run:
             if replaced := rule.replacement(rewriter, node):
                 selected = not self._raising and rule.name in self._selected
                 objection = self._objection(rule, replaced) if selected else None
+                if objection and rule.gives_way:
+                    raise Refusal(objection)
                 rewriter.replace(rule, node, replaced, selected, objection)
         except Refusal as refusal:
             self.near_misses.append((rule.name, str(refusal), node))

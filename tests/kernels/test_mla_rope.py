@@ -69,7 +69,7 @@ def test_the_fused_and_the_plain_write_store_the_same(dtype):
         assert torch.equal(cache.float().flatten(0, 1), expected.float())
 
 
-@pytest.mark.parametrize("slots", [5, [6, 0, -1], [[0, 1, 2], [4, 9, 3]]])
+@pytest.mark.parametrize("slots", [5, [6, 0, -2], [[0, 1, 2], [4, 9, 3]]])
 def test_a_static_cache(slots):
     rows = inputs(2, 3)
     caches, expected = (

@@ -8,6 +8,8 @@ from fusion_passes import QKNormRopeFusionPass, QKNormRopeFusionPattern
 from fusion_passes.pipeline import Pipeline
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.idioms import idiom_rules
+from fusion_patterns.linear_attention.gated_norm import MeanSquarePattern
+from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.run import Run
 from tests.harness import DEVICE, Interpreting, check, copy_of, randn
 from tests.patterns.quant_spellings import check as check_quantised
@@ -20,12 +22,20 @@ def traced(rule):
     return module
 
 
-@pytest.mark.parametrize("rule", Pipeline().rules(), ids=lambda rule: rule.name)
+def fusing_rules():
+    """Those for one kind of model are left out of the quick subset."""
+    for rule in Pipeline().rules():
+        marks = [pytest.mark.slow] * (rule.name in ("mla", "linear_attention"))
+        if not isinstance(rule, MeanSquarePattern):  # Its example needs a process group.
+            yield pytest.param(rule, marks=marks, id=type(rule).__name__)
+
+
+@pytest.mark.parametrize("rule", fusing_rules())
 def test_each_rule_fuses_its_own_example_once(rule):
     inputs = [tensor.to(DEVICE) for tensor in rule.get_inputs()]
     judge = check_quantised if rule.reads_quantised else check
     backend = judge(rule.pattern, *inputs, passes=[rule.name])
-    assert backend.report.counts == {rule.name: 1}
+    assert backend.report.counts == {rule.name: 1 + isinstance(rule, MlaCachePattern)}
     again = copy_of(backend.after[0].graph)
     assert not backend.pipeline.rewrite(again.graph).counts
     assert again.graph.python_code("self").src == backend.after[0].graph.python_code("self").src

@@ -58,6 +58,23 @@ def _activated(x: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _operand(
+    pointers: tl.tensor, mask: tl.tensor, SILU: tl.constexpr, TANH: tl.constexpr
+) -> tl.tensor:
+    """With `TANH`, SiLU takes NVIDIA's one instruction, which is four times finer than bfloat16."""
+    x = tl.load(pointers, mask, 0.0)
+    if SILU and TANH:
+        half = x.to(tl.float32) * 0.5
+        tanh = tl.inline_asm_elementwise(
+            "tanh.approx.f32 $0, $1;", "=f,f", [half], tl.float32, True, 1
+        )
+        x = (half * tanh + half).to(x.dtype)
+    elif SILU:
+        x = narrow(_activated(x, SILU), x.dtype)
+    return x
+
+
+@triton.jit
 def _cells(
     state: tl.tensor,
     strides: tl.tuple,
@@ -153,6 +170,7 @@ def block_kernel(
     K_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
     SILU: tl.constexpr,
+    TANH: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
@@ -196,9 +214,9 @@ def block_kernel(
     for first in range(0, count, BLOCK_TOKENS):
         size, step = tl.minimum(count - first, BLOCK_TOKENS), tl.cast(first, tl.int64)
         live = lane[:, None] < size
-        query = _activated(tl.load(q + step * q_strides[0], live & in_k, 0.0), SILU)
-        key = tl.trans(_activated(tl.load(k + step * k_strides[0], live & in_k, 0.0), SILU))
-        value = _activated(tl.load(v + step * v_strides[0], live & in_v, 0.0), SILU)
+        query = _operand(q + step * q_strides[0], live & in_k, SILU, TANH)
+        key = tl.trans(_operand(k + step * k_strides[0], live & in_k, SILU, TANH))
+        value = _operand(v + step * v_strides[0], live & in_v, SILU, TANH)
         result = _product(query, held, None, dtype) * since_block
         result = _product(_product(query, key, None, dtype) * within, value, result, dtype)
         store(out + step * (HEADS * V_DIM), result * scale, live & in_v)

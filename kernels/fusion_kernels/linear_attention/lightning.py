@@ -30,15 +30,20 @@ class LightningConfig:
 
 def step_config(heads: int, card: Card) -> LightningConfig:
     """`heads` counts those of all requests."""
-    return LightningConfig(256 if card.arch == "cpu" else 32)
+    if card.arch == "cpu":
+        return LightningConfig(256)
+    return LightningConfig(32 if heads <= 256 else 64, 8)
 
 
-def block_config(heads: int, k_dim: int, dtype: torch.dtype, card: Card) -> LightningConfig:
+def block_config(
+    heads: int, k_dim: int, dtype: torch.dtype, silu: bool, card: Card
+) -> LightningConfig:
     if card.arch == "cpu":
         return LightningConfig(256, block_tokens=32)
     if card.capability != 90 or dtype != torch.bfloat16 or k_dim > 128:
         return LightningConfig(32, 4, 32 if k_dim <= 128 else 16)
-    return LightningConfig(64, 4, 64, 2)
+    # Each block of columns repeats the SiLU of q and k, so that takes few, wide blocks.
+    return LightningConfig(128, 8, 64, 2) if silu and heads > 66 else LightningConfig(32, 4, 64, 3)
 
 
 @dataclass
@@ -197,7 +202,7 @@ class LightningAttention(_Lightning):
             self.launch_steps(plan, config, out, self.state, self.slots, self.lengths)
             return out
         requests = len(self.slots)
-        config = config or block_config(requests * heads, k_dim, self.q.dtype, plan.card)
+        config = config or block_config(requests * heads, k_dim, self.q.dtype, self.silu, plan.card)
         arguments = self.kernel_arguments(out, config)
         plan.kernel(
             block_kernel,
@@ -208,6 +213,7 @@ class LightningAttention(_Lightning):
             vector_strides=_steps(self.slots, self.lengths, self.slopes, self.query_starts),
             requests=requests,
             tokens=tokens,
+            TANH=self.q.dtype == torch.bfloat16 and plan.card.capability >= 80,
             BLOCK_TOKENS=config.block_tokens,
             **arguments,
         )

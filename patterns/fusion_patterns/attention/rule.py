@@ -11,6 +11,7 @@ from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
 from fusion_kernels.attention.quantised import AttentionQuant
+from fusion_kernels.mla.masked import MlaAttention
 from fusion_patterns.attention.eager import PRODUCTS, read_eager
 from fusion_patterns.attention.operands import Found, as_4d_mask, original
 from fusion_patterns.attention.sdpa import SDPA, read_sdpa
@@ -30,7 +31,7 @@ from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.target import Target, may_guard
 from fusion_patterns.views import permuted, reshaped
 
-_SWAP = [0, 2, 1, 3]
+SWAP = [0, 2, 1, 3]
 WAS = "fusion_passes_was"
 """A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
 
@@ -48,17 +49,16 @@ class AttentionFusionPattern(GraphPattern):
         return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).contiguous()
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        found = read_sdpa(node) if is_call(node, *SDPA) else read_eager(rewriter, node)
-        if found is None:
+        if (found := read_attention(rewriter, node)) is None:
             return None
-        q, k, v, scale = _operands(rewriter, found)
+        q, k, v, scale = operands_of(rewriter, found)
         mask = found.mask and as_4d_mask(rewriter, found.mask, shape(k)[2])
         fused = rewriter.emit_op(
-            Attention, q=permuted(rewriter, q, _SWAP), k=k, v=v, mask=mask, scale=scale,
+            Attention, q=permuted(rewriter, q, SWAP), k=k, v=v, mask=mask, scale=scale,
             causal=found.causal, softcap=found.softcap, sinks=found.sinks,
         )  # fmt: skip
         fused.meta[WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
-        return _result(rewriter, found.result, fused)
+        return replaced_by(rewriter, found.result, fused)
 
     def objection(self, node: Node, target: Target) -> str | None:
         call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
@@ -79,7 +79,11 @@ class AttentionFusionPattern(GraphPattern):
         return None
 
 
-def _operands(rewriter: Rewriter, found: Found) -> tuple[Node, Node, Node, float | None]:
+def read_attention(rewriter: Rewriter, node: Node) -> Found | None:
+    return read_sdpa(node) if is_call(node, *SDPA) else read_eager(rewriter, node)
+
+
+def operands_of(rewriter: Rewriter, found: Found) -> tuple[Node, Node, Node, float | None]:
     """q, k and v in the result's dtype and with their own numbers of heads, and the scale."""
     wanted, scaled = dtype(found.result), found.scale is not None
     (q, q_factor), (k, k_factor), (v, _) = (
@@ -95,24 +99,21 @@ def _operands(rewriter: Rewriter, found: Found) -> tuple[Node, Node, Node, float
     return q, k, v, None if found.scale is None else found.scale * q_factor * k_factor
 
 
-def _result(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
+def replaced_by(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
     """The op's result has tokens before heads, so it also stands for the copy that puts them so."""
-    heads_first = [shape(fused)[axis] for axis in _SWAP]
+    heads_first = [shape(fused)[axis] for axis in SWAP]
     swap = sole_user(old)
-    if (
-        same_shape(shape(old), heads_first)
-        and is_call(swap, PERMUTE)
-        and permutation(swap) == _SWAP
-    ):
+    if same_shape(shape(old), heads_first) and is_call(swap, PERMUTE) and permutation(swap) == SWAP:
         copy = sole_user(swap)
         return {copy if is_call(copy, *COPIES) else swap: fused}
-    return {old: reshaped(rewriter, permuted(rewriter, fused, _SWAP), shape(old))}
+    return {old: reshaped(rewriter, permuted(rewriter, fused, SWAP), shape(old))}
 
 
 def share_mask_ranges(graph: Graph) -> None:
     """Scan each mask once, for all the layers that use it."""
     scans: dict[Node, Node] = {}
-    for node in [n for n in graph.nodes if is_call(n, Attention.overload, AttentionQuant.overload)]:
+    masked = (Attention.overload, AttentionQuant.overload, MlaAttention.overload)
+    for node in [n for n in graph.nodes if is_call(n, *masked)]:
         mask: Any = node.kwargs.get("mask")
         if WAS not in node.meta or mask is None or "ranges" in node.kwargs:
             continue

@@ -27,6 +27,7 @@ from fusion_patterns.idioms.arithmetic import (
     split_scale,
 )
 from fusion_patterns.nodes import (
+    DIV,
     MUL,
     aten,
     dtype,
@@ -99,6 +100,21 @@ class GateIdiom(GraphPattern):
             alpha=activation.alpha, up_offset=up_offset, dtype=dtype(root), like=root,
         )  # fmt: skip
         return {root: new}
+
+
+def silu_input(node: Node) -> Node | None:
+    """x, if `node` is `x / (1 + exp(-x))` or `x * sigmoid(x)`."""
+    if not is_call(node, *DIV, *MUL) or not all(map(is_tensor, node.args)):
+        return None
+    first, second = (unwidened(operand(node, index)) for index in range(2))
+    if node.target in DIV:
+        power, offset = split_offset(second)
+        is_silu = offset == 1 and is_call(power, aten.exp.default)
+        return first if is_silu and split_scale(operand(power)) == (first, -1) else None
+    for x, factor in ((first, second), (second, first)):
+        if is_call(factor, aten.sigmoid.default) and unwidened(operand(factor)) is x:
+            return x
+    return None
 
 
 def _activation_around(node: Node) -> _Activation | None:

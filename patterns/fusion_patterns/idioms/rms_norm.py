@@ -52,8 +52,8 @@ class RMSNormIdiom(GraphPattern):
         if node.target is POW and operand(node, 1) != -0.5:
             return None
         variance, eps = split_offset(operand(node))
-        if (x := _mean_square_of(variance)) is None:
-            if is_plain_add(variance) and any(map(_mean_square_of, variance.args)):
+        if (x := mean_square_of(variance)) is None:
+            if is_plain_add(variance) and any(map(mean_square_of, variance.args)):
                 raise Refusal("the norm's epsilon is a tensor, not a constant")
             return None
         found = [
@@ -102,7 +102,7 @@ def as_vector(node: Any, x: Node) -> Node | None:
     return vector if fits and dtype(vector) in FLOATS and len(long_axes(node)) <= 1 else None
 
 
-def _mean_square_of(node: Any) -> Node | None:
+def mean_square_of(node: Any) -> Node | None:
     """x, if `node` is the mean of x's squares over the last dimension."""
     if not is_tensor(node):
         return None

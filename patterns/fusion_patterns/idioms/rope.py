@@ -6,7 +6,8 @@ and `flatten` (interleaved), models write one of
     x * cos + join(-b, a) * sin
     join(a * cos - b * sin, b * cos + a * sin)
 
-and then, if the rotation is partial, put the other channels back.
+and then, if the rotation is partial, put the other channels back. Interleaved pairs that are joined
+as halves become `canonical.rope_to_halves`.
 """
 
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import sliced
 
 CAT = aten.cat.default
+MOVES_CHANNELS = "the rotation also moves channels between halves and pairs"
 
 
 @dataclass
@@ -54,6 +56,7 @@ class _Rotation:
     """The columns of `base` that are rotated."""
     cos: Node
     sin: Node
+    to_halves: bool = False
 
 
 class RopeIdiom(GraphPattern):
@@ -81,12 +84,18 @@ class RopeIdiom(GraphPattern):
             rotation = _by_partner(joined, pieces[0], pieces[1], interleaved)
         if rotation is None:
             return None
-        root, kept = _with_tail(rotation, pieces[2:])
+        if rotation.to_halves and len(pieces) > 2:
+            raise Refusal(MOVES_CHANNELS)
+        if rotation.to_halves:
+            target, root, kept = canonical.rope_to_halves, narrowed(node), rotation.turned
+        else:
+            target, (root, kept) = canonical.rope, _with_tail(rotation, pieces[2:])
         if not same_shape(shape(root)[:-1], shape(rotation.base)[:-1]):
             raise Refusal("cos and sin broadcast the rotated tensor to a larger shape")
         new = rewriter.emit(
-            canonical.rope, sliced(rewriter, rotation.base, kept), rotation.cos, rotation.sin,
-            rotary_dim=len(rotation.turned), interleaved=interleaved, dtype=dtype(root), like=root,
+            target, sliced(rewriter, rotation.base, kept), rotation.cos, rotation.sin,
+            rotary_dim=len(rotation.turned), interleaved=interleaved or rotation.to_halves,
+            dtype=dtype(root), like=root,
         )  # fmt: skip
         return {root: new}
 
@@ -143,8 +152,10 @@ def _by_pairs(joined: Node, first: Node, second: Node, interleaved: bool) -> _Ro
             ):
                 if source := _paired(a, b, interleaved):
                     return _Rotation(joined, *source, cos, sin)
-                if _paired(a, b, not interleaved):
-                    raise Refusal("the rotation also moves channels between halves and pairs")
+                if source := _paired(a, b, not interleaved):
+                    if interleaved:
+                        raise Refusal(MOVES_CHANNELS)
+                    return _Rotation(joined, *source, cos, sin, to_halves=True)
     return None
 
 

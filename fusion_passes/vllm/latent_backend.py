@@ -1,0 +1,109 @@
+"""Our kernels as vLLM's backend for dense latent attention.
+
+As with every such backend, prefills expand their latents and go to vLLM's choice of prefill kernel.
+"""
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.config import get_current_vllm_config
+from vllm.model_executor.layers.attention.mla_attention import (
+    MLACommonBackend,
+    MLACommonImpl,
+    MLACommonMetadataBuilder,
+    QueryLenSupport,
+)
+from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
+
+from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
+from fusion_kernels.mla.rope import MlaWriteCache
+from fusion_kernels.op import FP8
+from fusion_passes.vllm.backend import refuse
+from fusion_passes.vllm.latent_decodes import attend
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
+
+_LONGEST_DECODE = 16
+
+
+class FusionMlaImpl(MLACommonImpl):
+    def __init__(self, **options: Any) -> None:
+        config, stored = get_current_vllm_config(), options["kv_cache_dtype"]
+        parallel, rope = config.parallel_config, options["qk_rope_head_dim"]
+        extras = ("alibi_slopes", "sliding_window", "logits_soft_cap", "sinks")
+        refuse(
+            {
+                "context parallelism": (
+                    parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+                    > 1
+                ),
+                "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+                f"a latent above {MAX_LATENT}": options["kv_lora_rank"] > MAX_LATENT,
+                f"{rope} rotated channels": not 0 < rope <= MAX_ROPE,
+                "a cache of another 16-bit dtype than the model's": (
+                    stored in PLAIN_CACHES[1:]
+                    and getattr(torch, stored) != config.model_config.dtype
+                ),
+                **{name: options.get(name) is not None for name in extras},
+            }
+        )
+        super().__init__(**options)
+        self.supports_quant_query_input = False
+        self.speculated = 1 + config.num_speculative_tokens
+
+    def forward_mqa(
+        self, q: tuple[Tensor, Tensor], cache: Tensor, attn_metadata: Any, layer: Any
+    ) -> tuple[Tensor, Tensor]:
+        longest = attn_metadata.max_query_len
+        if longest > self.speculated:  # Treating all other batches alike leaves less to compile.
+            longest = max(_LONGEST_DECODE, self.speculated)
+        return attend(layer, *q, cache, attn_metadata, longest)
+
+    def do_kv_cache_update(
+        self,
+        latent: Tensor,
+        k_rope: Tensor,
+        cache: Tensor,
+        slots: Tensor,
+        stored: str,
+        scale: Tensor,
+        *_: Any,
+    ) -> None:
+        if cache.numel():
+            is_fp8 = stored in FP8_CACHES
+            cache = cache.view(FP8) if is_fp8 else cache
+            MlaWriteCache.run(
+                latent, k_rope.squeeze(1), cache, slots.flatten(), scale if is_fp8 else None
+            )
+
+
+class FusionMlaMetadataBuilder(MLACommonMetadataBuilder):
+    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    query_len_support = QueryLenSupport.VARLEN
+    reorder_batch_threshold = _LONGEST_DECODE
+
+
+class FusionMlaBackend(MLACommonBackend):
+    supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16]
+    supported_kv_cache_dtypes: ClassVar[list[Any]] = [*PLAIN_CACHES, *FP8_CACHES]
+
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_impl_cls() -> Any:
+        return FusionMlaImpl
+
+    @staticmethod
+    def get_builder_cls() -> Any:
+        return FusionMlaMetadataBuilder
+
+    @staticmethod
+    def get_supported_kernel_block_sizes(*spec: Any) -> list[Any]:
+        return [MultipleOf(16)]
+
+    @classmethod
+    def get_supported_head_sizes(cls) -> list[int]:
+        return []  # Any: the implementation checks the two parts.
