@@ -42,6 +42,8 @@ FAMILIES = {
 _MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _LATENT = {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
 _LATENT |= {"num_key_value_heads": 4, "head_dim": 8, "n_routed_experts": 2, **_MOE}
+DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
+DEEPSEEK |= {"qk_rope_head_dim": 64, "head_dim": 64}
 _OTHERS = {
     "deepseek_v2": {**_LATENT, "q_lora_rank": None, "first_k_dense_replace": 9},
     "deepseek_v3": {**_LATENT, "q_lora_rank": 24, "n_group": 1, "topk_group": 1},

@@ -5,6 +5,23 @@ from pathlib import Path
 from typing import Any
 
 SHAPES: dict[str, dict[str, Any]] = json.loads(Path(__file__).with_suffix(".json").read_text())
+_LATENT = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "mscale": 0.707}
+_YARN |= {"mscale_all_dim": 0.707, "original_max_position_embeddings": 4096}
+LATENT_SHAPES: dict[str, dict[str, Any]] = {
+    "deepseek-v2-lite": {
+        **_LATENT, "model_type": "deepseek_v2", "hidden_size": 2048, "intermediate_size": 10944,
+        "num_hidden_layers": 27, "num_attention_heads": 16, "num_key_value_heads": 16,
+        "q_lora_rank": None, "vocab_size": 102400, "first_k_dense_replace": 1,
+        "moe_intermediate_size": 1408, "n_routed_experts": 64, "n_shared_experts": 2,
+        "num_experts_per_tok": 6, "n_group": 1, "topk_group": 1, "rope_parameters": _YARN,
+    },
+    "deepseek-v3": {  # Its first three layers have no experts.
+        **_LATENT, "model_type": "deepseek_v3", "hidden_size": 7168, "intermediate_size": 18432,
+        "num_hidden_layers": 3, "num_attention_heads": 128, "num_key_value_heads": 128,
+        "q_lora_rank": 1536, "vocab_size": 129280,
+    },
+}  # fmt: skip
 HEADLINE = ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")
 
 
@@ -29,8 +46,17 @@ def weight_bytes(model: str) -> int:
     return head + SHAPES[model]["num_hidden_layers"] * sum(sizes.values())
 
 
+def cache_bytes(model: str) -> int:
+    """For one token, in 16 bits."""
+    if model in LATENT_SHAPES:
+        shape = LATENT_SHAPES[model]
+        return 2 * shape["num_hidden_layers"] * (shape["kv_lora_rank"] + shape["qk_rope_head_dim"])
+    shape = SHAPES[model]
+    return 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
+
+
 def config(model: str, layers: int | None = None) -> Any:
     from transformers import AutoConfig
 
-    shape = {**SHAPES[model], "max_position_embeddings": 16384}
+    shape = {**(SHAPES | LATENT_SHAPES)[model], "max_position_embeddings": 16384}
     return AutoConfig.for_model(**shape | ({"num_hidden_layers": layers} if layers else {}))

@@ -103,7 +103,3 @@ class FusionMlaBackend(MLACommonBackend):
     @staticmethod
     def get_supported_kernel_block_sizes(*spec: Any) -> list[Any]:
         return [MultipleOf(16)]
-
-    @classmethod
-    def get_supported_head_sizes(cls) -> list[int]:
-        return []  # Any: the implementation checks the two parts.

@@ -7,7 +7,7 @@ import torch
 
 import fusion_passes
 from fusion_kernels.hardware import HOPPER
-from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
+from tests.families import DEEPSEEK, VOCABULARY, in_float64, run_steps, tiny_model
 from tests.harness import DEVICE, Interpreting
 from tests.passes.test_models import SNAPSHOTS
 from tests.snapshot import assert_snapshot, snapshot
@@ -15,8 +15,6 @@ from tools.accuracy import assert_accurate
 
 pytestmark = pytest.mark.slow
 ops = torch.ops.fusion
-DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
-DEEPSEEK |= {"qk_rope_head_dim": 64, "head_dim": 64}
 
 
 def check(model, backend, lengths, batch=2, static=True, dynamic=False):

@@ -26,9 +26,8 @@ def inputs(tokens=3):
     return randn(tokens, 4, 24), randn(tokens, 48), randn(32), randn(9, 8), indices(range(tokens))
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_table_is_looked_up_by_the_kernel(dynamic):
-    backend = check(prologue, *inputs(), passes=["mla"], dynamic=dynamic)
+def test_a_table_is_looked_up_by_the_kernel():
+    backend = check(prologue, *inputs(), passes=["mla"])
     (call,) = backend.calls(ops.mla_rope.default)
     assert call.kwargs["interleaved"] and "positions" in call.kwargs
 

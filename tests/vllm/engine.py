@@ -6,10 +6,14 @@ from pathlib import Path
 
 from vllm import LLM, SamplingParams
 
+from tests.vllm import stand_ins
+
 
 def main(path):
     job = json.loads(path.read_text())
     options, extra = job["options"], {}
+    for name in job.get("stand_ins", ()):
+        getattr(stand_ins, name)()
     if passes := job.get("unpatched"):
         from fusion_passes.vllm import VllmPass
 

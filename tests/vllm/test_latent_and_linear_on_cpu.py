@@ -1,4 +1,4 @@
-"""DeepSeek-V2 in real vLLM on the CPU. Its prompts are short enough to count as decodes."""
+"""DeepSeek-V2 and Bailing in real vLLM on the CPU. Latent attention takes prompts as decodes."""
 
 from pathlib import Path
 
@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from fusion_passes.vllm import releases
-from tests.families import tiny_model
+from tests.families import DEEPSEEK, tiny_model
 from tests.snapshot import assert_snapshot
-from tests.vllm.test_on_cpu import assert_agrees, generate
+from tests.vllm import unported
+from tests.vllm.runs import ON_CPU
+from tests.vllm.test_on_cpu import PROMPTS, assert_agrees, generate
 
 pytestmark = [
     pytest.mark.slow,
@@ -17,7 +19,13 @@ pytestmark = [
 
 
 def test_deepseek_on_our_backend(tmp_path, environment):
-    model = tiny_model("deepseek_v2", 2, torch.float16, max_position_embeddings=64, q_lora_rank=24)
+    sizes = {
+        **DEEPSEEK,
+        "max_position_embeddings": 64,
+        "q_lora_rank": 24,
+        "initializer_range": 0.06,
+    }
+    model = tiny_model("deepseek_v2", 2, torch.float16, **sizes)
     model.save_pretrained(tmp_path)
     environment["FUSION_TEST_SNAPSHOTS"] = str(snapshots := tmp_path / "snapshots")
     run = generate(tmp_path, environment, {"custom_passes": ["all"]}, attention_backend="CUSTOM")
@@ -26,3 +34,12 @@ def test_deepseek_on_our_backend(tmp_path, environment):
     assert "leaves the write" not in run.log
     name = f"deepseek_v2_{releases.installed().rpartition('.')[0]}.txt"
     assert_snapshot(Path(__file__).with_name("snapshots") / name, snapshots.read_text())
+
+
+# NEW
+def test_bailing(tmp_path, environment):
+    unported.save_bailing(tmp_path, 2)
+    options = {**ON_CPU, "dtype": "float16", "attention_backend": "CUSTOM"}
+    stock, fused = unported.start_both(tmp_path, environment, PROMPTS, 3, options)
+    unported.assert_same_until_they_part(stock, fused, torch.float16)
+    assert fused.summary.endswith("mla x3, linear_attention x1")

@@ -1,6 +1,7 @@
 """Whole transformers models: one step as a CUDA graph, and `generate()` from end to end."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import fusion_passes
 from tools import models
 from tools.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
+from tools.bench.kernels import randn
 from tools.timing import capture, gpu_time, wall_time
 
 PROMPT, NEW_TOKENS = 128, 128
@@ -96,15 +98,61 @@ def decode(name: str, implementation: str) -> Measurements:
     yield from _step(_model(name, None), name, implementation, batch=1, tokens=1)
 
 
-def other_shapes(name: str, implementation: str) -> Measurements:
-    model, label = _model(name, FEW_LAYERS), f"{name} ({FEW_LAYERS} layers)"
-    shapes = [(8, 1), (64, 1), (256, 1), (1, 2048), (1, 1, 8192), (8, 1, 8192)]
-    steps = [_step(model, label, implementation, *shape) for shape in shapes]
+def _together(steps: list[Measurements]) -> Measurements:
     for step in steps:
         next(step)
     yield None
     for step in steps:
         yield from step
+
+
+def other_shapes(name: str, implementation: str) -> Measurements:
+    model, label = _model(name, FEW_LAYERS), f"{name} ({FEW_LAYERS} layers)"
+    shapes = [(8, 1), (64, 1), (256, 1), (1, 2048), (1, 1, 8192), (8, 1, 8192)]
+    return _together([_step(model, label, implementation, *shape) for shape in shapes])
+
+
+def latent_layers(implementation: str) -> Measurements:
+    model, shapes = _model("deepseek-v3", 2), [(1, 1), (8, 1), (1, 16), (1, 1024)]
+    label = "deepseek-v3 (2 layers)"
+    return _together([_step(model, label, implementation, *shape) for shape in shapes])
+
+
+@dataclass
+class _OneState:
+    """MiniMax's cache, for one layer."""
+
+    state: Tensor
+
+    def get_linear_cache(self, layer: int) -> Tensor:
+        return self.state
+
+    def set_linear_cache(self, layer: int, state: Tensor) -> None:
+        self.state = state
+
+
+def lightning_layer(implementation: str) -> Measurements:
+    """A decode step of one attention layer of MiniMax-Text-01, with its projections."""
+    from transformers.models.minimax import modeling_minimax as minimax
+
+    config = minimax.MiniMaxConfig(hidden_size=6144, num_attention_heads=64, head_dim=128)
+    with torch.device("cuda"):
+        layer = minimax.MiniMaxLightningAttention(config, 0).bfloat16()
+
+    def forward(x: Tensor, state: Tensor) -> Any:
+        return layer(x, None, None, _OneState(state))
+
+    def step(batch: int) -> Measurements:
+        inputs = randn(batch, 1, 6144), randn(batch, 64, 128, 128)
+        compiled, _ = _compile(forward, implementation)
+        for result, expected in zip(compiled(*inputs), forward(*inputs), strict=True):
+            assert relative_error(result, expected) < 0.02
+        graph = capture(lambda: compiled(*inputs))
+        yield None
+        case = f"transformers minimax (1 lightning layer), batch {batch}"
+        yield row(case, "GPU us", implementation, gpu_time(graph.replay, samples=41))
+
+    return _together([step(batch) for batch in (1, 8, 64)])
 
 
 def generate(name: str, implementation: str) -> Measurements:
@@ -138,7 +186,12 @@ def jobs() -> list[Job]:
         (other_shapes, ("inductor", "ours")),
         (generate, ("inductor", "ours")),
     ]
-    return [
+    others = [
+        Job(function, {"implementation": implementation})
+        for function in (latent_layers, lightning_layer)
+        for implementation in ("inductor", "ours")
+    ]
+    return others + [
         Job(function, {"name": name, "implementation": implementation})
         for function, implementations in suites
         for name in models.HEADLINE

@@ -96,10 +96,9 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     from vllm import LLM, SamplingParams
 
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
-    shape = models.SHAPES[name]
-    token_bytes = 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
-    request_bytes = token_bytes * options["max_model_len"]
-    long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < 24e9]
+    request_bytes = models.cache_bytes(name) * options["max_model_len"]
+    room = 3e9 if name in models.LATENT_SHAPES else 24e9  # Two such engines fit into 80 GB.
+    long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < room]
     cache_bytes = (6 if stored else long_batches[-1]) * request_bytes
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
@@ -252,7 +251,8 @@ def jobs() -> list[Job]:
     for implementation in ("default", "ours"):
         found.append(Job(start_up, {"name": small, "implementation": implementation}))
         found += [
-            Job(engine, {"name": n, "implementation": implementation}) for n in models.HEADLINE
+            Job(engine, {"name": name, "implementation": implementation})
+            for name in (*models.HEADLINE, "deepseek-v2-lite")
         ]
         found += [
             Job(engine, {"name": name, "implementation": implementation, "stored": stored})

@@ -23,6 +23,7 @@ class Platform(interface.Platform):
     is_pin_memory_available = _answer(False)
     # Attention and collectives stay opaque ops, as on CUDA. Triton's interpreter runs attention.
     opaque_attention_op = use_custom_op_collectives = _answer(True)
+    support_hybrid_kv_cache = _answer(True)
     get_device_communicator_cls = _answer("cpu_host_worker.Communicator")
 
     @classmethod

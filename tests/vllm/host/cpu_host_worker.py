@@ -1,6 +1,7 @@
 import importlib
 import os
 from contextlib import nullcontext
+from unittest import mock
 
 import torch
 
@@ -38,6 +39,9 @@ class Worker(gpu_worker.Worker):
     def init_device(self):
         if path := os.environ.get("FUSION_TEST_SNAPSHOTS"):
             record_snapshots(path)
+        if self.model_config.use_mla:  # It has no prefill kernel here, so prompts must be short.
+            latent = importlib.import_module("vllm.model_executor.layers.attention.mla_attention")
+            latent.get_mla_prefill_backend = lambda *args, **kwargs: mock.MagicMock()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"
@@ -51,7 +55,7 @@ class Worker(gpu_worker.Worker):
 
     def determine_available_memory(self):
         self.model_runner.warming_up_model()  # This is what compiles.
-        return 2**22
+        return 2**22 * (4 if self.model_config.is_hybrid else 1)
 
     def compile_or_warm_up_model(self):
         return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)

@@ -1,0 +1,82 @@
+"""DeepSeek-V2, DeepSeek-V3.2 and Bailing in vLLM on a GPU, under CUDA graphs."""
+
+import random
+
+import pytest
+import torch
+
+from tests.families import DEEPSEEK, tiny_model
+from tests.vllm import unported
+from tests.vllm.test_on_gpu import (
+    LAYERS,
+    OPTIONS,
+    SIZES,
+    assert_as_accurate_as_transformers,
+    launch,
+)
+from tools.accuracy import RATIO
+
+pytestmark = pytest.mark.gpu
+FUSED = {"custom_passes": ["all"]}
+
+
+def saved_deepseek(folder, **changes):
+    model = tiny_model(
+        "deepseek_v2", LAYERS, **SIZES | DEEPSEEK | {"num_key_value_heads": 16}, **changes
+    )
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "compilation", "changes"),
+    [
+        ({}, {}, {}),
+        ({"attention_backend": "CUSTOM"}, {"custom_ops": ["all"]}, {"q_lora_rank": 256}),
+    ],
+    ids=["default", "our backend"],
+)
+def test_deepseek(options, compilation, changes, tmp_path, environment):
+    model = saved_deepseek(tmp_path, **changes)
+    run = launch(tmp_path, "job", environment, FUSED | compilation, **options)()
+    assert_as_accurate_as_transformers(run, model)
+    assert f"mla x{3 * LAYERS}" in run.summary and "leaves the write" not in run.log
+
+
+def test_deepseek_with_an_fp8_cache(tmp_path, environment):
+    model = saved_deepseek(tmp_path)
+    waits = [
+        launch(tmp_path, name, environment, passes, kv_cache_dtype="fp8", attention_backend=name)
+        for name, passes in (("TRITON_MLA", {}), ("CUSTOM", FUSED))
+    ]
+    stock, fused = (wait().error(model) for wait in waits)
+    print(f"relative error of log-probabilities: {fused:.5f} fused, {stock:.5f} stock")
+    assert fused <= RATIO * stock
+
+
+def against_stock(folder, environment, stand_ins=(), **options):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(1, 256), k=rng.choice((2, 15, 60, 200, 300))) for _ in range(40)]
+    options = {**OPTIONS, "compilation_config": {"cudagraph_capture_sizes": [1, 4, 32]}, **options}
+    new_tokens = [rng.randint(2, 8) for _ in prompts]
+    runs = unported.start_both(folder, environment, prompts, new_tokens, options, stand_ins)
+    unported.assert_same_until_they_part(*runs, torch.bfloat16)
+    return runs[1]
+
+
+@pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
+def test_sparse_deepseek_by_force(cache_dtype, tmp_path, environment):
+    unported.save_sparse_deepseek(tmp_path)
+    run = against_stock(tmp_path, environment, ["indexer_scores"], kv_cache_dtype=cache_dtype)
+    assert "mla x6" in run.summary
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"linear_silu": True, "use_qk_norm": False, "linear_rope": False, "group_norm_size": 1}],
+    ids=["norm and RoPE", "SiLU"],
+)
+def test_bailing(changes, tmp_path, environment):
+    unported.save_bailing(tmp_path, 4, **changes)
+    del environment["FUSION_PASSES_FORCE"]
+    assert "linear_attention x1" in against_stock(tmp_path, environment).summary.split(";")[0]

@@ -1,0 +1,59 @@
+"""Models that only vLLM has. They get random weights, and stock vLLM is their judge."""
+
+import torch
+from transformers import AutoConfig
+
+from tests.families import DEEPSEEK
+from tests.vllm.runs import start
+from tools.accuracy import ULPS, relative_error
+
+VOCABULARY = 256
+_SHARED = {**DEEPSEEK, "hidden_size": 256, "intermediate_size": 512, "vocab_size": VOCABULARY}
+_SHARED |= {"q_lora_rank": 128, "first_k_dense_replace": 9, "max_position_embeddings": 512}
+
+
+def save_bailing(folder, heads, **changes):
+    """A layer of lightning attention, then one of latent attention."""
+    settings = {"num_experts": 1, "layer_group_size": 2, "use_bias": False, "use_qkv_bias": False}
+    settings |= {"use_qk_norm": True, "group_norm_size": 2, "partial_rotary_factor": 0.5}
+    _save(folder, "BailingMoeV2_5", heads, {**settings, "head_dim": 128, **changes})
+
+
+def save_sparse_deepseek(folder):
+    settings = {"index_topk": 128, "index_n_heads": 32, "index_head_dim": 128}
+    _save(folder, "DeepseekV32", 16, settings)
+
+
+def _save(folder, architecture, heads, settings):
+    config = AutoConfig.for_model(
+        "deepseek_v3", **_SHARED | settings, num_hidden_layers=2, num_attention_heads=heads,
+        num_key_value_heads=heads, architectures=[f"{architecture}ForCausalLM"],
+    )  # fmt: skip
+    config.save_pretrained(folder)
+
+
+def start_both(folder, environment, prompts, new_tokens, options, stand_ins=()):
+    """The runs without our passes and with them."""
+    environment = {**environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    options = {**options, "load_format": "dummy", "max_logprobs": VOCABULARY}
+    compilation, waits = options.get("compilation_config", {}), []
+    for name, extra in (("stock", {}), ("fused", {"custom_passes": ["all"]})):
+        chosen = {**options, "compilation_config": compilation | extra}
+        job = {"stand_ins": ["random_weights", *stand_ins]}
+        waits.append(start(folder, name, environment, prompts, new_tokens, chosen, **job))
+    return [wait() for wait in waits]
+
+
+def assert_same_until_they_part(stock, fused, dtype):
+    """A near tie may send two runs different ways. Up to there, each step's values must agree."""
+    pairs, steps = [], 0
+    for theirs, ours in zip(stock.results, fused.results, strict=True):
+        same = [a == b for a, b in zip(theirs["tokens"], ours["tokens"], strict=True)]
+        shared = [*same, False].index(False) + 1
+        pairs.append(torch.tensor([theirs["logprobs"], ours["logprobs"]])[:, : shared * VOCABULARY])
+        steps += len(same)
+    expected, found = torch.cat(pairs, 1).double()
+    worst = max(relative_error(pair[1], pair[0].double()) for pair in pairs)
+    print(f"{fused.summary}\nrelative difference of the worst request: {worst:.5f}")
+    assert len(found) > steps * VOCABULARY / 2 and expected.std() > 0.5
+    assert worst <= ULPS * torch.finfo(dtype).eps
