@@ -50,7 +50,7 @@ def _mla_rope_cache(
     widths = latent.shape[-1], k_rope.shape[-1]
     if slots is not None and cache.numel():  # A profiling run has no cache yet.
         fits = cache.dim() == 3 and cache.shape[2] == sum(widths) and is_local(layer)
-        if _can_store(type(layer.impl), stored, fits and stored in PLAIN_CACHES + FP8_CACHES):
+        if _can_store(layer.impl.__class__, stored, fits and stored in PLAIN_CACHES + FP8_CACHES):
             cache, scale = (
                 (cache.view(FP8), layer._k_scale) if stored in FP8_CACHES else (cache, None)
             )
@@ -83,8 +83,8 @@ class PagedMlaCachePattern(MlaCachePattern):
         readers = consumers(results[1]) if update is not None and 1 in results else ()
         if (write := next((r for r in readers if is_call(r, update.default)), None)) is None:  # type: ignore[union-attr]
             raise Refusal(
-                "the graph has no cache write: splitting_ops holds "
-                "vllm::unified_mla_kv_cache_update, or the layer keeps no latents"
+                "the cache write is in another graph: splitting_ops holds "
+                "vllm::unified_mla_kv_cache_update, or an op before it, such as the indexer"
             )
         written = [argument(write, 0, "kv_c_normed"), argument(write, 1, "k_pe")]
         if [*map(unreshaped, written)] != [results[1], results.get(2)] or len(

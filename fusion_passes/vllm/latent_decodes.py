@@ -63,8 +63,7 @@ class _Router:
             return False
         if [name for name, value in options.items() if value is not None] != ["output"]:
             return False
-        rows, requests = batch.max_query_len * self.layer.num_heads, batch.num_decodes
-        pays = not self.has_vendor or beats_vendors(rows, requests)
+        pays = not self.has_vendor or beats_vendors(batch.max_query_len * self.layer.num_heads)
         return self.force or (pays and batch.max_query_len <= self.limit)
 
 
@@ -75,13 +74,11 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
         if not hasattr(getattr(layer, "impl", None), "forward_mqa"):
             continue
         is_sparse = getattr(layer.impl, "is_sparse", False)
-        if is_sparse:
-            reason = (
-                sparse.obstacle(layer) or _obstacle(layer, config) or (not force and sparse.SLOWER)
-            )
-        else:
-            reason = _dense_obstacle(layer) or _obstacle(layer, config)
-            reason = reason or (not force and _objection(layer, device))
+        reason = (sparse.obstacle if is_sparse else _dense_obstacle)(layer) or _obstacle(
+            layer, config
+        )
+        if not (reason or force):
+            reason = sparse.SLOWER if is_sparse else _objection(layer, device)
         if reason:
             report.skipped.append(Skip("mla", reason, name))
             continue
@@ -136,5 +133,5 @@ def _objection(layer: Any, device: torch.device) -> str | None:
         return NOT_TUNED
     if layer.kv_cache_dtype in FP8_CACHES:
         return "not known to be faster on an FP8 cache"
-    is_slower = _name_of(layer.impl) in _VENDORS and not beats_vendors(layer.num_heads, 1)
+    is_slower = _name_of(layer.impl) in _VENDORS and not beats_vendors(layer.num_heads)
     return "vLLM's kernel is faster for so many heads" if is_slower else None

@@ -83,8 +83,8 @@ def _columns(node: Any) -> list[Column] | None:
         source, dim, indices = piece
         found = _columns(source) if is_last_dim(node, dim) else None
         return found and [found[index] for index in indices]
-    if (source := _before_repeat(node)) is not None:
-        return [column for column in _columns(source) or () for _ in range(2)]
+    if (per_pair := _before_repeat(node)) is not None:
+        return [column for column in _columns(per_pair) or () for _ in range(2)]
     if is_widening(node) or is_call(node, *COPIES, *RESHAPES, aten.copy.default):
         source = operand(node, 1 if node.target is aten.copy.default else 0)
         alike = width(source) == width(node) and same_shape(long_sizes(source), long_sizes(node))

@@ -126,3 +126,16 @@ def test_gated_norm_on_each_side_of_a_sum_over_ranks():
         check_op(GatedRmsNorm, *shard, variance=total, variance_scale=0.5)[0] for shard in shards
     ]
     torch.testing.assert_close(torch.cat(parts, 1), ops.gated_rms_norm(x, gate, weight))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("silu", [False, True])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_prefills_that_fill_the_card(dtype, silu):
+    q, k, v = randn(8 * 200, 64, 3 * 128, dtype=dtype).chunk(3, -1)
+    slopes, state = torch.rand(64, device=DEVICE) / 8, randn(8, 64, 128, 128, dtype=torch.float32)
+    others = indices(range(8), torch.int32), starts([200] * 8)
+    expected = check(q, k, v, slopes, state.clone(), *others, silu=silu)
+    for _ in range(200):
+        out = ops.lightning_attention(q, k, v, slopes, state.clone(), *others, silu=silu)
+        assert torch.equal(out, expected)

@@ -1,6 +1,7 @@
 """Latent attention: paged, sparse and masked, and FlashMLA's functions on top of them."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -220,3 +221,14 @@ def test_slots_past_2_to_the_31_elements():
     dense = ops.mla_decode(*q, cache, indices([[59_999]]), indices([3]))
     for out, *_ in (dense, ops.mla_sparse(*q, cache, slots[None].int())):
         assert relative_error(out, expected.double()) < 0.01
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "requests"), [(16, 3), (16, 20), (16, 70), (128, 40), (16, 300)])
+def test_mixed_batches_that_fill_the_card(heads, requests):
+    rng = random.Random(0)
+    sizes = [rng.choice((1, 1, 1, 2, 15, 16)) for _ in range(requests)]
+    arguments = paged([(n, n + rng.randrange(400)) for n in sizes], heads)
+    options = {"max_query_len": 16, "settled_tables": True}
+    expected, _ = check_exactly(MlaDecode, *arguments, **options)
+    assert all(torch.equal(ops.mla_decode(*arguments, **options)[0], expected) for _ in range(200))

@@ -73,10 +73,29 @@ def rotation_of_a_packed_projection():
         check(function, expected, {"qk_norm_rope": 1}, *inputs)
 
 
+def rotation_beside_a_latent():
+    def function(q, down, weight, positions, table):
+        q, (latent, k) = (q * 2).view(-1, 2, 24), (down * 2).split([32, 8], -1)
+        latent, turned, k = norm(latent, weight), q[..., 16:], k.unsqueeze(1)
+        torch.ops._C.rotary_embedding(positions, turned, k, 8, table, False)
+        q[..., 16:] = turned
+        return [x + 1 for x in (q, latent, k)]
+
+    def expected(q, down, weight, positions, table):
+        q, down, angles = (q * 2).view(3, 2, 24), down * 2, table[positions, None].chunk(2, -1)
+        q = torch.cat((q[..., :16], rope_interleaved_by_pairs(q[..., 16:], *angles)), -1)
+        k = rope_interleaved_by_pairs(down[:, None, 32:], *angles)
+        return [x + 1 for x in (q, norm(down[:, :32], weight), k)]
+
+    inputs = [x.float() for x in (randn(3, 48), randn(3, 40), randn(32), randn(5, 8))]
+    check(function, expected, {"mla": 1}, *inputs[:3], indices([4, 0, 2]), inputs[3])
+
+
 if __name__ == "__main__":
     current_platform.import_kernels()
     with torch.no_grad(), torch._inductor.config.patch(enable_auto_functionalized_v2=False):
         gates()
         add_norm()
         rotation_of_a_packed_projection()
+        rotation_beside_a_latent()
     print("all agree")

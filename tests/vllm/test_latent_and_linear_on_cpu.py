@@ -36,7 +36,7 @@ def test_deepseek_on_our_backend(tmp_path, environment):
     assert_snapshot(Path(__file__).with_name("snapshots") / name, snapshots.read_text())
 
 
-# NEW
+@pytest.mark.newest  # 0.26's own prefill is no judge: it decays the state once too little.
 def test_bailing(tmp_path, environment):
     unported.save_bailing(tmp_path, 2)
     options = {**ON_CPU, "dtype": "float16", "attention_backend": "CUSTOM"}

@@ -68,7 +68,8 @@ def against_stock(folder, environment, stand_ins=(), **options):
 def test_sparse_deepseek_by_force(cache_dtype, tmp_path, environment):
     unported.save_sparse_deepseek(tmp_path)
     run = against_stock(tmp_path, environment, ["indexer_scores"], kv_cache_dtype=cache_dtype)
-    assert "mla x6" in run.summary
+    fused, _, skipped = run.summary.partition(";")  # The indexer parts RoPE from the cache write.
+    assert fused.endswith("mla x4") and "such as the indexer" in skipped
 
 
 @pytest.mark.parametrize(

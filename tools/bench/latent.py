@@ -248,10 +248,10 @@ def latent_write() -> Measurements:
     inputs = example(512)
     for tensor in inputs[:3]:
         torch._dynamo.mark_dynamic(tensor, 0)
-    for given in (inputs, example(1)):
-        caches = given[3].clone(), given[3]
-        results = [(f(*given[:3], c), c) for f, c in zip((unfused, ours), caches, strict=True)]
-        torch.testing.assert_close(*results, atol=0.1, rtol=0.03)
+    for q, down, positions, cache in (inputs, example(1)):
+        expected = unfused(q, down, positions, theirs := cache.clone()), theirs
+        found = ours(q, down, positions, cache), cache
+        torch.testing.assert_close(found, expected, atol=0.1, rtol=0.03)
     yield None
     for tokens in (1, 32, 4096):
         examples = [example(tokens) for _ in range(4)]

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusion_kernels
+from fusion_kernels.linear_attention.lightning import LightningAttention
+from tools.accuracy import relative_error
 from tools.bench.attention import COLD_BYTES, Call, check_calls, time_layers
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn, time_calls
@@ -46,6 +48,14 @@ class Batch:
             *self.qkv.chunk(3, -1), self.slopes, state, self.slots, self.starts, silu=silu
         )
 
+    def reference(self, state: Tensor, silu: bool) -> Tensor:
+        """The first request's output, from the op's definition."""
+        rows, slot = self.qkv[: self.counts[0]].chunk(3, -1), self.slots[:1]
+        starts = None if self.starts is None else self.starts[:2]
+        return LightningAttention.bind(
+            *rows, self.slopes, state, slot, starts, silu=silu
+        ).reference()
+
     def vllm(self, dtype: torch.dtype) -> Call:
         """Its kernels alone: the cast, the layout and the lengths are prepared beforehand."""
         from vllm.model_executor.layers import lightning_attn
@@ -82,18 +92,15 @@ def lightning(heads: int) -> Measurements:
     batches = {f"decode, {heads} heads, batch {n}": Batch(heads, [1] * n) for n in DECODES}
     batches |= {f"prefill, {heads} heads, {k}": Batch(heads, n) for k, n in PREFILLS.items()}
 
-    def with_state(call: Call) -> Call:
-        def run(state: Tensor) -> Tensor:
-            out = call(state := state.clone())
-            parts = [*out, state] if isinstance(out, list) else [out, state]
-            return torch.cat([part.float().flatten() for part in parts])
-
-        return run
-
     for batch in batches.values():
-        calls = batch.calls()
-        calls.pop("ours with SiLU")(batch.state())
-        check_calls({name: with_state(call) for name, call in calls.items()}, batch.state())
+        state = batch.state()
+        expected = [batch.reference(state.clone(), silu) for silu in (False, True)]
+        for name, call in batch.calls().items():
+            out = call(state.clone())
+            first = out[0] if isinstance(out, list) else out[: batch.counts[0]]
+            error = relative_error(first, expected["SiLU" in name].double())
+            # vLLM 0.26's prefill decays the state once too little between blocks.
+            assert error < (0.01 if "ours" in name else 0.1), f"{name} is {error:.3f} away"
     torch.cuda.empty_cache()
     yield None
 

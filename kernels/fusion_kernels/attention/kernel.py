@@ -299,7 +299,8 @@ def attention_kernel(
             queries = (query,)
         else:
             q_rope = _at(q_rope, q_rope_strides, rows)
-            queries = (query, load_rows(q_rope, q_rope_strides[3], live, V_DIM, BLOCK_V))
+            rest = load_rows(q_rope, q_rope_strides[3], live, V_DIM, BLOCK_V)
+            queries = (query, rest)  # type: ignore[assignment]
         scale *= _scale(q_scale, kv_head * vector_strides[2])
         scale *= _scale(k_scale, kv_head * vector_strides[3])
         v_factor = _scale(v_scale, kv_head * vector_strides[4])

@@ -35,15 +35,17 @@ def step_config(heads: int, card: Card) -> LightningConfig:
     return LightningConfig(32 if heads <= 256 else 64, 8)
 
 
-def block_config(
-    heads: int, k_dim: int, dtype: torch.dtype, silu: bool, card: Card
-) -> LightningConfig:
+def block_config(k_dim: int, dtype: torch.dtype, card: Card) -> LightningConfig:
+    """Blocks of 64 tokens are up to twice as fast on Hopper, but make all four products `wgmma`.
+
+    One such kernel made an illegal access there, as others have that ptxas before 13.1 assembled
+    (triton-lang/triton#11366).
+    """
     if card.arch == "cpu":
         return LightningConfig(256, block_tokens=32)
     if card.capability != 90 or dtype != torch.bfloat16 or k_dim > 128:
         return LightningConfig(32, 4, 32 if k_dim <= 128 else 16)
-    # Each block of columns repeats the SiLU of q and k, so that takes few, wide blocks.
-    return LightningConfig(128, 8, 64, 2) if silu and heads > 66 else LightningConfig(32, 4, 64, 3)
+    return LightningConfig(64, 4, 32, 3)
 
 
 @dataclass
@@ -202,7 +204,7 @@ class LightningAttention(_Lightning):
             self.launch_steps(plan, config, out, self.state, self.slots, self.lengths)
             return out
         requests = len(self.slots)
-        config = config or block_config(requests * heads, k_dim, self.q.dtype, self.silu, plan.card)
+        config = config or block_config(k_dim, self.q.dtype, plan.card)
         arguments = self.kernel_arguments(out, config)
         plan.kernel(
             block_kernel,

@@ -30,7 +30,7 @@ def is_tuned(card: Card, dtype: torch.dtype, latent: int | None, rope: int | Non
     return card.capability == 90 and dtype.itemsize == 2 and (latent, rope) == (512, 64)
 
 
-def beats_vendors(rows: int, requests: int) -> bool:
+def beats_vendors(rows: int) -> bool:
     """Whether a dense decode keeps up with FlashAttention-3 and FlashMLA at any context length."""
     return rows <= 16
 
@@ -42,10 +42,10 @@ def latent_config(problem: LatentProblem, card: Card) -> AttentionConfig:
     config = AttentionConfig(16, 64, 4, 3, _SMS, merge_splits=16, merge_shares=4, merge_warps=4)
     if card.capability != 90 or problem.element_size > 2:
         return replace(config, block_keys=64 // problem.element_size, num_stages=1, programs=256)
-    if rows > 16:
+    if rows > 16 and (rows * problem.requests > 256 or problem.converts):
         return replace(config, block_rows=64, num_warps=8, num_stages=2, merge_shares=8)
     if problem.converts:
         return replace(config, block_keys=32, programs=2 * _SMS)
-    if problem.requests <= 8:  # Few programs, whose latency is what counts.
-        return replace(config, num_warps=8, prefetch=64)
+    if rows * problem.requests <= 64:  # Few programs, whose latency is what counts.
+        return replace(config, block_keys=32, num_stages=4, max_splits=64)
     return config if problem.requests <= _SMS else replace(config, num_stages=2, programs=2 * _SMS)

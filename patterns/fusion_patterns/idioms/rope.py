@@ -87,9 +87,10 @@ class RopeIdiom(GraphPattern):
         if rotation.to_halves and len(pieces) > 2:
             raise Refusal(MOVES_CHANNELS)
         if rotation.to_halves:
-            target, root, kept = canonical.rope_to_halves, narrowed(node), rotation.turned
+            root, kept = narrowed(node), rotation.turned
         else:
-            target, (root, kept) = canonical.rope, _with_tail(rotation, pieces[2:])
+            root, kept = _with_tail(rotation, pieces[2:])
+        target: Any = canonical.rope_to_halves if rotation.to_halves else canonical.rope
         if not same_shape(shape(root)[:-1], shape(rotation.base)[:-1]):
             raise Refusal("cos and sin broadcast the rotated tensor to a larger shape")
         new = rewriter.emit(

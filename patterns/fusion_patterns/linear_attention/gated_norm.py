@@ -93,7 +93,7 @@ class MeanSquarePattern(GraphPattern):
         if variance is None or dtype(mean := _before_collective(variance)) != torch.float32:
             return None
         x = mean_square_of(mean)
-        return x and {mean: rewriter.emit_op(MeanSquare, x=x)}
+        return None if x is None else {mean: rewriter.emit_op(MeanSquare, x=x)}
 
 
 def _gated(node: Node, gate: Node) -> Iterator[tuple[Node, Any, set[torch.dtype]]]:

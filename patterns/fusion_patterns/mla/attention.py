@@ -55,7 +55,7 @@ class MlaAttentionPattern(AttentionFusionPattern):
         sizes = ((1, 4, 1, 24), (1, 9, 32), (1, 1, 9, 8), (4 * 32, 32))
         return [torch.randn(size).bfloat16() / 4 for size in sizes]
 
-    def pattern(self, q: Tensor, latent: Tensor, k_rope: Tensor, weight: Tensor) -> Tensor:  # type: ignore[override]
+    def pattern(self, q: Tensor, latent: Tensor, k_rope: Tensor, weight: Tensor) -> Tensor:
         k, v = F.linear(latent, weight).unflatten(2, (4, 32)).transpose(1, 2).chunk(2, -1)
         k = torch.cat((k, k_rope.expand(-1, 4, -1, -1)), -1)
         return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).contiguous()
