@@ -83,6 +83,15 @@ class FusionMlaMetadataBuilder(MLACommonMetadataBuilder):
     query_len_support = QueryLenSupport.VARLEN
     reorder_batch_threshold = _LONGEST_DECODE
 
+    def build(self, *args: Any, **kwargs: Any) -> Any:
+        metadata = super().build(*args, **kwargs)
+        context = metadata.prefill and metadata.prefill.chunked_context
+        # vLLM 0.26 takes it that the prefills with cached tokens come first, and drops the cached
+        # tokens of any others. But its V2 model runner orders them by length.
+        if hasattr(context, "prefill_tokens_with_context"):
+            context.prefill_tokens_with_context = None
+        return metadata
+
 
 class FusionMlaBackend(MLACommonBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16]

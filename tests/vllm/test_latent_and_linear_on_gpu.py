@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from fusion_passes.vllm import releases
 from tests.families import DEEPSEEK, tiny_model
 from tests.vllm import unported
 from tests.vllm.test_on_gpu import (
@@ -45,6 +46,8 @@ def test_deepseek(options, compilation, changes, tmp_path, environment):
 
 def test_deepseek_with_an_fp8_cache(tmp_path, environment):
     model = saved_deepseek(tmp_path)
+    if releases.installed().startswith("0.26"):  # Its Triton backend errs under the V2 runner.
+        environment["VLLM_USE_V2_MODEL_RUNNER"] = "0"
     waits = [
         launch(tmp_path, name, environment, passes, kv_cache_dtype="fp8", attention_backend=name)
         for name, passes in (("TRITON_MLA", {}), ("CUSTOM", FUSED))

@@ -1,5 +1,6 @@
 """Lightning attention and the gated norm, against vLLM's kernels and against a copy."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,11 +57,11 @@ class Batch:
             *rows, self.slopes, state, slot, starts, silu=silu
         ).reference()
 
-    def vllm(self, dtype: torch.dtype) -> Call:
-        """Its kernels alone: the cast, the layout and the lengths are prepared beforehand."""
+    def vllm(self) -> Call:
+        """Its kernels alone: the float32 that they need, the layout and the lengths are given."""
         from vllm.model_executor.layers import lightning_attn
 
-        qkv = self.qkv.to(dtype)
+        qkv = self.qkv.float()
         if self.starts is None:
             rows = [x[:, :, None].contiguous() for x in qkv.chunk(3, -1)]
             decode = lightning_attn.linear_decode_forward_triton
@@ -83,8 +84,8 @@ class Batch:
         return prefill
 
     def calls(self) -> dict[str, Call]:
-        theirs = {"vLLM": self.vllm(torch.float32), "vLLM in bfloat16": self.vllm(torch.bfloat16)}
-        return theirs | {"ours": self.ours, "ours with SiLU": lambda x: self.ours(x, silu=True)}
+        with_silu = functools.partial(self.ours, silu=True)
+        return {"vLLM": self.vllm(), "ours": self.ours, "ours with SiLU": with_silu}
 
 
 def lightning(heads: int) -> Measurements:
@@ -112,7 +113,7 @@ def lightning(heads: int) -> Measurements:
         for implementation, call in batch.calls().items():
             timing = time_layers(call, layers)
             yield row(case, "GPU us", implementation, timing)
-            if batch.starts is None and size >= 2**26 and "bfloat16" not in implementation:
+            if batch.starts is None and size >= 2**26:
                 yield row(case, "share of copy", implementation, 2 * size / bandwidth / timing.us)
 
 
