@@ -23,9 +23,11 @@ def add_passes(config: Any) -> None:
         raise cannot_hook("its config has no set_splitting_ops_for_v1")
 
     theirs = config.inductor_compile_config.get(_POST_PASS)
+    uncut: list[str] = []
     if isinstance(theirs, PluginPass):
-        theirs = theirs.after
+        theirs, uncut = theirs.after, theirs.uncut
     ours = PluginPass(config.custom_passes, after=theirs)
+    ours.uncut += uncut
     config.inductor_compile_config[_POST_PASS] = ours
     # Above the crossover the linear layers stay with cuBLAS and CUTLASS, in a graph of their own.
     has_linears = {"fused_linear", "quant_matmul"} & set(ours.selection.names)
@@ -35,7 +37,18 @@ def add_passes(config: Any) -> None:
 
 def keep_cache_write_in_graph(config: Any) -> None:
     """By default vLLM cuts its graphs at the cache write, which hides it from every pass."""
-    names = config.inductor_compile_config[_POST_PASS].selection.names
+    ours = config.inductor_compile_config[_POST_PASS]
     for name, write in _CACHE_WRITES.items():
-        if name in names and write in config.splitting_ops:
+        if name in ours.selection.names and write in config.splitting_ops:
             config.splitting_ops.remove(write)
+            ours.uncut.append(write)
+
+
+def cut_at_remote_writes(config: Any) -> None:
+    """For a whole `VllmConfig`: a latent write that leaves the GPU must stay out of CUDA graphs."""
+    compilation, write = config.compilation_config, _CACHE_WRITES["mla"]
+    is_shared = config.parallel_config.prefill_context_parallel_size > 1
+    is_on_host = getattr(config.attention_config, "hisparse_config", None) is not None
+    uncut = compilation.inductor_compile_config[_POST_PASS].uncut
+    if (is_shared or is_on_host) and write in uncut and write not in compilation.splitting_ops:
+        compilation.splitting_ops.append(write)

@@ -53,12 +53,14 @@ class FusionMlaImpl(MLACommonImpl):
         self.speculated = 1 + config.num_speculative_tokens
 
     def forward_mqa(
-        self, q: tuple[Tensor, Tensor], cache: Tensor, attn_metadata: Any, layer: Any
+        self, q: Tensor | tuple[Tensor, ...], cache: Tensor, attn_metadata: Any, layer: Any
     ) -> tuple[Tensor, Tensor]:
+        if isinstance(q, Tensor):
+            q = q.split((self.kv_lora_rank, self.qk_rope_head_dim), -1)
         longest = attn_metadata.max_query_len
         if longest > self.speculated:  # Treating all other batches alike leaves less to compile.
             longest = max(_LONGEST_DECODE, self.speculated)
-        return attend(layer, *q, cache, attn_metadata, longest)
+        return attend(layer, q[0], q[1], cache, attn_metadata, longest)
 
     def do_kv_cache_update(
         self,

@@ -18,6 +18,7 @@ from vllm import envs
 from fusion_passes.cache_key import cache_key
 from fusion_passes.report import Report
 from fusion_passes.vllm import releases
+from fusion_passes.vllm.configure import cut_at_remote_writes
 from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
 
@@ -34,6 +35,8 @@ class PluginPass(VllmPass):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.uncut: list[str] = []
+        """What was taken out of vLLM's default `splitting_ops`."""
         _install_hooks()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,6 +90,7 @@ def _watch_workers(module: ModuleType) -> None:
     @functools.wraps(original)
     def init_device(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
         if _pass_of(wrapper.vllm_config.compilation_config) is not None:
+            cut_at_remote_writes(wrapper.vllm_config)
             wrapper.compile_or_warm_up_model = functools.partial(_warm_up, wrapper.worker)
         return original(wrapper, *args, **kwargs)
 

@@ -69,12 +69,14 @@ def flash_mla_with_kvcache(
         fits = indices.dim() == 3 and indices.shape[:2] == (batch, queries)
         require(fits, "indices must be [{}, {}, topk], not {}", batch, queries, indices.shape)
         if topk_length is not None:
+            problem = "topk_length must have one entry for each of {} requests, not shape {}"
+            require(topk_length.shape == (batch,), problem, batch, topk_length.shape)
             topk_length = topk_length[:, None].expand(-1, queries).flatten()
         result, _, lse = MlaSparse.overload(
             *parts, cache, indices.flatten(0, 1), softmax_scale, topk_length
         )
     result, lse = (x.unflatten(0, (batch, queries)) for x in (result, lse))
-    return _finished(result, lse, attn_sink, out), lse.transpose(1, 2)
+    return _finished(result, lse, attn_sink, out), lse.transpose(1, 2).contiguous()
 
 
 def flash_mla_sparse_fwd(
@@ -102,7 +104,11 @@ def _split(q: Tensor, latent: int) -> tuple[Tensor, ...]:
 
 
 def _finished(result: Tensor, lse: Tensor, sinks: Tensor | None, out: Tensor | None) -> Tensor:
+    if out is not None:
+        require(out.shape == result.shape, "out must be {}, not {}", result.shape, out.shape)
     if sinks is not None:  # They take a share of the output, and none of the log-sum-exp.
+        problem = "attn_sink must have one value for each of {} heads, not shape {}"
+        require(sinks.shape == lse.shape[-1:], problem, lse.shape[-1], sinks.shape)
         share = (lse - sinks).sigmoid().masked_fill(lse.isneginf(), 0)
         result = (result * share[..., None]).to(result.dtype)
     return result if out is None else out.copy_(result)

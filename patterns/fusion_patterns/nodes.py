@@ -117,6 +117,19 @@ def depends_on(node: Node, earlier: Node) -> bool:
     return earlier in needed
 
 
+def leads_only_to(start: Node, end: Node) -> bool:
+    """Whether everything that is computed from `start` goes into `end`, and nowhere else."""
+    seen, pending = {start, end}, [start]
+    while pending:
+        for user in users(pending.pop()):
+            if user > end:
+                return False
+            if user not in seen:
+                seen.add(user)
+                pending.append(user)
+    return True
+
+
 def outputs_of(node: Node) -> dict[int, Node]:
     """The results in use of a node that returns several."""
     return {operand(user, 1): user for user in node.users if user.target is operator.getitem}

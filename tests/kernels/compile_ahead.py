@@ -23,6 +23,14 @@ from fusion_kernels.launch import Plan
 from fusion_kernels.linear.config import LinearConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
+from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
+from fusion_kernels.linear_attention.lightning import LightningAttention
+from fusion_kernels.mla.decode import MlaDecode
+from fusion_kernels.mla.head_linear import HeadLinear
+from fusion_kernels.mla.masked import MlaAttention
+from fusion_kernels.mla.rope import MlaWriteCache
+from fusion_kernels.mla.sparse import MlaSparse
+from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_kernels.op import FP8
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
@@ -104,6 +112,33 @@ def cases(card):
 
     yield from attention_cases(cache.dtype, scale)
     yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
+    yield from latent_cases(card)
+    yield from lightning_cases()
+
+
+def latent_cases(card):
+    q, table = empty(16, 128, 576).split((512, 64), -1), empty(16, 64, dtype=torch.int32)
+    cache, lengths = empty(4, 64, 576), table[0, :16]
+    yield "latent decode", MlaDecode.bind(*(x[:, :16] for x in q), cache, table, lengths), None
+    stored = empty(4, 64, 656, dtype=torch.uint8) if card.has_fp8 else cache
+    yield "sparse", MlaSparse.bind(*q, stored, table), None
+    keys, mask = cache[:1, None].split((512, 64), -1), empty(1, 1, 16, 64, dtype=torch.float32)
+    call = MlaAttention.bind(q[0][None], q[1][None], *keys, mask, ranges=empty(1, 1, 16, 3).int())
+    yield "masked latents", call, None
+    yield "latent write", MlaWriteCache.bind(*(x[:, 0] for x in q), cache, lengths), None
+    yield "head_linear", HeadLinear.bind(q[0], empty(128, 512, 128)), None
+    yield "top-k", TopKPerRow.bind(empty(4, 8192, dtype=torch.float32), 2048), None
+
+
+def lightning_cases():
+    x, state = empty(4, 8, 128), empty(4, 8, 128, 128, dtype=torch.float32)
+    slopes, starts = empty(8, dtype=torch.float32), empty(5, dtype=torch.int32)
+    for name, bounds in (("lightning decode", None), ("lightning prefill", starts)):
+        call = LightningAttention.bind(x, x, x, slopes, state, starts[:4], bounds, silu=True)
+        yield name, call, None
+    x = empty(4, 8192)
+    yield "gated norm", GatedRmsNorm.bind(x, x, x[0]), None
+    yield "mean square", MeanSquare.bind(x), None
 
 
 def quant_cases(dtype, scale):

@@ -5,6 +5,9 @@ import sys
 
 import pytest
 
+from fusion_kernels.hardware import Card
+from tests.kernels.compile_ahead import cases
+
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}
 """The least that a card which gets the same settings has."""
 MAY_READ_EARLY = (
@@ -12,6 +15,7 @@ MAY_READ_EARLY = (
     "decode with settled tables",
     "decode with its own scan",
 )
+NARROW = ("top-k",)  # A row may start anywhere.
 
 
 @pytest.mark.slow
@@ -32,7 +36,7 @@ def test_every_kernel_compiles(arch, pytestconfig):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     launches = [json.loads(line) for line in done.stdout.splitlines()]
-    assert len(launches) == 31 + (arch == "sm_90")  # There, a product is split.
+    assert {launch["case"] for launch in launches} == {name for name, _, _ in cases(Card(arch))}
     for launch in launches:
         assert launch["binary"] > 0
         assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch
@@ -41,5 +45,5 @@ def test_every_kernel_compiles(arch, pytestconfig):
             assert launch["case"] != MAY_READ_EARLY[0] or launch["early"]
         if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.
             assert launch["shared"] <= SHARED_MEMORY[arch], launch
-        if arch != "gfx942":
+        if arch != "gfx942" and launch["case"] not in NARROW:
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"

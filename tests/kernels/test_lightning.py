@@ -89,6 +89,12 @@ def test_prefill_at_once_in_chunks_and_by_token_agree(dtype):
             assert_accurate(result, unfused, truth, dtype)
 
 
+def test_an_infinite_slope_forgets_at_once():
+    q, k, v, slopes, state = inputs(40, 1)
+    slopes[1] = torch.inf
+    assert check(q, k, v, slopes, state, indices([0]), starts([40])).isfinite().all()
+
+
 def test_sums_above_float16s_range():
     q, k, v, slopes, state = inputs(80, 1, dtype=torch.float16, scale=40)
     out = check(q / 4000, k.abs(), v.abs(), slopes, state, indices([0]), starts([80]))

@@ -185,6 +185,9 @@ def test_flash_mlas_sparse_conventions():
         whole, keys, chosen[:, None], 0.1, SMALL[0], sinks, out=out
     )
     assert results[0] is out
+    for bad in ({"attn_sink": sinks[:1]}, {"out": out[None]}):
+        with pytest.raises(ValueError, match=f"{next(iter(bad))} must"):
+            flash_mla.flash_mla_sparse_fwd(whole, keys, chosen[:, None], 0.1, SMALL[0], **bad)
     torch.testing.assert_close(results[1:], (peaks, lse))
     share = lse.exp() / (lse.exp() + sinks.exp())
     torch.testing.assert_close(out, (expected * share[..., None]).bfloat16())

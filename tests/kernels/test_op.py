@@ -13,7 +13,20 @@ def arguments(name, tokens=3):
     x, q, k = randn(tokens, 16), randn(tokens, 4, 8), randn(tokens, 2, 8)
     rope = {"q": q, "k": k, "cos": randn(tokens, 4), "sin": randn(tokens, 4)}
     cache = {"v": k, "k_cache": randn(1, 2, 5, 8), "v_cache": randn(1, 2, 5, 8)}
+    rows, latents = {"latent": x, "k_rope": x[:, :8]}, randn(2, 4, 16)
+    queries = {"q": q, "q_rope": q, "cache": latents}
+    table = indices([0, 1] * tokens).view(tokens, 2)
+    lightning = {"q": q, "k": q, "v": q, "slopes": randn(4).abs(), "state": randn(tokens, 4, 8, 8)}
     return {
+        "mla_rope": {"q": q, **rows, "cos": rope["cos"], "sin": rope["sin"]},
+        "mla_decode": {**queries, "block_table": table, "key_lengths": indices([5] * tokens)},
+        "mla_sparse": {**queries, "indices": table},
+        "head_linear": {"x": q, "weight": randn(4, 8, 5)},
+        "top_k_per_row": {"scores": x, "k": 4},
+        "lightning_step": lightning,
+        "lightning_attention": {**lightning, "slots": indices(range(tokens))},
+        "gated_rms_norm": {"x": x, "gate": x},
+        "mean_square": {"x": x},
         "add_rms_norm": {"x": x, "residual": x},
         "gated_activation": {"gate": x},
         "qk_norm_rope": rope,
@@ -33,6 +46,8 @@ def arguments(name, tokens=3):
 
 NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "fused_linear"]
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
+NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
+NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),
     ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
@@ -66,6 +81,14 @@ BAD = [
     ("quant_matmul", {"weight_scales": [randn(1, 6)]}, "not per tensor, channel or block"),
     ("quant_matmul", {"power_of_two": True}, "options need quantize=True"),
     ("quant_matmul", {"x": randn(3, 16).to(torch.int8)}, "so it needs x_scales"),
+    ("mla_rope", {"to_halves": True}, "to_halves needs interleaved"),
+    ("mla_decode", {"cache": randn(2, 4, 8)}, r"the cache must be \[blocks, slots, 16\]"),
+    ("mla_sparse", {"indices": randn(3, 2)}, "indices must be int32 or int64"),
+    ("head_linear", {"weight": randn(4, 5, 8)}, r"the weight must be \[4, 8, n\]"),
+    ("top_k_per_row", {"k": 0}, "k must be positive"),
+    ("lightning_step", {"state": randn(2, 4, 8, 8)}, "the state has 2 rows for 3 tokens"),
+    ("lightning_attention", {"slopes": randn(3)}, "one value for each of 4 heads"),
+    ("gated_rms_norm", {"group": 5}, "groups of 5 do not divide 16 columns"),
 ]
 
 

@@ -42,11 +42,12 @@ def test_look_alikes_are_left_to_the_general_passes(change, reason):
     assert [reason in skip.reason for skip in backend.report.skipped] == [True] * bool(reason)
 
 
-def attention(q, latent, k_rope, weight, bias=None, order=(0, 2, 1, 3), swapped=False):
+def attention(q, latent, k_rope, weight, bias=None, order=(0, 2, 1, 3), swapped=False, keeps=False):
     both = F.linear(latent, weight, bias).unflatten(2, (4, 32)).permute(order)
     k, v = both.chunk(2, -1)[:: -1 if swapped else 1]
     k = torch.cat((k, k_rope.expand(-1, 4, -1, -1)), -1)
-    return (q @ k.mT * 0.2).softmax(-1) @ v
+    out = (q @ k.mT * 0.2).softmax(-1) @ v
+    return (out, v * 2) if keeps else out
 
 
 def attention_inputs(rope_heads=1):
@@ -62,6 +63,12 @@ def attention_inputs(rope_heads=1):
 def test_the_expansion_is_folded_into_the_queries_and_the_result(swapped):
     backend = check(lambda *xs: attention(*xs, swapped=swapped), *attention_inputs())
     assert backend.report.counts == {"mla": 1} and not backend.calls(torch.ops.aten.mm.default)
+
+
+def test_an_expansion_that_is_needed_anyway_stays():
+    backend = check(lambda *xs: attention(*xs, keeps=True), *attention_inputs())
+    assert backend.report.counts == {"attention": 1}
+    assert ["another use" in reason for _, reason in backend.reasons] == [True]
 
 
 @pytest.mark.parametrize("fault", ["bias", "keys as heads", "a key for each head"])

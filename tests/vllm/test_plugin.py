@@ -73,6 +73,39 @@ def test_the_field(environment):
     assert "not 3" in wrong_entry and "custom_passes" in wrong_type
 
 
+def test_latent_layers_in_company(environment):
+    found = facts(
+        """
+        from types import SimpleNamespace as Has
+        from vllm.compilation.backends import set_model_tag
+        from vllm.config import CompilationConfig
+        from fusion_passes.vllm import any_backend, configure
+
+        def is_cut(ranks, **options):
+            config = CompilationConfig(mode=3, custom_passes=["all"], **options)
+            for _ in range(2):
+                config.set_splitting_ops_for_v1("naive")
+            parallel = Has(prefill_context_parallel_size=ranks)
+            whole = Has(compilation_config=config, parallel_config=parallel, attention_config=None)
+            configure.cut_at_remote_writes(whole)
+            return "vllm::unified_mla_kv_cache_update" in config.splitting_ops
+
+        draft = Has(draft_model_config=Has(use_mla=False))
+        both = Has(model_config=Has(use_mla=True), speculative_config=draft)
+        any_backend.get_current_vllm_config_or_none = lambda: both
+        with set_model_tag("eagle_head"):
+            of_draft = any_backend.Backend.__name__
+        say(
+            cuts=[is_cut(1), is_cut(2), is_cut(2, splitting_ops=[])],
+            backends=[any_backend.Backend.__name__, of_draft],
+        )
+        """,
+        environment,
+    )
+    assert found["cuts"] == [False, True, False]
+    assert found["backends"] == ["FusionMlaBackend", "FusionAttentionBackend"]
+
+
 def test_a_vllm_that_cannot_be_hooked_starts_unless_it_is_asked(environment):
     found = facts(
         """

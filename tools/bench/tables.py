@@ -10,7 +10,9 @@ from tools import models
 from tools.bench import jobs
 
 ROOT = Path(__file__).parents[2]
-RESULTS, PAGE = ROOT / "tools/results/nvidia-h200.jsonl", ROOT / "docs/benchmarks.md"
+RESULTS, PAGE = ROOT / "tools/results", ROOT / "docs/benchmarks.md"
+CARDS = {"H200": "nvidia-h200.jsonl", "H100": "nvidia-h100-80gb-hbm3.jsonl"}
+"""A table's marker may name its card. The first is the default."""
 
 Results = dict[tuple[str, str], dict[str, float]]
 """By case and metric, each implementation's value."""
@@ -39,6 +41,11 @@ TABLES = {
     "paged-prefill": (r"paged prefill", "GPU us", False),
     "dense-attention": (r"dense ", "GPU us", False),
     "pointwise": (r"(add_rms|gated|qk_norm).*, ", "GPU us", False),
+    "latent-decode": (r"latent decode", "GPU us", False),
+    "latent-sparse": (r"sparse ", "GPU us", False),
+    "latent-others": (r"top-k|latent write", "GPU us", False),
+    "lightning": (r"lightning |gated norm", "GPU us", False),
+    "lightning-bandwidth": (r"lightning ", "share of copy", True),
 }
 
 
@@ -124,16 +131,17 @@ _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls}
 
 
 def render(page: str) -> str:
-    results: Results = defaultdict(dict)
-    for row in jobs.load(RESULTS):
-        results[row["case"], row["metric"]][row["implementation"]] = row["value"]
+    by_card: dict[str, Results] = {card: defaultdict(dict) for card in CARDS}
+    for card, file in CARDS.items():
+        for row in jobs.load(RESULTS / file):
+            by_card[card][row["case"], row["metric"]][row["implementation"]] = row["value"]
 
     def fill(match: re.Match[str]) -> str:
-        name = match[1]
+        name, results = match[2], by_card[match[3] or next(iter(CARDS))]
         lines = comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
-        return "\n".join([f"<!-- table: {name} -->", *lines, "<!-- end -->"])
+        return "\n".join([match[1], *lines, "<!-- end -->"])
 
-    return re.sub(r"<!-- table: (\S+) -->.*?<!-- end -->", fill, page, flags=re.DOTALL)
+    return re.sub(r"(<!-- table: (\S+) (?:on (\S+) )?-->).*?<!-- end -->", fill, page, flags=re.S)
 
 
 if __name__ == "__main__":

@@ -205,6 +205,7 @@ def block_kernel(
     inside = (channel[:, None] < K_DIM) & in_v
     held = load(state, inside & resumes)
     slope = tl.load(slopes + head * vector_strides[2]).to(tl.float32)
+    slope = tl.where(slope > 1e4, 1e4, slope)  # Infinity times a distance of 0 would be NaN.
     distance = lane[:, None] - lane[None, :]
     within = tl.where(distance >= 0, tl.exp(-slope * tl.maximum(distance, 0)), 0.0)
     since_block = tl.exp(-slope * (lane[:, None] + 1))

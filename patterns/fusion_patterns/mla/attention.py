@@ -26,7 +26,17 @@ from fusion_patterns.attention.rule import (
 from fusion_patterns.fused_linear import PRODUCTS, read_linear
 from fusion_patterns.layout import axes_of, long_axes, storage_owner, unreshaped
 from fusion_patterns.mla.joins import parts_of
-from fusion_patterns.nodes import columns, dtype, is_call, operand, same_shape, shape, static, width
+from fusion_patterns.nodes import (
+    columns,
+    dtype,
+    is_call,
+    leads_only_to,
+    operand,
+    same_shape,
+    shape,
+    static,
+    width,
+)
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.target import Target
 from fusion_patterns.views import permuted, reshaped, sliced
@@ -40,6 +50,7 @@ outgrows the expansion at 170 queries, and sooner against a library's products."
 class _Expansion:
     """Each head's key is `latent @ weight[head, key_rows].T`, then `k_rope`. Values likewise."""
 
+    product: Node
     latent: Node
     k_rope: Node
     weight: Node
@@ -71,6 +82,8 @@ class MlaAttentionPattern(AttentionFusionPattern):
             return None
         if found.softcap is not None or found.sinks is not None:
             raise Refusal("latent attention has no softcap and no sinks")
+        if not leads_only_to(expansion.product, found.result):
+            raise Refusal("the expanded keys or values have another use, so nothing would be saved")
         (batch, heads, queries, _), keys, size = shape(q), shape(k)[2], width(q)
         if size is None or static(heads) is None or not same_shape(shape(k)[:2], (batch, heads)):
             raise Refusal("the heads are symbolic, or the queries have more than the keys")
@@ -130,4 +143,4 @@ def _read_expansion(k: Node, v: Node) -> _Expansion | None:
         return None
     if linear.bias or linear.residual:
         raise Refusal("the latent's up-projection has a bias")
-    return _Expansion(linear.x, k_rope, linear.weight, key_rows, value_rows)
+    return _Expansion(product, linear.x, k_rope, linear.weight, key_rows, value_rows)
