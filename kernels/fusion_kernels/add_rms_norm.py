@@ -1,4 +1,4 @@
-"""`fusion.add_rms_norm`: a residual add and RMSNorm in one pass over memory."""
+"""`fusion.add_rms_norm`, a residual add and RMSNorm in one pass over memory, and `rms_norm`."""
 
 from dataclasses import dataclass
 
@@ -81,6 +81,30 @@ class AddRmsNorm(Op):
             out, total,
         )  # fmt: skip
         return out, total
+
+
+@register
+@dataclass
+class RmsNorm(Op):
+    schema = "rms_norm(Tensor x, Tensor? weight=None, float eps=1e-06) -> Tensor"
+
+    x: Tensor
+    weight: Tensor | None
+    eps: float
+
+    def check(self) -> None:
+        AddRmsNorm.bind(self.x, self.x, self.weight).check()
+
+    def outputs(self, empty: Empty) -> Tensor:
+        return empty(self.x.shape, self.x.dtype)
+
+    def reference(self) -> Tensor:
+        return rms_norm(self.x, self.weight, None, self.eps, 0.0).to(self.x.dtype)
+
+    def launch(self, plan: Plan) -> Tensor:
+        out = self.outputs(plan.empty)
+        launch_norm(plan, self.x, None, self.weight, None, self.eps, 0.0, out, None)
+        return out
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,14 @@ def exact_float(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def order_of(x: tl.tensor) -> tl.tensor:
+    """Integers that sort as the float32 values do, with one zero, and NaN at the top."""
+    bits = x.to(tl.int32, bitcast=True)
+    size = bits & 0x7FFFFFFF
+    return tl.where(size > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -size, size))
+
+
+@triton.jit
 def store(pointers: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
     """Store float32 values in the pointers' dtype."""
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), mask)

@@ -27,21 +27,28 @@ def next_power_of_2(n: int) -> int:
 class Plan:
     """The allocations and launches of one op call.
 
-    Steps may only mention the call's inputs and tensors that came from `empty` or `call`: those
-    are the ones that a replay can find again.
+    Steps may only mention the call's inputs and tensors that came from `empty`, `view` or `call`:
+    those are the ones that a replay can find again. `outs` is the caller's memory for the results.
     """
 
-    def __init__(self, inputs: Sequence[Tensor], card: Card, pdl: bool) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], card: Card, pdl: bool, outs: Sequence[Tensor] = ()
+    ) -> None:
         self.card = card
         self.pdl = pdl and card.has_pdl
         self._device = inputs[0].device
-        self._recorded = list(inputs)
+        self._recorded = [*inputs, *outs]
+        self._outs = list(outs)
         self._steps: list[Step] = []
         self._results: list[int] = []
         self._pack: Callable[[list[Tensor]], Any] = tuple
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Allocate a contiguous tensor."""
+        """Allocate a contiguous tensor, unless the next of `outs` will do."""
+        if self._outs:
+            out = self._outs.pop(0)
+            if out.shape == tuple(shape) and out.dtype == dtype and out.is_contiguous():
+                return out
         tensor = torch.empty(tuple(shape), dtype=dtype, device=self._device)
         size, strides, device = tuple(shape), tensor.stride(), self._device
         if device.type == "cuda":
@@ -60,6 +67,17 @@ class Plan:
         self._steps.append(lambda live: live.append(function(*[live[slot] for slot in slots])))
         self._recorded.append(function(*tensors))
         return self._recorded[-1]
+
+    def view(self, base: Tensor, part: Tensor) -> Tensor:
+        """Let kernels be given `part`, a view of `base`. On a GPU a replay needs no tensor."""
+        slot, offset = self._slot(base), part.storage_offset() - base.storage_offset()
+        if self._device.type == "cuda":
+            size = offset * base.itemsize
+            self._steps.append(lambda live: live.append(_Address(live[slot].data_ptr() + size)))
+            self._recorded.append(part)
+            return part
+        layout = part.shape, part.stride()
+        return self.call(lambda x: x.as_strided(*layout, x.storage_offset() + offset), base)
 
     def free(self, tensor: Tensor) -> None:
         """Give a scratch tensor's memory back before the op ends."""
@@ -96,6 +114,7 @@ class Plan:
             self._results = [self._slot(result) for result in results]
             self._pack = list if isinstance(results, list) else tuple
         self._recorded.clear()
+        self._outs.clear()
 
     def replay(self, live: list[Any]) -> Any:
         """Repeat the recorded call on the tensors in `live`, with their device current."""
@@ -111,6 +130,10 @@ class Plan:
             if known is tensor:
                 return slot
         raise LookupError("a launch used a tensor that its plan did not make")
+
+
+class _Address(int):
+    data_ptr = int.__int__
 
 
 def _direct(

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fusion_kernels.device_functions import INTERPRETED
 from fusion_kernels.hardware import card_of
@@ -43,6 +44,8 @@ class Op(ABC):
     overload: ClassVar[torch._ops.OpOverload]
     run: ClassVar[Callable[..., Any]]
     """The op on positional arguments, without the dispatcher's cost: for use inside other ops."""
+    run_into: ClassVar[Callable[..., None]]
+    """`run` for a host that owns the results' memory, which is given first, as a list."""
 
     @abstractmethod
     def check(self) -> None:
@@ -121,7 +124,7 @@ def register(cls: type[OpT]) -> type[OpT]:
     def reference(*args: Any) -> Any:
         call = cls.bind(*args)
         call.validate()
-        return torch.utils._pytree.tree_map_only(
+        return tree_map_only(
             Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), call.reference()
         )
 
@@ -134,6 +137,20 @@ def register(cls: type[OpT]) -> type[OpT]:
         with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
             return _record(cls, key, args) if plan is None else plan.replay(tensors)
 
+    def triton_into(outs: list[Tensor], *args: Any) -> None:
+        tensors: list[Tensor] = []
+        key = (cls, _signature(args, tensors), _signature(outs, tensors))
+        plan, index = plans.get(key), tensors[0].get_device()
+        if plan is not None and (index < 0 or index == torch._C._cuda_getDevice()):
+            plan.replay(tensors)
+        elif index < 0 and not INTERPRETED.value:
+            for out, result in zip(outs, tree_leaves(reference(*args)), strict=True):
+                out.copy_(result)
+        else:
+            with torch.cuda.device(index) if index >= 0 else contextlib.nullcontext():
+                _record(cls, key, args, [out.detach() for out in outs])
+
+    cls.run_into = staticmethod(triton_into)
     on_cpu = triton if INTERPRETED.value else reference
     cls.run = staticmethod(lambda *args: (triton if args[0].is_cuda else on_cpu)(*args))
     name = _LIBRARY.define(cls.schema, tags=[torch.Tag.flexible_layout])
@@ -163,13 +180,18 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _record(cls: type[Op], key: tuple[Any, ...], args: Sequence[Any]) -> Any:
+def _record(
+    cls: type[Op], key: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Tensor] = ()
+) -> Any:
     # A plan knows tensors by identity, so one tensor given for two arguments must become two.
-    call = cls.bind(*torch.utils._pytree.tree_map_only(Tensor, Tensor.detach, args))
+    call = cls.bind(*tree_map_only(Tensor, Tensor.detach, args))
     call.validate()
     inputs = [tensor for _, tensor in call.tensors()]
-    plan = Plan(inputs, card_of(inputs[0].device), _pdl)
+    plan = Plan(inputs, card_of(inputs[0].device), _pdl, outs)
     results = call.launch(plan)
+    for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
+        if out is not result:
+            plan.call(Tensor.copy_, out, result)
     plan.finish(results)
     if len(plans) >= _MAX_PLANS:
         plans.clear()

@@ -11,13 +11,14 @@ from fusion_kernels.device_functions import (
     INTERPRETED,
     dot,
     exact_float,
-    load,
     start_successor,
     wait_for_inputs,
 )
 from fusion_kernels.linear.tiles import (
+    RUN,
     choose,
     finish,
+    load_runs,
     load_weights,
     locate,
     locate_lanes,
@@ -27,9 +28,6 @@ from fusion_kernels.linear.tiles import (
 )
 from fusion_kernels.quant.kernel import norm_factor
 from fusion_kernels.quant.quantiser import quantise, row_scale
-
-_RUN = tl.constexpr(16)
-"""The weights of one 16-byte load. They stay in one thread, and share a scale."""
 
 
 @triton.jit
@@ -73,21 +71,9 @@ def _load_tile(
     tile = load_weights(rows[:, None], start + tl.arange(0, BLOCK_K)[None, :], K, K % BLOCK_K == 0)
     factors = tile
     if GROUP > 0:
-        runs = start + _RUN * tl.arange(0, BLOCK_K // _RUN)[None, :]
+        runs = start + RUN * tl.arange(0, BLOCK_K // RUN)[None, :]
         factors = _scales_at(scales[:, None], STRIDE, runs, K, GROUP)
     return tile, factors
-
-
-@triton.jit
-def _load_floats(
-    row: tl.tensor, stride: tl.tensor, start: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
-) -> tl.tensor:
-    """Load each run in two halves. Otherwise Triton would move the weights to the layout of x."""
-    HALF: tl.constexpr = _RUN // 2
-    k = start + _RUN * tl.arange(0, BLOCK_K // _RUN)[:, None] + tl.arange(0, HALF)[None, :]
-    first = load(row + k.to(tl.int64) * stride, k < K)
-    second = load(row + (k + HALF).to(tl.int64) * stride, k + HALF < K)
-    return tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (1, BLOCK_K))
 
 
 @triton.jit
@@ -95,7 +81,7 @@ def _run_sums(
     weights: tl.tuple, values: tl.tensor, factors: tl.tensor, GROUP: tl.constexpr
 ) -> tl.tensor:
     products = exact_float(weights[0]) * values
-    sums = tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // _RUN, _RUN)), 2)
+    sums = tl.sum(tl.reshape(products, (products.shape[0], products.shape[1] // RUN, RUN)), 2)
     return sums * (weights[1] * factors if GROUP > 0 else factors)
 
 
@@ -182,7 +168,7 @@ def quant_gemv_kernel(
             up_held += (_load_tile(up_rows, up_scales, index * BLOCK_K, K, BLOCK_K, GROUP, STRIDE),)
     if gain is not None:
         for index in tl.static_range(TILES):
-            gains += (_load_floats(gain, gain_stride, index * BLOCK_K, K, BLOCK_K),)
+            gains += (load_runs(gain, gain_stride, index * BLOCK_K, K, BLOCK_K),)
     if GROUP == 0:
         factor, up_factor = tl.load(scales[:, None]), tl.load(up_scales[:, None])
     if PDL and HELD < TILES:
@@ -193,11 +179,9 @@ def quant_gemv_kernel(
     inputs = ()
     for index in tl.static_range(TILES):
         if x_scales is None:
-            values = _load_floats(x, x_strides[1], index * BLOCK_K, K, BLOCK_K)
+            values = load_runs(x, x_strides[1], index * BLOCK_K, K, BLOCK_K)
             if x_residual is not None:
-                values += _load_floats(
-                    x_residual, x_residual_strides[1], index * BLOCK_K, K, BLOCK_K
-                )
+                values += load_runs(x_residual, x_residual_strides[1], index * BLOCK_K, K, BLOCK_K)
         else:
             k = index * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
             values = tl.load(x + k.to(tl.int64) * x_strides[1], k < K, 0.0)
@@ -215,7 +199,7 @@ def quant_gemv_kernel(
     elif x_scales is not None and X_GROUP == 0:
         x_factor *= tl.load(x_scales).to(tl.float32)
 
-    result = tl.zeros((BLOCK_N, BLOCK_K // _RUN), tl.float32)
+    result = tl.zeros((BLOCK_N, BLOCK_K // RUN), tl.float32)
     up = tl.zeros_like(result)
     for index in tl.static_range(TILES):
         values, run_factors = inputs[index], 1.0
@@ -226,7 +210,7 @@ def quant_gemv_kernel(
             groups = tl.reshape(values, (1, BLOCK_K // X_GROUP, X_GROUP))
             values = tl.reshape(groups * found[:, :, None], values.shape)
         elif X_GROUP > 0:
-            runs = index * BLOCK_K + _RUN * tl.arange(0, BLOCK_K // _RUN)[None, :]
+            runs = index * BLOCK_K + RUN * tl.arange(0, BLOCK_K // RUN)[None, :]
             run_factors = _scales_at(x_scales, x_scale_strides[1], runs, K, X_GROUP)
         if index < HELD:
             tile = held[index]

@@ -11,6 +11,9 @@ import triton.language as tl
 from fusion_kernels.device_functions import load, prefetch, start_successor, store, wait_for_inputs
 from fusion_kernels.gated_activation import apply_gate
 
+RUN = tl.constexpr(16)
+"""The 8-bit weights of one 16-byte load. They stay in one thread, and share a scale."""
+
 
 @triton.jit
 def locate(block: tl.tensor, WIDTHS: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
@@ -71,6 +74,18 @@ def load_weights(rows: tl.tensor, k: tl.tensor, K: tl.constexpr, EVEN: tl.conste
     else:
         tile = tl.load(rows + k, k < K, 0.0, eviction_policy="evict_first")
     return tile
+
+
+@triton.jit
+def load_runs(
+    row: tl.tensor, stride: tl.tensor, start: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Load each run in two halves. Otherwise Triton would move the weights to the layout of x."""
+    HALF: tl.constexpr = RUN // 2
+    k = start + RUN * tl.arange(0, BLOCK_K // RUN)[:, None] + tl.arange(0, HALF)[None, :]
+    first = load(row + k.to(tl.int64) * stride, k < K)
+    second = load(row + (k + HALF).to(tl.int64) * stride, k + HALF < K)
+    return tl.reshape(tl.permute(tl.join(first, second), (0, 2, 1)), (1, BLOCK_K))
 
 
 @triton.jit

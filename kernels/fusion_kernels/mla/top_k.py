@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import check_indices
-from fusion_kernels.device_functions import exact_float, start_successor, wait_for_inputs
+from fusion_kernels.device_functions import exact_float, order_of, start_successor, wait_for_inputs
 from fusion_kernels.launch import Plan, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float
 from fusion_kernels.rope.qk_norm_rope import strides_of
@@ -25,10 +25,7 @@ _DIGIT, _BINS = tl.constexpr(5), tl.constexpr(32)
 def _ranks(scores: tl.tensor, stride: tl.tensor, column: tl.tensor, count: tl.tensor) -> tl.tensor:
     """Unsigned integers in the order of the scores, with NaN at the top."""
     x = exact_float(tl.load(scores + column.to(tl.int64) * stride, column < count, 0.0))
-    bits = x.to(tl.int32, bitcast=True)
-    size = bits & 0x7FFFFFFF
-    signed = tl.where(size > 0x7F800000, 0x7FFFFFFF, tl.where(bits < 0, -size, size))
-    return signed.to(tl.uint32, bitcast=True) ^ tl.full((), 1, tl.uint32) << 31
+    return order_of(x).to(tl.uint32, bitcast=True) ^ tl.full((), 1, tl.uint32) << 31
 
 
 @triton.jit(do_not_specialize=["columns"])

@@ -89,6 +89,7 @@ def rope_kernel(
     k_vector_strides: tl.tuple,
     scale_strides: tl.tuple,
     eps: tl.tensor,
+    IN_PLACE: tl.constexpr,
     BATCHED: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
@@ -141,9 +142,12 @@ def rope_kernel(
             x, head, live, q_weight, q_bias, q_vector_strides, eps, cosines, sines, Q_HEADS, NORM,
             WEIGHT_OFFSET, LAYOUT,
         )  # fmt: skip
-        store_head(
-            q_out + (token * Q_HEADS + head) * HEAD_DIM, 1, live, first, second, tail, LAYOUT
-        )
+        if IN_PLACE:
+            rows = _at(q, q_strides, batch, step, head)
+            store_head(rows, q_strides[3], live, first, second, tail, LAYOUT)
+        else:
+            rows = q_out + (token * Q_HEADS + head) * HEAD_DIM
+            store_head(rows, 1, live, first, second, tail, LAYOUT)
     elif group < Q_GROUPS + K_GROUPS:
         x = load_head(_at(k, k_strides, batch, step, head), k_strides[3], live, LAYOUT)
         if v is not None:
@@ -159,7 +163,17 @@ def rope_kernel(
             x, head, live, k_weight, k_bias, k_vector_strides, eps, cosines, sines, K_HEADS, NORM,
             WEIGHT_OFFSET, LAYOUT,
         )  # fmt: skip
-        if k_out is not None:
+        if IN_PLACE:
+            store_head(
+                _at(k, k_strides, batch, step, head),
+                k_strides[3],
+                live,
+                first,
+                second,
+                tail,
+                LAYOUT,
+            )
+        elif k_out is not None:
             store_head(
                 k_out + (token * K_HEADS + head) * HEAD_DIM, 1, live, first, second, tail, LAYOUT
             )

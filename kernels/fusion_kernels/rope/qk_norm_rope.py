@@ -164,7 +164,12 @@ class QKNormRope(Op):
         return rms_norm(x.flatten(-2), weight, bias, self.eps, self.weight_offset).reshape(x.shape)
 
     def launch(self, plan: Plan, config: RopeConfig | None = None) -> tuple[Tensor, Tensor]:
-        q_out, k_out = self.outputs(plan.empty)
+        return self.launch_into(plan, config, *self.outputs(plan.empty))
+
+    def launch_into(
+        self, plan: Plan, config: RopeConfig | None, q_out: Tensor, k_out: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The results go to contiguous tensors, or to q and k themselves."""
         tokens, head_dim = self.q.shape[:-2].numel(), self.q.shape[-1]
         q_heads, k_heads = self.q.shape[-2], self.k.shape[-2]
         config = config or rope_config(q_heads, k_heads, head_dim, self.norm)
@@ -199,6 +204,7 @@ class QKNormRope(Op):
             q_vector_strides=(*q_weight, *q_bias),
             k_vector_strides=(*k_weight, *k_bias),
             eps=self.eps,
+            IN_PLACE=q_out is self.q,
             BATCHED=self.q.dim() == 4 and self.q.shape[0] > 1,
             Q_HEADS=q_heads,
             K_HEADS=k_heads,

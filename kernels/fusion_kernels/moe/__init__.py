@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, sorting tokens by expert, and the experts themselves."""

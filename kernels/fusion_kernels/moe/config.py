@@ -1,0 +1,66 @@
+"""Launch settings for `moe_experts`, and where it pays: pure functions of problem and card."""
+
+from dataclasses import dataclass
+
+import torch
+
+from fusion_kernels.hardware import Card
+from fusion_kernels.launch import next_power_of_2
+
+MAX_TOKENS = 64
+ROUTER_TOKENS = 16
+"""Up to here `router_linear` pays. It reads the weight once for each token."""
+
+
+@dataclass(frozen=True)
+class ExpertsProblem:
+    """What launch settings depend on."""
+
+    tokens: int
+    top_k: int
+    experts: int
+    hidden: int
+    inner: int
+    weight_bytes: int
+    dense_rows: bool
+
+
+@dataclass(frozen=True)
+class Tiles:
+    block_n: int
+    block_k: int
+    num_warps: int = 4
+    stages: int = 1
+    """Tiles in flight. The multiply-add down projection loads this many before it waits."""
+
+
+@dataclass(frozen=True)
+class ExpertsConfig:
+    up: Tiles
+    down: Tiles
+    block_choices: int = 0
+    """Choices are sorted into blocks of this size, for tensor cores. With 0, each goes alone."""
+
+
+def experts_config(problem: ExpertsProblem, card: Card) -> ExpertsConfig:
+    choices, size = problem.tokens * problem.top_k, problem.weight_bytes
+    is_sparse = problem.dense_rows and (problem.tokens == 1 or 4 * choices <= problem.experts)
+    if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
+        return ExpertsConfig(Tiles(64, 128), Tiles(128, 128), 0 if is_sparse else 16)
+    if is_sparse:
+        warp = 512 // size  # The columns that one warp takes in a load.
+        up = Tiles(2, min(max(next_power_of_2(problem.hidden), 32), 4 * warp))
+        return ExpertsConfig(up, Tiles(4, warp, 4, 16))
+    block_choices = 16 if choices <= 12 * problem.experts else 64
+    if card.capability != 90 or size > 2:
+        return ExpertsConfig(Tiles(32, 32, 4, 2), Tiles(64, 32, 4, 2), block_choices)
+    return ExpertsConfig(Tiles(32, 128, 4, 4), Tiles(64, 128, 4, 4), block_choices)
+
+
+def untuned(card: Card, dtype: torch.dtype, hidden: int, inner: int) -> str | None:
+    """Why the kernels are not known to win, if they are not."""
+    if card.capability != 90 or dtype.itemsize != 2:
+        return "the experts' kernels are tuned for Hopper and 16-bit activations"
+    if hidden % 16 or inner % 16:
+        return "rows that are no multiple of 16 values cannot be read at full speed"
+    return None

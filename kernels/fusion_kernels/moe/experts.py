@@ -1,0 +1,191 @@
+"""`fusion.moe_experts`: each token through the gated MLPs that it chose, and their weighted sum."""
+
+from dataclasses import astuple, dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusion_kernels.gated_activation import Gate
+from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.linear.quant_matmul import dequantised, scale_block
+from fusion_kernels.moe.align import MoeAlign, check_ids
+from fusion_kernels.moe.config import ExpertsConfig, ExpertsProblem, Tiles, experts_config
+from fusion_kernels.moe.kernels import down_kernel, grouped_kernel, up_kernel
+from fusion_kernels.moe.route import MAX_CHOSEN, MAX_EXPERTS
+from fusion_kernels.moe.weighted_sum import MoeSum
+from fusion_kernels.op import FP8, Empty, Op, register, require, require_float, widen
+from fusion_kernels.rope.qk_norm_rope import strides_of
+
+
+class _Layer(NamedTuple):
+    """One linear layer of all the experts."""
+
+    weight: Tensor
+    scales: Tensor | None
+    bias: Tensor | None
+
+    def check(self, name: str, dtype: torch.dtype) -> None:
+        weight, scales, bias = self
+        require_float(**{f"{name}_scales": scales, f"{name}_bias": bias})
+        problem = "{} must be x's {}, or float8_e4m3fn with scales, not {}"
+        require(
+            weight.dtype == (dtype if scales is None else FP8), problem, name, dtype, weight.dtype
+        )
+        if scales is not None:
+            fits = scales.dim() == 3 and scales.shape[0] == weight.shape[0]
+            problem = "{}_scales {} are not per tensor, channel or block of each expert of {}"
+            fits = fits and scale_block(weight.shape[1:], scales.shape[1:]) is not None
+            require(fits, problem, name, scales.shape, weight.shape)
+        if bias is not None:
+            problem = "{}_bias must be {}, not {}"
+            require(bias.shape == weight.shape[:2], problem, name, weight.shape[:2], bias.shape)
+
+    def reference(self, x: Tensor, expert: int) -> Tensor:
+        weight = self.weight[expert]
+        if self.scales is not None:
+            weight = dequantised(weight, self.scales[expert], x.dtype)
+        return F.linear(x, widen(weight), None if self.bias is None else widen(self.bias[expert]))
+
+    @property
+    def block(self) -> tuple[int, int]:
+        if self.scales is None:
+            return 0, 0
+        return scale_block(self.weight.shape[1:], self.scales.shape[1:]) or (0, 0)
+
+    def arguments(self, n: int, tiles: Tiles) -> dict[str, Any]:
+        strides = *self.weight.stride(), *strides_of(self.scales, 3), *strides_of(self.bias, 2)
+        return {
+            **self._asdict(),
+            "LAYOUT": (*strides, *self.block),
+            "N": n,
+            "K": self.weight.shape[2],
+            "BLOCK_N": tiles.block_n,
+            "BLOCK_K": tiles.block_k,
+            "num_warps": tiles.num_warps,
+        }
+
+
+@register
+@dataclass
+class MoeExperts(Op):
+    """Returns [tokens, hidden]. `docs/ops.md` describes the arguments."""
+
+    schema = (
+        "moe_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, "
+        "Tensor? gate_up_scales=None, Tensor? down_scales=None, Tensor? gate_up_bias=None, "
+        'Tensor? down_bias=None, str activation="silu", float? limit=None, float alpha=1.0, '
+        "float up_offset=0.0, bool interleaved=False) -> Tensor"
+    )
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    gate_up: Tensor
+    down: Tensor
+    gate_up_scales: Tensor | None
+    down_scales: Tensor | None
+    gate_up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: str
+    limit: float | None
+    alpha: float
+    up_offset: float
+    interleaved: bool
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(self.activation, self.limit, self.alpha, self.up_offset)
+
+    @property
+    def layers(self) -> tuple[_Layer, _Layer]:
+        first = _Layer(self.gate_up, self.gate_up_scales, self.gate_up_bias)
+        return first, _Layer(self.down, self.down_scales, self.down_bias)
+
+    @property
+    def problem(self) -> ExpertsProblem:
+        is_dense = self.gate_up.stride(2) == self.down.stride(2) == 1
+        size = max(self.gate_up.itemsize, self.down.itemsize)
+        (tokens, top_k), (experts, hidden, inner) = self.ids.shape, self.down.shape
+        return ExpertsProblem(tokens, top_k, experts, hidden, inner, size, is_dense)
+
+    def check(self) -> None:
+        x, weights, down = self.x, self.weights, self.down
+        require_float(x=x, weights=weights)
+        require(x.dim() == 2, "x must be [tokens, hidden], not {}", x.shape)
+        fits = weights.dim() == 2 and weights.shape[0] == x.shape[0]
+        require(fits, "weights must be [{}, top_k], not {}", x.shape[0], weights.shape)
+        require(0 < weights.shape[1] <= MAX_CHOSEN, "top_k is not in 1..{}", MAX_CHOSEN)
+        check_ids(self.ids, weights.shape)
+        fits = down.dim() == 3 and down.shape[1] == x.shape[1] and down.numel() > 0
+        require(fits, "down must be [experts, {}, inner], not {}", x.shape[1], down.shape)
+        require(down.shape[0] <= MAX_EXPERTS, "it takes at most {} experts", MAX_EXPERTS)
+        wanted = torch.Size((down.shape[0], 2 * down.shape[2], x.shape[1]))
+        problem = "gate_up must be {}, not {}"
+        require(self.gate_up.shape == wanted, problem, wanted, self.gate_up.shape)
+        for name, layer in zip(("gate_up", "down"), self.layers, strict=True):
+            layer.check(name, x.dtype)
+        self.gate.check()
+
+    def outputs(self, empty: Empty) -> Tensor:
+        return empty(self.x.shape, self.x.dtype)
+
+    def reference(self) -> Tensor:
+        x, (first, second), experts = widen(self.x), self.layers, len(self.down)
+        parts = x.new_zeros(*self.ids.shape, x.shape[1])
+        for expert in set(self.ids.flatten().tolist()) & set(range(experts)):
+            chosen = (self.ids == expert).nonzero(as_tuple=True)
+            both = first.reference(x[chosen[0]], expert)
+            gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
+            inner = widen(self.gate.reference(gate, up).to(self.x.dtype))
+            parts[chosen] = second.reference(inner, expert)
+        return MoeSum(parts, self.weights, self.ids, experts, self.x.dtype).reference()
+
+    def launch(self, plan: Plan, config: ExpertsConfig | None = None) -> Tensor:
+        if len(self.x) == 0:
+            return self.outputs(plan.empty)
+        is_fp8 = FP8 in (self.gate_up.dtype, self.down.dtype)
+        require(plan.card.has_fp8 or not is_fp8, "{} has no FP8", plan.card.arch)
+        config = config or experts_config(self.problem, plan.card)
+        middle = plan.empty((self.ids.numel(), self.down.shape[2]), self.x.dtype)
+        launch = self._launch_in_blocks if config.block_choices else self._launch_singly
+        return launch(plan, config, middle, (*astuple(self.gate), self.interleaved))
+
+    def _launch_singly(
+        self, plan: Plan, config: ExpertsConfig, middle: Tensor, gate: Any
+    ) -> Tensor:
+        out, (first, second) = self.outputs(plan.empty), self.layers
+        (tokens, top_k), (experts, hidden, inner) = self.ids.shape, self.down.shape
+        table = {"ids": self.ids, "id_strides": self.ids.stride(), "TOP_K": top_k}
+        plan.kernel(
+            up_kernel, len(middle) * cdiv(inner, config.up.block_n),
+            x=self.x, x_strides=self.x.stride(), out=middle, GATE=gate, EXPERTS=experts,
+            **table, **first.arguments(inner, config.up),
+        )  # fmt: skip
+        plan.kernel(
+            down_kernel, tokens * cdiv(hidden, config.down.block_n),
+            x=middle, shares=self.weights, share_strides=self.weights.stride(), out=out,
+            HELD=min(config.down.stages, top_k * cdiv(inner, config.down.block_k)), EXPERTS=experts,
+            **table, **second.arguments(hidden, config.down),
+        )  # fmt: skip
+        return out
+
+    def _launch_in_blocks(
+        self, plan: Plan, config: ExpertsConfig, middle: Tensor, gate: Any
+    ) -> Tensor:
+        (tokens, top_k), (experts, hidden, inner) = self.ids.shape, self.down.shape
+        choices, owners, _ = MoeAlign(self.ids, experts, config.block_choices, None).launch(plan)
+        parts = plan.empty((tokens, top_k, hidden), torch.float32)
+        steps = (self.x, middle, inner, config.up), (middle, parts, hidden, config.down)
+        for layer, (x, out, n, tiles) in zip(self.layers, steps, strict=True):
+            arguments = layer.arguments(n, tiles)
+            arguments["BLOCK_K"] = min(tiles.block_k, layer.block[1] or tiles.block_k)
+            plan.kernel(
+                grouped_kernel, len(owners) * cdiv(n, tiles.block_n),
+                x=x, x_strides=x.stride(), choices=choices, block_experts=owners, out=out,
+                count=len(middle), GATE=gate if out is middle else None,
+                SHARED_BY=top_k if out is middle else 1, BLOCK_CHOICES=config.block_choices,
+                num_stages=tiles.stages, **arguments,
+            )  # fmt: skip
+        return MoeSum(parts, self.weights, self.ids, experts, self.x.dtype).launch(plan)
