@@ -1,6 +1,5 @@
 """The Inductor pass that runs a selection of our passes over a post-grad graph."""
 
-import os
 import re
 import time
 from collections.abc import Iterable
@@ -17,7 +16,7 @@ from torch.fx import Graph, Node
 from fusion_kernels.hardware import Card
 from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.report import Report, Skip
-from fusion_passes.selection import select
+from fusion_passes.selection import is_forced, select
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.attention.rule import AttentionFusionPattern, share_mask_ranges
 from fusion_patterns.base import GraphPattern
@@ -45,6 +44,7 @@ _BUILT_FROM = {
     ),
     "norm_quant": ("add_rms_norm", "quantize"),
     "activation_quant": ("gated_activation", "quantize"),
+    "moe": ("add_rms_norm",),
 }  # fmt: skip
 
 
@@ -55,7 +55,7 @@ class Pipeline(CustomGraphPass):
         self, passes: str | Iterable[Any] = ("all",), force: bool = False, card: Card | None = None
     ) -> None:
         self.selection = select(passes)
-        self.force = force or os.environ.get("FUSION_PASSES_FORCE") == "1"
+        self.force = force or is_forced()
         self.card = card
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ PASS_NAMES = (
     "quant_matmul",
     "mla",
     "linear_attention",
+    "moe",
 )
 
 
@@ -43,10 +45,7 @@ def select(passes: str | Iterable[Any]) -> Selection:
     own: list[Any] = []
     for index, entry in enumerate(passes):
         if isinstance(entry, str) and ":" not in entry:
-            removes = entry.strip().startswith("-")
-            if removes and index == 0:
-                names.update(PASS_NAMES)
-            (names.difference_update if removes else names.update)(_resolve(entry))
+            _read(entry, index == 0, names, PASS_NAMES, "pass")
             continue
         loaded = _load(entry)
         if isinstance(inner := getattr(loaded, "selection", None), Selection):
@@ -57,17 +56,42 @@ def select(passes: str | Iterable[Any]) -> Selection:
     return Selection(tuple(name for name in PASS_NAMES if name in names), tuple(own))
 
 
-def _resolve(entry: str) -> list[str]:
+def select_names(entries: str | Iterable[str], valid: tuple[str, ...], kind: str) -> list[str]:
+    """As `select`, for a list that holds only names."""
+    given: Any = entries.split(",") if isinstance(entries, str) else entries
+    if not isinstance(given, list | tuple) or not all(isinstance(each, str) for each in given):
+        raise TypeError(f'the {kind}s must be a list of names, such as ["all"], not {entries!r}')
+    names: set[str] = set()
+    for index, entry in enumerate(given):
+        _read(entry, index == 0, names, valid, kind)
+    return [name for name in valid if name in names]
+
+
+def is_forced() -> bool:
+    return os.environ.get("FUSION_PASSES_FORCE") == "1"
+
+
+def _read(entry: str, is_first: bool, names: set[str], valid: tuple[str, ...], kind: str) -> None:
+    removes = entry.strip().startswith("-")
+    if removes and is_first:
+        names.update(valid)
+    (names.difference_update if removes else names.update)(_resolve(entry, valid, kind))
+
+
+def _resolve(entry: str, valid: tuple[str, ...], kind: str) -> list[str]:
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", name).casefold()
 
-    known = {letters(name): name for name in ("all", *PASS_NAMES)}
+    known = {letters(name): name for name in ("all", *valid)}
     if (name := known.get(letters(entry))) is not None:
-        return list(PASS_NAMES) if name == "all" else [name]
+        return list(valid) if name == "all" else [name]
     (nearest,) = difflib.get_close_matches(letters(entry), known, n=1, cutoff=0)
+    kinds, own = (
+        ("passes", ", or 'pkg.module:Class' for your own") if kind == "pass" else (f"{kind}s", "")
+    )
     raise ValueError(
-        f"unknown pass {entry!r}; the nearest is {known[nearest]!r}. Valid passes: "
-        f"{', '.join(known.values())}, or 'pkg.module:Class' for your own"
+        f"unknown {kind} {entry!r}; the nearest is {known[nearest]!r}. Valid {kinds}: "
+        f"{', '.join(known.values())}{own}"
     )
 
 

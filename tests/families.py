@@ -45,6 +45,7 @@ _LATENT |= {"num_key_value_heads": 4, "head_dim": 8, "n_routed_experts": 2, **_M
 DEEPSEEK = {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
 DEEPSEEK |= {"qk_rope_head_dim": 64, "head_dim": 64}
 _OTHERS = {
+    "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 2},
     "deepseek_v2": {**_LATENT, "q_lora_rank": None, "first_k_dense_replace": 9},
     "deepseek_v3": {**_LATENT, "q_lora_rank": 24, "n_group": 1, "topk_group": 1},
     "minimax": {"num_local_experts": 2, "num_experts_per_tok": 2, "block_size": 4},

@@ -22,6 +22,14 @@ LATENT_SHAPES: dict[str, dict[str, Any]] = {
         "q_lora_rank": 1536, "vocab_size": 129280,
     },
 }  # fmt: skip
+MOE_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-30b-a3b": {  # 12 of its 48 layers.
+        "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 12,
+        "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128, "vocab_size": 151936,
+        "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+        "norm_topk_prob": True,
+    },
+}  # fmt: skip
 HEADLINE = ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")
 
 
@@ -51,12 +59,12 @@ def cache_bytes(model: str) -> int:
     if model in LATENT_SHAPES:
         shape = LATENT_SHAPES[model]
         return 2 * shape["num_hidden_layers"] * (shape["kv_lora_rank"] + shape["qk_rope_head_dim"])
-    shape = SHAPES[model]
+    shape = (SHAPES | MOE_SHAPES)[model]
     return 4 * shape["num_hidden_layers"] * shape["num_key_value_heads"] * shape["head_dim"]
 
 
 def config(model: str, layers: int | None = None) -> Any:
     from transformers import AutoConfig
 
-    shape = {**(SHAPES | LATENT_SHAPES)[model], "max_position_embeddings": 16384}
+    shape = {**(SHAPES | LATENT_SHAPES | MOE_SHAPES)[model], "max_position_embeddings": 16384}
     return AutoConfig.for_model(**shape | ({"num_hidden_layers": layers} if layers else {}))

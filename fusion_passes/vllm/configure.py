@@ -1,9 +1,10 @@
-"""What a non-empty `custom_passes` changes in a `CompilationConfig`."""
+"""What `custom_passes` and `custom_overrides` change, when they are not empty."""
 
 from typing import Any
 
 from fusion_passes.selection import select
 from fusion_passes.vllm.releases import cannot_hook
+from fusion_passes.vllm.workers import on_start
 
 _POST_PASS = "post_grad_custom_post_pass"
 _CACHE_WRITES = {
@@ -33,6 +34,15 @@ def add_passes(config: Any) -> None:
     has_linears = {"fused_linear", "quant_matmul"} & set(ours.selection.names)
     if has_linears and config.compile_ranges_endpoints is None:
         config.compile_ranges_endpoints = [MAX_TOKENS]
+
+
+def add_overrides(config: Any) -> None:
+    try:
+        from fusion_passes.vllm.overrides import switch
+    except (ImportError, AttributeError) as error:
+        raise cannot_hook(str(error)) from error
+    switch.select(config.custom_overrides)
+    on_start(switch.start_worker)
 
 
 def keep_cache_write_in_graph(config: Any) -> None:

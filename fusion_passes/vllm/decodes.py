@@ -17,6 +17,7 @@ from fusion_kernels.hardware import card_of
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backend import FusionAttentionImpl
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend
+from fusion_passes.vllm.workers import stand_in
 
 _KNOWN = ("FlashAttentionImpl.forward", "TritonAttentionImpl.forward")
 # A batch that has any of these is not plain attention.
@@ -79,7 +80,7 @@ def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
             if reason := _obstacle(layer, impl) or (not force and _objection(layer, device)):
                 report.skipped.append(Skip("attention", reason, name))
                 continue
-            impl.forward = _Router(impl, config, device, force)
+            stand_in(impl, "forward", _Router(impl, config, device, force))
         report.counts["attention"] += 1
     return report
 

@@ -11,6 +11,7 @@ from fusion_passes.cache_key import identify
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_passes.vllm.latent_cache import PagedMlaCachePattern
+from fusion_passes.vllm.norm_moe import NormMoePattern
 from fusion_passes.vllm.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.mla.cache import MlaCachePattern
@@ -43,7 +44,8 @@ class VllmPass(Pipeline, InductorPass):
 
     def rules(self) -> list[GraphPattern]:
         rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
-        return [*rules[:-1], LoneQuantisePattern(), rules[-1]]  # `quant_matmul` may absorb it.
+        # `quant_matmul` may absorb a lone quantiser.
+        return [*rules[:-1], LoneQuantisePattern(), rules[-1], NormMoePattern()]
 
     def token_range(self) -> range | None:
         tokens = get_pass_context().compile_range

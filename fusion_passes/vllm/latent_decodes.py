@@ -15,6 +15,7 @@ from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import sparse
 from fusion_passes.vllm.latent_cache import is_local
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
+from fusion_passes.vllm.workers import stand_in
 
 _VENDORS = ("FlashAttnMLAImpl.forward_mqa", "FlashMLAImpl.forward_mqa")
 _TRITONS = ("TritonMLAImpl.forward_mqa", "FusionMlaImpl.forward_mqa")
@@ -85,7 +86,7 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
         if is_sparse:
             sparse.route(layer)
         elif not isinstance(layer.forward_impl, _Router):
-            layer.forward_impl = _Router(layer, config, force)
+            stand_in(layer, "forward_impl", _Router(layer, config, force))
         report.counts["mla"] += 1
     return report
 

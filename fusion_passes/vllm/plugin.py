@@ -1,7 +1,7 @@
-"""The entry point that gives `CompilationConfig` a `custom_passes` field, and names our backend.
+"""The entry point that gives `CompilationConfig` our two fields, and names our backend.
 
 `LLM(...)` builds its config before general plugins load, so this is a platform plugin that claims
-no platform: those load while vLLM is first imported. Until someone uses the field, it imports only
+no platform: those load while vLLM is first imported. Until someone uses a field, it imports only
 the standard library, and it never raises.
 """
 
@@ -16,6 +16,7 @@ from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.releases import cannot_hook
 
 _CONFIG_MODULE = "vllm.config.compilation"
+_FIELDS = frozenset(("custom_passes", "custom_overrides"))
 
 
 @functools.cache  # vLLM may call it more than once.
@@ -44,8 +45,14 @@ def _hook(module: ModuleType, too_late: bool) -> None:
 
 def _with_custom_passes(module: ModuleType) -> type:
     stock: Any = module.CompilationConfig
-    if "custom_passes" in stock.__dataclass_fields__:
-        raise RuntimeError("its config has a custom_passes of its own")
+    for name in _FIELDS & stock.__dataclass_fields__.keys():
+        raise RuntimeError(f"its config has a {name} of its own")
+
+    def arm_overrides(config: Any) -> None:
+        if vars(config).get("custom_overrides"):
+            from fusion_passes.vllm.configure import add_overrides
+
+            add_overrides(config)
 
     def as_stock(config: Any) -> Any:
         plain = object.__new__(stock)
@@ -55,9 +62,16 @@ def _with_custom_passes(module: ModuleType) -> type:
     class CompilationConfig(stock):
         custom_passes: list[Any] | str = field(default_factory=list)
         """The fusion-passes to run, such as `["all"]`."""
+        custom_overrides: list[str] | str = field(default_factory=list)
+        """The eager layers and ops to route to fusion-passes' kernels, such as `["all"]`."""
+
+        def __setstate__(self, state: dict[str, Any]) -> None:
+            vars(self).update(state)
+            arm_overrides(self)  # This may be a worker, which builds no config.
 
         def __post_init__(self) -> None:
             super().__post_init__()
+            arm_overrides(self)
             if self.custom_passes:
                 from fusion_passes.vllm.configure import add_passes
 
@@ -66,6 +80,7 @@ def _with_custom_passes(module: ModuleType) -> type:
         def set_splitting_ops_for_v1(self, *args: Any, **kwargs: Any) -> None:
             is_default = self.splitting_ops is None
             super().set_splitting_ops_for_v1(*args, **kwargs)
+            arm_overrides(self)
             if self.custom_passes:
                 from fusion_passes.vllm.configure import add_passes, keep_cache_write_in_graph
 
@@ -97,7 +112,7 @@ def _refuse_custom_passes(module: ModuleType, cause: str) -> None:
 def _refusing(function: Any, cause: str) -> Any:
     @functools.wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        if "custom_passes" in [*kwargs, *(arg for arg in args if isinstance(arg, str))]:
+        if _FIELDS & {*kwargs, *(arg for arg in args if isinstance(arg, str))}:
             raise cannot_hook(cause)
         return function(*args, **kwargs)
 

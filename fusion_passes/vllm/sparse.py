@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
+from fusion_passes.vllm.workers import stand_in
 
 SLOWER = "vLLM's kernels for sparse attention and top-k are faster"
 _KNOWN = ("FlashMLASparseImpl.forward_mqa", "FlashAttnMLASparseImpl.forward_mqa")
@@ -26,9 +27,9 @@ def obstacle(layer: Any) -> str | None:
 def route(layer: Any) -> None:
     from vllm import _custom_ops
 
-    layer.impl.forward_mqa = _attend
-    _custom_ops.top_k_per_row_prefill = _top_k_of_prefills
-    _custom_ops.top_k_per_row_decode = _top_k_of_decodes
+    stand_in(layer.impl, "forward_mqa", _attend)
+    stand_in(_custom_ops, "top_k_per_row_prefill", top_k_of_prefills)
+    stand_in(_custom_ops, "top_k_per_row_decode", top_k_of_decodes)
 
 
 def _attend(q: tuple[Tensor, Tensor], cache: Tensor, batch: Any, layer: Any) -> tuple[Tensor, None]:
@@ -44,13 +45,13 @@ def _attend(q: tuple[Tensor, Tensor], cache: Tensor, batch: Any, layer: Any) -> 
     return MlaSparse.run(*q, cache, slots, layer.impl.scale, counts, None)[0], None
 
 
-def _top_k_of_prefills(
+def top_k_of_prefills(
     scores: Tensor, starts: Tensor, ends: Tensor, out: Tensor, rows: int, _: int, __: int, k: int
 ) -> None:
     out[:rows, :k] = TopKPerRow.run(scores[:rows], k, starts[:rows], ends[:rows])
 
 
-def _top_k_of_decodes(
+def top_k_of_decodes(
     scores: Tensor, queries: int, lengths: Tensor, out: Tensor, rows: int, _: int, __: int, k: int
 ) -> None:
     """`lengths` has an entry for each row, or one for the last of each request's `queries` rows."""

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import os
 import pkgutil
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,7 +18,7 @@ from vllm import envs
 
 from fusion_passes.cache_key import cache_key
 from fusion_passes.report import Report
-from fusion_passes.vllm import releases
+from fusion_passes.vllm import releases, workers
 from fusion_passes.vllm.configure import cut_at_remote_writes
 from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
@@ -27,6 +28,7 @@ _ROUTES = {
     "attention": "fusion_passes.vllm.decodes:route_decodes",
     "mla": "fusion_passes.vllm.latent_decodes:route_latents",
     "linear_attention": "fusion_passes.vllm.lightning:route_lightning",
+    "moe": "fusion_passes.vllm.experts:route_experts",
 }
 
 
@@ -54,7 +56,7 @@ _by_piece: dict[tuple[Any, int], Report] = {}
 @functools.cache
 def _install_hooks() -> None:
     after_import("vllm.compilation.backends", _watch_compiles)
-    after_import("vllm.v1.worker.worker_base", _watch_workers)
+    workers.on_start(_start_worker)
 
 
 def _pass_of(compilation_config: Any) -> PluginPass | None:
@@ -62,14 +64,8 @@ def _pass_of(compilation_config: Any) -> PluginPass | None:
     return found if isinstance(found, PluginPass) else None
 
 
-def _method(module: ModuleType, owner: str, name: str) -> Any:
-    if (method := getattr(getattr(module, owner, None), name, None)) is None:
-        raise releases.cannot_hook(f"it has no {owner}.{name}")
-    return method
-
-
 def _watch_compiles(module: ModuleType) -> None:
-    original = _method(module, "CompilerManager", "compile")
+    original = workers.method(module, "CompilerManager", "compile")
 
     @functools.wraps(original)
     def compile_piece(manager: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,39 +80,41 @@ def _watch_compiles(module: ModuleType) -> None:
     module.CompilerManager.compile = compile_piece
 
 
-def _watch_workers(module: ModuleType) -> None:
-    original = _method(module, "WorkerWrapperBase", "init_device")
-
-    @functools.wraps(original)
-    def init_device(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        if _pass_of(wrapper.vllm_config.compilation_config) is not None:
-            cut_at_remote_writes(wrapper.vllm_config)
-            wrapper.compile_or_warm_up_model = functools.partial(_warm_up, wrapper.worker)
-        return original(wrapper, *args, **kwargs)
-
-    module.WorkerWrapperBase.init_device = init_device
-
-
-def _warm_up(worker: Any, *args: Any, **kwargs: Any) -> Any:
-    routed = _route_attention(worker.vllm_config, worker.device)
-    result = worker.compile_or_warm_up_model(*args, **kwargs)
-    _summarise(worker.vllm_config, routed, speaks=getattr(worker, "local_rank", 0) == 0)
-    return result
+def _start_worker(wrapper: Any) -> None:
+    config, routed = wrapper.vllm_config, list[Report]()
+    if (ours := _pass_of(config.compilation_config)) is None:
+        return
+    cut_at_remote_writes(config)
+    if "moe" in ours.selection.names and not _why_not_compiled(config):
+        # Before vLLM profiles its memory, which with `force` then counts ours.
+        workers.around(
+            wrapper, "load_model", lambda: _call("moe", "fusion_passes.vllm.experts:offer_layer"),
+            lambda: _route(config, wrapper.worker.device, ["moe"]),
+        )  # fmt: skip
+    workers.around(
+        wrapper, "compile_or_warm_up_model",
+        lambda: routed.append(_route(config, wrapper.worker.device, _ROUTES)),
+        lambda: _summarise(config, routed.pop(), workers.speaks(wrapper)),
+    )  # fmt: skip
 
 
-def _route_attention(config: Any, device: Any) -> Report:
+def _route(config: Any, device: Any, names: Iterable[str]) -> Report:
     from vllm.compilation.counter import compilation_counter
 
     ours = _pass_of(config.compilation_config)
     assert ours is not None
     is_compiled = compilation_counter.num_models_seen and not _why_not_compiled(config)
     report = Report()
-    for name in [name for name in _ROUTES if name in ours.selection.names and is_compiled]:
-        try:
-            report.add(pkgutil.resolve_name(_ROUTES[name])(config, device, ours.force))
-        except (ImportError, AttributeError) as error:
-            raise releases.cannot_hook(f"{error} (with '-{name}' the other passes run)") from error
+    for name in [name for name in names if name in ours.selection.names and is_compiled]:
+        report.add(_call(name, _ROUTES[name], config, device, ours.force))
     return report
+
+
+def _call(name: str, function: str, *args: Any) -> Any:
+    try:
+        return pkgutil.resolve_name(function)(*args)
+    except (ImportError, AttributeError) as error:
+        raise releases.cannot_hook(f"{error} (with '-{name}' the other passes run)") from error
 
 
 def _summarise(config: Any, routed: Report, speaks: bool) -> None:
@@ -140,8 +138,10 @@ def _summarise(config: Any, routed: Report, speaks: bool) -> None:
         logger.warning("fusion-passes is tested with vLLM %s, not %s", tested, releases.installed())
     folder = Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "fusion_passes")
     kept = folder / f"{cache_key(aot_compile_hash_factors(config))}.json"
+    has_overrides = getattr(config.compilation_config, "custom_overrides", None)
+    hint = "" if has_overrides else '; custom_overrides=["all"] needs no compiler'
     if cause := _why_not_compiled(config):
-        logger.warning("fusion-passes: no pass ran, because %s", cause)
+        logger.warning("fusion-passes: no pass ran, because %s%s", cause, hint)
     elif compilation_counter.num_aot_artifacts_loaded and not compiled:
         try:
             logger.info("fusion-passes: %s", _one_line(Report.from_json(kept.read_text()), routed))
@@ -154,7 +154,9 @@ def _summarise(config: Any, routed: Report, speaks: bool) -> None:
             (draft := kept.with_suffix(f".{os.getpid()}")).write_text(report.to_json())
             draft.replace(kept)
     else:
-        logger.warning("fusion-passes: no pass ran, because vLLM does not compile this model")
+        logger.warning(
+            "fusion-passes: no pass ran, because vLLM does not compile this model%s", hint
+        )
 
 
 def _why_not_compiled(config: Any) -> str | None:

@@ -19,6 +19,7 @@ from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.hardware import Card
+from fusion_kernels.hc_head import HcHead
 from fusion_kernels.launch import Plan
 from fusion_kernels.linear.config import LinearConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
@@ -31,7 +32,12 @@ from fusion_kernels.mla.masked import MlaAttention
 from fusion_kernels.mla.rope import MlaWriteCache
 from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
+from fusion_kernels.moe.align import MoeAlign
+from fusion_kernels.moe.experts import MoeExperts
+from fusion_kernels.moe.route import MoeRoute
+from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.op import FP8
+from fusion_kernels.penalties import RepetitionPenalties
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
@@ -114,6 +120,26 @@ def cases(card):
     yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
     yield from latent_cases(card)
     yield from lightning_cases()
+    yield from moe_cases(card)
+    logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
+    yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
+    yield "hc_head", HcHead.bind(empty(2, 4, 1024), x[:4].float(), scale, logits[0, :4]), None
+
+
+def moe_cases(card):
+    x, ids = empty(600, 512), empty(600, 2, dtype=torch.int32)
+    call = RouterLinear.bind(x[:1], x[:128], None, x[:1], True, x[0], constant_weights=True)
+    yield "router", call, None
+    options = {"bias": x[0, :256], "groups": 8, "top_groups": 4, "group_top": 2}
+    yield "routing", MoeRoute.bind(x[:, :256], 8, "sigmoid", True, **options), None
+    yield "alignment", MoeAlign.bind(ids, 16, 16), None
+    layers = [empty(16, 512, 512), empty(16, 512, 256)]
+    for name, tokens in (("experts singly", 1), ("experts in blocks", 64)):
+        given = x[:tokens], ids[:tokens], x[:tokens, :2]
+        yield name, MoeExperts.bind(*given, *layers), None
+        if card.has_fp8:
+            scales = torch.ones(16, 4, 4), torch.ones(16, 4, 2)
+            yield name, MoeExperts.bind(*given, *(w.to(FP8) for w in layers), *scales), None
 
 
 def latent_cases(card):

@@ -14,8 +14,11 @@ MAY_READ_EARLY = (
     "gemv on constant weights",
     "decode with settled tables",
     "decode with its own scan",
+    "router",
+    "experts singly",
 )
-NARROW = ("top-k",)  # A row may start anywhere.
+# Their rows start anywhere, or are read by masks, or are tables of a few entries.
+NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
 
 
 @pytest.mark.slow

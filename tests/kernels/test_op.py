@@ -17,7 +17,14 @@ def arguments(name, tokens=3):
     queries = {"q": q, "q_rope": q, "cache": latents}
     table = indices([0, 1] * tokens).view(tokens, 2)
     lightning = {"q": q, "k": q, "v": q, "slopes": randn(4).abs(), "state": randn(tokens, 4, 8, 8)}
+    choices = {"ids": table, "weights": randn(tokens, 2)}
     return {
+        "rms_norm": {"x": x},
+        "router_linear": {"x": x, "weight": randn(4, 16)},
+        "moe_route": {"logits": x, "top_k": 2},
+        "moe_sum": {"x": k, **choices},
+        "moe_experts": {"x": x, **choices, "gate_up": randn(2, 8, 16), "down": randn(2, 16, 4)},
+        "hc_head": {"x": k, "weight": randn(2, 16), "scale": randn(1), "base": randn(2)},
         "mla_rope": {"q": q, **rows, "cos": rope["cos"], "sin": rope["sin"]},
         "mla_decode": {**queries, "block_table": table, "key_lengths": indices([5] * tokens)},
         "mla_sparse": {**queries, "indices": table},
@@ -48,6 +55,7 @@ NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "f
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
+NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),
     ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
@@ -89,6 +97,14 @@ BAD = [
     ("lightning_step", {"state": randn(2, 4, 8, 8)}, "the state has 2 rows for 3 tokens"),
     ("lightning_attention", {"slopes": randn(3)}, "one value for each of 4 heads"),
     ("gated_rms_norm", {"group": 5}, "groups of 5 do not divide 16 columns"),
+    ("router_linear", {"norm_weight": randn(16)}, "need norm=True"),
+    ("moe_route", {"groups": 3}, "16 experts do not make 3 groups"),
+    ("moe_route", {"groups": 8, "top_k": 3}, "within the 2 experts on offer, not 3"),
+    ("moe_route", {"scoring": "tanh"}, "scoring must be one of"),
+    ("moe_sum", {"ids": indices([[0]] * 3)}, r"ids must be \[3, 2\]"),
+    ("moe_experts", {"gate_up": randn(2, 4, 16)}, r"gate_up must be \[2, 8, 16\]"),
+    ("moe_experts", {"down_scales": randn(2, 1, 1)}, "or float8_e4m3fn with scales"),
+    ("hc_head", {"weight": randn(2, 8)}, r"the weight must be \[2, 16\]"),
 ]
 
 

@@ -33,6 +33,11 @@ class Run:
         (line,) = re.findall(r"fusion-passes: ((?:fused:|no pass).*)", self.log)
         return line
 
+    @property
+    def overrides(self):
+        (line,) = re.findall(r"fusion-passes: (replaced:.*)", self.log)
+        return line
+
     def logprobs(self):
         return torch.tensor([p for result in self.results for p in result["logprobs"]])
 

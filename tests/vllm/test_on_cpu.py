@@ -61,7 +61,7 @@ def test_custom_passes(family, tmp_path, environment):
         # In float32 it shows that vLLM rounds its RoPE table otherwise than transformers does. So
         # the unfused code has to be vLLM's, which is also the case of a model that is not compiled.
         unfused = generate(tmp_path, environment, compilation, enforce_eager=True)
-        assert unfused.summary == "no pass ran, because enforce_eager is set"
+        assert unfused.summary.startswith("no pass ran, because enforce_eager is set; custom_over")
     assert_agrees(run, model, unfused)
     assert run.summary == summary_for(LAYERS)
     release = releases.installed().rpartition(".")[0]

@@ -7,7 +7,9 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", ["custom_ops", "paged_write", "attention", "quant_ops"])
+@pytest.mark.parametrize(
+    "program", ["custom_ops", "paged_write", "attention", "quant_ops", "overrides"]
+)
 def test_program(program, environment):
     command = [sys.executable, "-m", f"tests.vllm.{program}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)

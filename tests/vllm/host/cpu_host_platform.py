@@ -34,7 +34,8 @@ class Platform(interface.Platform):
     def import_kernels(cls):
         """For the schemas of `_C`. The library loads once something stands in for the driver."""
         ctypes.CDLL(os.environ["FUSION_TEST_DRIVER"])
-        import vllm._C_stable_libtorch  # noqa: F401
+        import vllm._C_stable_libtorch
+        import vllm._moe_C_stable_libtorch  # noqa: F401
 
     @classmethod
     def check_and_update_config(cls, config):

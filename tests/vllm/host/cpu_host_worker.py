@@ -29,6 +29,15 @@ def record_snapshots(path):
     Pipeline.rewrite = rewrite_and_record
 
 
+def choose_triton_experts():
+    """As on Hopper. They need `_C` ops, so a test must replace them."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    chosen = method.UnquantizedMoeBackend.TRITON, TritonExperts
+    method.select_unquantized_moe_backend = lambda *args, **kwargs: chosen
+
+
 class Communicator(base_device_communicator.DeviceCommunicatorBase):
     def all_reduce(self, tensor):
         """Into a new tensor, as on CUDA and as the op's schema promises to Inductor."""
@@ -42,6 +51,8 @@ class Worker(gpu_worker.Worker):
         if self.model_config.use_mla:  # It has no prefill kernel here, so prompts must be short.
             latent = importlib.import_module("vllm.model_executor.layers.attention.mla_attention")
             latent.get_mla_prefill_backend = lambda *args, **kwargs: mock.MagicMock()
+        if self.model_config.is_moe:
+            choose_triton_experts()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

@@ -1,0 +1,154 @@
+"""The `moe` pass in vLLM, whose op hides the router's linear layer, the routing and the experts.
+
+Each of the three is taken over by itself, so a layer whose experts stay with vLLM is still routed
+by us. The experts are reached as an out-of-tree `RoutedExperts`.
+"""
+
+from dataclasses import astuple
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+
+from fusion_kernels.gated_activation import Gate
+from fusion_kernels.hardware import card_of
+from fusion_kernels.moe.config import MAX_TOKENS, untuned
+from fusion_kernels.moe.experts import MoeExperts
+from fusion_passes.report import Report, Skip
+from fusion_passes.vllm import routers
+from fusion_passes.vllm.workers import stand_in
+
+# They hand their arguments to the layer's kernel and do nothing else.
+_METHODS = (
+    "UnquantizedFusedMoEMethod",
+    "Fp8MoEMethod",
+    "Fp8PerTensorOnlineMoEMethod",
+    "Fp8PerBlockOnlineMoEMethod",
+    "Fp8PtpcOnlineMoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+)
+_PLAIN_GATES = ("silu", "gelu", "gelu_tanh")
+
+
+def offer_layer() -> None:
+    """Have vLLM build our subclass from now on, unless another plugin has given it one."""
+    from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.model_executor.layers.fused_moe import routed_experts
+
+    stock: Any = routed_experts.RoutedExperts
+    if stock.__name__ in op_registry_oot:
+        return
+
+    class RoutedExperts(stock):
+        fused: "_Experts | None" = None
+
+        def forward_modular(
+            self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
+        ) -> Tensor:
+            if (fused := self.fused) is not None and (fused.force or x.shape[0] <= MAX_TOKENS):
+                return MoeExperts.run(x, topk_ids, topk_weights, *fused.arguments())
+            return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
+
+    stock.register_oot(RoutedExperts)
+    RoutedExperts.name = stock.name
+
+
+class _Experts:
+    def __init__(self, layer: Any, force: bool) -> None:
+        self.layer, self.force, self.gate = layer, force, _gate_of(layer)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """Read at each call, because reloading weights replaces them."""
+        layer = self.layer
+        stored = layer.quant_method.moe_quant_config
+        scales = stored.w1_scale, stored.w2_scale
+        if scales[0] is not None:
+            scales = (*(x if x.dim() == 3 else x.view(len(x), -1, 1) for x in scales),)
+        biases = stored.w1_bias, stored.w2_bias
+        return layer.w13_weight, layer.w2_weight, *scales, *biases, *(self.gate or ())
+
+
+def _gate_of(layer: Any) -> tuple[Any, ...] | None:
+    """The last arguments of `moe_experts`."""
+    name, kernel = layer.activation.value, layer.quant_method.moe_kernel.fused_experts
+    if (given := getattr(kernel, "activation_config", None)) is not None:
+        limit, alpha, offset = given.clamp_limit, given.alpha, given.beta
+    else:
+        limit, alpha, offset = kernel.gemm1_clamp_limit, kernel.gemm1_alpha, kernel.gemm1_beta
+    gates = {each: Gate(each, limit if each == "silu" else None, 1.0, 0.0) for each in _PLAIN_GATES}
+    gates["swigluoai"] = Gate("silu", 7.0, 1.702, 1.0)
+    gates["swigluoai_uninterleave"] = Gate("silu", limit, alpha, offset)
+    return (*astuple(gates[name]), name == "swigluoai") if name in gates else None
+
+
+def route_experts(config: Any, device: torch.device, force: bool) -> Report:
+    """Count the layers whose routing is now ours, and those whose experts are in decode."""
+    report = Report()
+    for name, runner in config.compilation_config.static_forward_context.items():
+        if (layer := getattr(runner, "routed_experts", None)) is None:
+            continue
+        if shared := _shared_obstacle(runner, config) or (not force and _slower(layer, device)):
+            report.skipped.append(Skip("moe", shared, name))
+            continue
+        for reason in (routers.route(runner, force), _take_experts(layer, config, force)):
+            if reason:
+                report.skipped.append(Skip("moe", reason, name))
+            else:
+                report.counts["moe"] += 1
+    return report
+
+
+def _shared_obstacle(runner: Any, config: Any) -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
+    if config.lora_config is not None:
+        return "LoRA adapters may act on the router and the experts"
+    if runner.routed_experts.quant_method.is_monolithic:
+        return "vLLM has one kernel for this layer's routing and experts"
+    return None
+
+
+def _slower(layer: Any, device: torch.device) -> str | None:
+    sizes = layer.moe_config
+    inner = sizes.intermediate_size_per_partition
+    return untuned(card_of(device), sizes.in_dtype, sizes.hidden_dim, inner)
+
+
+def _take_experts(layer: Any, config: Any, force: bool) -> str | None:
+    """Returns why not."""
+    layer._ensure_moe_quant_config_init()
+    if reason := _obstacle(layer):
+        return reason
+    experts = _Experts(layer, force)
+    if experts.gate is None:
+        return f"our experts have no {layer.activation.value} activation"
+    x = layer.w2_weight.new_empty(0, layer.moe_config.hidden_dim, dtype=layer.moe_config.in_dtype)
+    weights = x.new_empty(0, layer.moe_config.experts_per_token)
+    ids = weights.to(layer.quant_method.topk_indices_dtype or torch.int32)
+    try:
+        MoeExperts.bind(x, ids, weights, *experts.arguments()).validate()
+    except ValueError as error:
+        return str(error)
+    if layer.fused is None:
+        stand_in(layer, "fused", experts)
+    return None
+
+
+def _obstacle(layer: Any) -> str | None:
+    method = type(layer.quant_method)
+    if not type(layer).__module__.startswith("fusion_passes."):
+        return f"it does not know what {type(layer).__module__}.{type(layer).__name__} computes"
+    if method.__name__ not in _METHODS or not method.__module__.startswith("vllm."):
+        return f"our experts are 16-bit or FP8, and these are a {method.__name__}'s"
+    kernel = layer.quant_method.moe_kernel
+    if kernel is None or type(kernel.fused_experts).__name__ != "TritonExperts":
+        return 'the weights are laid out for another kernel; moe_backend="triton" leaves them to us'
+    if layer.expert_map is not None or "NoDPEP" not in type(kernel.prepare_finalize).__name__:
+        return "our experts have no expert or data parallelism"
+    if layer.apply_router_weight_on_input:
+        return "the router's weights apply to the experts' input"
+    is_hooked = getattr(kernel.fused_experts, "post_gemm2_hook", None) is not None
+    if is_hooked or getattr(layer.moe_config, "use_deferred_moe_finalize", False):
+        return "the model needs each expert's result before the sum"
+    return None

@@ -1,0 +1,140 @@
+"""Turning overrides on and off in this process, and in each worker of an engine."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from vllm import envs
+from vllm.logger import init_logger
+
+from fusion_kernels.hardware import card_of
+from fusion_passes.selection import is_forced, select_names
+from fusion_passes.vllm import experts, workers
+from fusion_passes.vllm.overrides.sites import Setting, Unfit
+from fusion_passes.vllm.overrides.table import OVERRIDES, Override, Wins
+
+logger = init_logger("vllm.fusion_passes")
+_applied: dict[str, tuple[contextlib.ExitStack, Setting]] = {}
+
+
+@dataclass
+class Outcome:
+    replaced: list[str] = field(default_factory=list)
+    """The overrides that are in place."""
+    layers: dict[str, int] = field(default_factory=dict)
+    """For those that go by layer, the sites."""
+    captured: list[str] = field(default_factory=list)
+    """Those of `replaced` that are to be undone once CUDA graphs have been captured."""
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+    """Each name with a reason. An override that goes by layer may be here and in `replaced`."""
+
+    def __str__(self) -> str:
+        counts = {name: f" x{count}" for name, count in self.layers.items()}
+        lasting = [n + counts.get(n, "") for n in self.replaced if n not in self.captured]
+        parts = [f"replaced: {', '.join(lasting) or 'nothing'}"]
+        parts += [f"in CUDA graphs also: {', '.join(self.captured)}"] * bool(self.captured)
+        by_reason: dict[str, dict[str, None]] = {}
+        for name, reason in self.skipped:
+            by_reason.setdefault(reason, {})[name] = None
+        left = (f"left {', '.join(names)}: {reason}" for reason, names in by_reason.items())
+        return "; ".join([*parts, *left])
+
+
+def select(names: str | Iterable[str]) -> list[str]:
+    return select_names(names, tuple(OVERRIDES), "override")
+
+
+def apply(
+    names: str | Iterable[str] = ("all",),
+    force: bool = False,
+    config: Any = None,
+    captures: bool = False,
+) -> Outcome:
+    """Put the overrides in place that are faster, or with `force` all that fit this vLLM.
+
+    Call it before the model is built, and again with its `VllmConfig` once it is loaded. `captures`
+    adds those that only win in CUDA graphs.
+    """
+    from vllm.platforms import current_platform
+
+    outcome, force, device_type = Outcome(), force or is_forced(), current_platform.device_type
+    for name in select(names):
+        override = OVERRIDES[name]
+        try:
+            if name not in _applied:
+                _check(override, torch.device(device_type), force, captures)
+                if name == "moe":
+                    _offer_experts()
+                if override.needs_model and config is None:
+                    continue
+                _install(name, Setting(device_type, force, config))
+        except Unfit as reason:
+            outcome.skipped.append((name, str(reason)))
+            continue
+        setting = _applied[name][1]
+        outcome.skipped += [(name, skip.reason) for skip in setting.layers.skipped]
+        if override.needs_model and not setting.layers.counts.total():
+            continue
+        outcome.replaced.append(name)
+        outcome.layers |= {name: setting.layers.counts.total()} if override.needs_model else {}
+        outcome.captured += [name] * (override.wins is Wins.CAPTURED and not setting.force)
+    return outcome
+
+
+def undo(names: str | Iterable[str] = ("all",)) -> None:
+    """Give vLLM its own code back. CUDA graphs keep the kernels that they were captured with."""
+    for name in select(names):
+        if name in _applied:
+            _applied.pop(name)[0].close()
+
+
+def _check(override: Override, device: torch.device, force: bool, captures: bool) -> None:
+    if envs.VLLM_BATCH_INVARIANT:
+        raise Unfit("VLLM_BATCH_INVARIANT is set, and our launch settings depend on the batch")
+    if force:
+        return
+    if card_of(device).capability != 90:
+        raise Unfit("only known to be faster on Hopper")
+    if override.wins is Wins.NEVER:
+        raise Unfit("not faster than vLLM's own at every size")
+    if override.wins is Wins.CAPTURED and not captures:
+        raise Unfit("faster only in CUDA graphs, where the host's cost does not count")
+
+
+def _offer_experts() -> None:
+    try:
+        experts.offer_layer()
+    except (ImportError, AttributeError) as error:
+        raise Unfit(f"the layers are not as we know them: {error}") from None
+
+
+def _install(name: str, setting: Setting) -> None:
+    with contextlib.ExitStack() as stack:
+        for site in OVERRIDES[name].sites:
+            stack.callback(site.install(setting))
+        _applied[name] = stack.pop_all(), setting
+
+
+def start_worker(wrapper: Any) -> None:
+    config = wrapper.vllm_config
+    if not (names := getattr(config.compilation_config, "custom_overrides", None)):
+        return
+
+    def apply_to(loaded: Any) -> Outcome:
+        captures = bool(config.compilation_config.cudagraph_mode)
+        return apply(names, config=loaded, captures=captures)
+
+    def before_loading() -> None:
+        undo()  # An earlier engine in this process may have left some.
+        apply_to(None)
+
+    def finish() -> None:
+        outcome = apply_to(config)
+        undo(outcome.captured)
+        if workers.speaks(wrapper):
+            logger.info("fusion-passes: %s", outcome)
+
+    workers.around(wrapper, "load_model", before_loading, lambda: apply_to(config))
+    workers.around(wrapper, "compile_or_warm_up_model", after=finish)

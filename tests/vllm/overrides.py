@@ -1,0 +1,124 @@
+"""`python -m tests.vllm.overrides`: each override against PyTorch, and on a GPU against vLLM."""
+
+import dataclasses
+import os
+from unittest import mock
+
+import pytest
+import torch
+from vllm import ir
+from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.custom_op import op_registry_oot
+
+from fusion_kernels.op import plans
+from fusion_passes.vllm import overrides
+from fusion_passes.vllm.overrides.sites import Dispatch
+from fusion_passes.vllm.overrides.table import OVERRIDES
+from tests.harness import DEVICE, randn
+from tools.vllm_ops import Cases, assert_same, outcome
+
+BY_LAYER = {name for name, override in OVERRIDES.items() if override.needs_model}
+
+
+def ran_ours(work):
+    plans.clear()
+    return work(), bool(plans)
+
+
+def each_agrees():
+    covered = set()
+    for name in Cases.names():
+        for sizes in [(1, DEVICE), (300, DEVICE)] if DEVICE == "cuda" else [(3, DEVICE, 512)]:
+            stock = getattr(Cases(*sizes), name)()
+            assert overrides.apply([stock.override], force=True).replaced == [stock.override], name
+            case = getattr(Cases(*sizes), name)()
+            expected = outcome(case, case.reference)
+            found, is_ours = ran_ours(lambda case=case: outcome(case, case.call))
+            assert is_ours, name
+            assert_same(found, expected, name)
+            assert_same(outcome(case, case.call), expected, f"{name}, replayed")
+            overrides.undo()
+            if DEVICE == "cuda":
+                theirs, is_ours = ran_ours(lambda stock=stock: outcome(stock, stock.call))
+                assert not is_ours, name
+                assert_same(found, theirs, f"{name}, against vLLM")
+            covered.add(stock.override)
+    assert covered == OVERRIDES.keys() - BY_LAYER
+
+
+def twice_is_once_and_undo_restores():
+    def state():
+        key = DEVICE.upper()
+        kernels = torch._C._dispatch_has_kernel_for_dispatch_key("_moe_C::moe_sum", key)
+        return (
+            ir.ops.rms_norm.get_priority(),
+            list(ir.ops.rms_norm.impls),
+            {*op_registry_oot},
+            kernels,
+        )
+
+    names, before = ["all", "-moe"], state()
+    first, applied = overrides.apply(names, force=True), state()
+    assert {*first.replaced} == OVERRIDES.keys() - BY_LAYER and not first.skipped
+    assert overrides.apply(names, force=True) == first and state() == applied != before
+    case = Cases(2, DEVICE, 128).silu_and_mul()
+    overrides.undo()
+    overrides.undo()
+    assert state() == before
+    assert not ran_ours(lambda: outcome(case, case.call))[1]
+
+
+def a_changed_or_missing_op_is_skipped():
+    (site,) = OVERRIDES["moe_sum"].sites
+    changed = dataclasses.replace(site, schema=site.schema.replace("Tensor input", "Tensor x"))
+    first = OVERRIDES["moe_topk"].sites[0]
+    for sites, reason in (
+        ((changed,), "_moe_C::moe_sum has another schema than we know: "),
+        ((first, Dispatch("_moe_C::gone", None, "() -> ()")), "this vLLM has no op _moe_C::gone"),
+    ):
+        with mock.patch.dict(
+            OVERRIDES, moe_sum=dataclasses.replace(OVERRIDES["moe_sum"], sites=sites)
+        ):
+            result = overrides.apply(["moe_sum", "rms_norm"], force=True)
+        assert str(result).startswith(f"replaced: rms_norm; left moe_sum: {reason}"), result
+    assert DEVICE == "cuda" or not torch._C._dispatch_has_kernel_for_dispatch_key(first.name, "CPU")
+    overrides.undo()
+
+
+def what_we_cannot_take_goes_to_vllm():
+    overrides.apply(["rms_norm", "rotary_embedding"], force=True)
+    x, weight = randn(3, 64), randn(64)
+    found, is_ours = ran_ours(lambda: ir.ops.rms_norm(x, weight, 1e-6, 32))
+    assert not is_ours
+    torch.testing.assert_close(found, ir.ops.rms_norm.impls["native"].impl_fn(x, weight, 1e-6, 32))
+    if DEVICE == "cuda":
+        case = Cases(3, DEVICE).rotary_embedding()
+        expected, _ = case.reference(*case.inputs[:2])
+        (found, _), is_ours = ran_ours(lambda: case.call(*case.inputs[:2]))
+        assert not is_ours
+        assert_same([found], [expected], "a query without a key")
+    overrides.undo()
+
+
+def by_default_only_winners():
+    result = overrides.apply()
+    if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0):
+        assert "top_k_per_row" in dict(result.skipped) and result.replaced
+    else:
+        assert not result.replaced and "only known to be faster on Hopper" in str(result)
+    overrides.undo()
+    with pytest.raises(ValueError, match="unknown override 'rmsnrom'; the nearest is 'rms_norm'"):
+        CompilationConfig(custom_overrides=["rmsnrom"])
+
+
+if __name__ == "__main__":
+    os.environ.pop("FUSION_PASSES_FORCE", None)
+    config = VllmConfig(compilation_config=CompilationConfig(mode=0, custom_ops=["all"]))
+    config.kernel_config.ir_op_priority.set_default()
+    with set_current_vllm_config(config), torch.no_grad():
+        each_agrees()
+        twice_is_once_and_undo_restores()
+        a_changed_or_missing_op_is_skipped()
+        what_we_cannot_take_goes_to_vllm()
+        by_default_only_winners()
+    print("all agree")
