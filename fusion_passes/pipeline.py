@@ -28,6 +28,9 @@ from fusion_patterns.linear_attention.step import LightningStepPattern
 from fusion_patterns.mla.attention import MlaAttentionPattern
 from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.mla.rope import MlaRopePattern
+from fusion_patterns.moe.experts import ExpertsPattern
+from fusion_patterns.moe.router import RouterLinearPattern
+from fusion_patterns.moe.routing import RoutingPattern
 from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
 from fusion_patterns.quant.matmul import QuantMatmulPattern
 from fusion_patterns.quant.producers import ActivationQuantFusionPattern, NormQuantFusionPattern
@@ -79,9 +82,12 @@ class Pipeline(CustomGraphPass):
             LightningStepPattern(),
             GatedNormPattern(),
             MeanSquarePattern(),
+            RoutingPattern(),
+            ExpertsPattern(),
             QKNormRopeFusionPattern(),
             RopeKVCacheFusionPattern(),
             AddRMSNormFusionPattern(),
+            RouterLinearPattern(),
             GatedActivationFusionPattern(),
             FusedLinearPattern(),
             AttentionFusionPattern(),

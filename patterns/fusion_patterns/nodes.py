@@ -186,6 +186,11 @@ def as_slice(node: Any) -> tuple[Node, int, range] | None:
     return source, dim % len(shape(source)), range(size)[slice(*map(static, bounds))]
 
 
+def starts_at(piece: Node, start: int) -> bool:
+    """Whether a slice takes consecutive entries from `start` on."""
+    return (argument(piece, 2, "start") or 0) == start and argument(piece, 4, "step", 1) == 1
+
+
 def as_selection(node: Any) -> tuple[Node, int, int] | None:
     """`(source, dim, index)` for a `select` or one piece of an `unbind`."""
     if is_call(node, aten.select.int) and isinstance(operand(node, 2), int):

@@ -30,10 +30,13 @@ def expected_counts(family, layers, every_pass=True):
         "add_rms_norm": 1 if family == "olmo2" else 2 * layers,  # OLMo 2 norms, then adds.
         "gated_activation": layers,
     }
+    if has_experts := family in ("qwen3_moe", "gpt_oss"):
+        counts["moe"] = 3 * layers  # The router's linear layer, the routing and the experts.
+        del counts["gated_activation"]
     if every_pass:
         counts["attention"] = layers
-        # qkv, out, gate and up, down, and the head. The experts are no linear layers; a router is.
-        per_layer = 3 if family in ("qwen3_moe", "gpt_oss") else 4
+        # qkv, out, gate and up, down, and the head.
+        per_layer = 2 if has_experts else 4
         counts["fused_linear"] = per_layer * layers + (family != "qwen3_vl_text")
     return counts
 

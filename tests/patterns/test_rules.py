@@ -10,6 +10,7 @@ from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.idioms import idiom_rules
 from fusion_patterns.linear_attention.gated_norm import MeanSquarePattern
 from fusion_patterns.mla.cache import MlaCachePattern
+from fusion_patterns.moe.router import RouterLinearPattern
 from fusion_patterns.run import Run
 from tests.harness import DEVICE, Interpreting, check, copy_of, randn
 from tests.patterns.quant_spellings import check as check_quantised
@@ -25,7 +26,7 @@ def traced(rule):
 def fusing_rules():
     """Those for one kind of model are left out of the quick subset."""
     for rule in Pipeline().rules():
-        marks = [pytest.mark.slow] * (rule.name in ("mla", "linear_attention"))
+        marks = [pytest.mark.slow] * (rule.name in ("mla", "linear_attention", "moe"))
         if not isinstance(rule, MeanSquarePattern):  # Its example needs a process group.
             yield pytest.param(rule, marks=marks, id=type(rule).__name__)
 
@@ -35,7 +36,8 @@ def test_each_rule_fuses_its_own_example_once(rule):
     inputs = [tensor.to(DEVICE) for tensor in rule.get_inputs()]
     judge = check_quantised if rule.reads_quantised else check
     backend = judge(rule.pattern, *inputs, passes=[rule.name])
-    assert backend.report.counts == {rule.name: 1 + isinstance(rule, MlaCachePattern)}
+    builds_on_another = isinstance(rule, MlaCachePattern | RouterLinearPattern)
+    assert backend.report.counts == {rule.name: 1 + builds_on_another}
     again = copy_of(backend.after[0].graph)
     assert not backend.pipeline.rewrite(again.graph).counts
     assert again.graph.python_code("self").src == backend.after[0].graph.python_code("self").src

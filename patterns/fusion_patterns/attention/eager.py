@@ -6,22 +6,21 @@ Each step may be followed by casts, and by reshapes that leave queries and keys 
 """
 
 import math
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._inductor import inductor_prims
 from torch.fx import Node
 
-from fusion_patterns.attention.operands import EXPAND, Found, shared, starts_at, unpadded
+from fusion_patterns.attention.operands import EXPAND, Found, shared, unpadded
 from fusion_patterns.attention.sdpa import filler
 from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
+from fusion_patterns.idioms.bmm import as_batched_product
+from fusion_patterns.idioms.softmax import is_shift, softmax_exponent
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
 from fusion_patterns.nodes import (
     CAST,
     DIV,
-    SUB,
     argument,
     aten,
     describe,
@@ -36,6 +35,7 @@ from fusion_patterns.nodes import (
     same_size,
     shape,
     sole_user,
+    starts_at,
     unwidened,
     users,
 )
@@ -43,14 +43,13 @@ from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped
 
 PRODUCTS = (aten.bmm.default, aten.sum.dim_IntList)
-_ONLINE = inductor_prims.prepare_softmax_online
 _SURELY_HIDDEN = -1e8
 """A score that is filled in to hide a key, whatever the dtype."""
 
 
 def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
     result = node
-    while (operands := _as_product(result)) is None:
+    while (operands := as_batched_product(result)) is None:
         if not is_call(user := sole_user(result), aten.slice.Tensor):
             return None
         result = user
@@ -60,65 +59,13 @@ def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
     return reader.scores(node, operands[1], result)
 
 
-def _as_product(node: Node) -> tuple[Node, Node] | None:
-    """The operands of a `bmm`, which Inductor may have padded, or turned into a sum."""
-    whole = node
-    while is_call(whole, aten.slice.Tensor) and starts_at(whole, 0):
-        whole = operand(whole)
-    if is_call(whole, aten.bmm.default):
-        a, b = (_before_padding(operand(whole, i)) for i in (0, 1))
-        (batch, rows, inner), columns = shape(a), shape(b)[2]
-        fits = same_shape(shape(b), (batch, inner, columns))
-        return (a, b) if fits and same_shape(shape(node), (batch, rows, columns)) else None
-    if not is_call(node, aten.sum.dim_IntList) or node.args[1:] != ([2],):
-        return None
-    if not is_call(product := operand(node), aten.mul.Tensor) or len(shape(product)) != 4:
-        return None
-    a, b = operand(product), operand(product, 1)
-    if not (is_call(a, aten.unsqueeze.default) and is_call(b, aten.unsqueeze.default)):
-        return None
-    batch, rows, inner, columns = shape(product)
-    fits = same_shape(shape(a), (batch, rows, inner, 1))
-    fits = fits and same_shape(shape(b), (batch, 1, inner, columns))
-    fits = fits and same_shape(shape(operand(a)), (batch, rows, inner))
-    fits = fits and same_shape(shape(operand(b)), (batch, inner, columns))
-    return (operand(a), operand(b)) if fits else None
-
-
-def _before_padding(node: Node) -> Node:
-    if is_call(node, aten.constant_pad_nd.default) and not argument(node, 2, "value"):
-        sizes = operand(node, 1)
-        if all(isinstance(n, int) and n >= 0 for n in sizes) and not any(sizes[::2]):
-            return _before_padding(operand(node))
-    return node
-
-
-def _over_keys(node: Any, x: Node, target: Any, index: int) -> bool:
-    """Whether `node` is `target` over the last axis of `x`, or result `index` of a fused form."""
-    if is_call(node, operator.getitem) and operand(node, 1) == index:
-        call = operand(node)
-        keeps = is_call(call, aten.max.dim) and index == 0 and argument(call, 2, "keepdim")
-        keeps = keeps or is_call(call, _ONLINE)
-        return bool(keeps) and operand(call) is x and is_last_dim(x, operand(call, 1))
-    if not is_call(node, target) or operand(node) is not x or not argument(node, 2, "keepdim"):
-        return False
-    axes = argument(node, 1, "dim") or []
-    return len(axes) == 1 and is_last_dim(x, axes[0])
-
-
-def _is_shift(node: Node) -> bool:
-    """`x - max(x)`, which a softmax does not notice."""
-    is_plain = is_call(node, *SUB) and len(node.args) == 2 and not node.kwargs
-    return is_plain and _over_keys(operand(node, 1), operand(node), aten.amax.default, 0)
-
-
 def _unshifted(node: Node) -> tuple[Node, float]:
     """Scores and a factor, whose product has the same softmax as `node`.
 
     Inductor moves a factor out of `x - max(x)`. Torch 2.14 then chooses between both forms.
     """
     node, factor = split_scale(node)
-    if _is_shift(node):
+    if is_shift(node):
         scores, more = _unshifted(operand(node))
         return scores, factor * more
     if is_call(node, aten.where.self) and same_shape(shape(operand(node))[-1:], (1,)):
@@ -132,7 +79,7 @@ def _comes_from_product(node: Node, depth: int = 14) -> bool:
     """Whether a batched product reaches `node` in a few steps, with no linear layer between."""
     front = {node}
     for _ in range(depth):
-        if any(is_call(x, aten.baddbmm.default) or _as_product(x) for x in front):
+        if any(is_call(x, aten.baddbmm.default) or as_batched_product(x) for x in front):
             return True
         steps = (x for x in front if not is_call(x, aten.mm.default, aten.addmm.default))
         front = {
@@ -180,12 +127,9 @@ class _Reader:
             self.kept, node = node, self.move(operand(node))
         if is_call(node, aten.where.self) and _is_safe_softmax(node):
             node = self.move(operand(node, 2))
-        if not is_call(node, *DIV) or not is_call(power := operand(node), aten.exp.default):
-            return False
-        total, exponent = operand(node, 1), operand(power)
-        is_online = _is_shift(exponent) and _over_keys(total, operand(exponent), None, 1)
-        self.move(exponent)
-        return is_online or _over_keys(total, power, aten.sum.dim_IntList, -1)
+        if (exponent := softmax_exponent(node)) is not None:
+            self.move(exponent)
+        return exponent is not None
 
     def factor(self, read: Callable[[Node], tuple[Node, float]] = split_scale) -> float:
         """Move through constant factors, and return their product."""
@@ -206,7 +150,7 @@ class _Reader:
             self.move(operand(self.node))
             scale, softcap = scale * self.factor(), scale
         first = self.node
-        if (operands := _as_product(first)) is None:
+        if (operands := as_batched_product(first)) is None:
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
         if not _readers(first, second).isdisjoint((mask, sinks)):
             raise Refusal("the mask or the sinks are computed from the scores")

@@ -9,7 +9,6 @@ from torch.fx import Node
 from fusion_patterns.idioms.arithmetic import split_scale
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, permutation
 from fusion_patterns.nodes import (
-    argument,
     aten,
     dtype,
     is_call,
@@ -18,6 +17,7 @@ from fusion_patterns.nodes import (
     same_shape,
     same_size,
     shape,
+    starts_at,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped
@@ -108,11 +108,6 @@ def unpadded(mask: Node) -> Node:
             mask = inner
         else:
             return mask
-
-
-def starts_at(piece: Node, start: int) -> bool:
-    """Whether a slice takes consecutive entries from `start` on."""
-    return (argument(piece, 2, "start") or 0) == start and argument(piece, 4, "step", 1) == 1
 
 
 def as_4d_mask(rewriter: Rewriter, mask: Node, keys: Any) -> Node:

@@ -1,0 +1,201 @@
+"""Reading tensors that have a row for each choice of an expert, in order or sorted by expert."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from fusion_kernels.moe.route import MoeRoute
+from fusion_patterns.idioms.arithmetic import is_plain_add
+from fusion_patterns.idioms.bmm import as_batched_product
+from fusion_patterns.layout import PERMUTE, permutation, same_rows, unreshaped
+from fusion_patterns.nodes import (
+    CAST,
+    argument,
+    aten,
+    dtype,
+    is_call,
+    is_float_cast,
+    is_last_dim,
+    is_tensor,
+    number,
+    operand,
+    prims,
+    same_shape,
+    same_size,
+    shape,
+    static,
+    unwidened,
+    width,
+)
+from fusion_patterns.rewriter import Refusal
+
+_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+
+
+@dataclass
+class Layer:
+    """`x @ weight[expert].T + bias[expert]` for each row."""
+
+    product: Node
+    x: Node
+    weight: Node
+    is_transposed: bool
+    """Whether `weight` is [experts, inputs, outputs]."""
+    bias: Node | None = None
+
+
+def as_lookup(node: Any) -> tuple[Node, Node] | None:
+    """`(table, rows)`, if `node` is `table[rows]` for a vector of rows."""
+    if is_call(node, aten.index.Tensor) and len(rows := operand(node, 1)) == 1:
+        return (operand(node), rows[0]) if len(shape(rows[0])) == 1 else None
+    return None
+
+
+def _of_sort(node: Any, index: int) -> Node | None:
+    """The vector whose ascending sort has `node` as its result `index`."""
+    if not is_call(node, operator.getitem) or operand(node, 1) != index:
+        return None
+    if not is_call(sort := operand(node), aten.sort.default, aten.sort.stable):
+        return None
+    is_plain = len(shape(node)) == 1 and not argument(sort, 2, "descending")
+    return operand(sort) if is_plain else None
+
+
+def sorted_by(inverse: Node) -> Node | None:
+    """The indices of a sort, if `inverse` is the permutation that undoes it."""
+    order = _of_sort(inverse, 1)
+    if is_call(inverse, aten.index_put.default) and not argument(inverse, 3, "accumulate"):
+        (order, *others), steps = operand(inverse, 1), operand(inverse, 2)
+        counts = is_call(steps, prims.iota.default) and not others
+        counts = counts and (steps.kwargs["start"], steps.kwargs["step"]) == (0, 1)
+        if not (counts and same_shape(shape(inverse), shape(order))):
+            return None
+    return order if _of_sort(order, 1) is not None else None
+
+
+class Choices:
+    """The entries of a [tokens, top_k] table of experts, taken in `order` if there is one."""
+
+    def __init__(self, order: Node | None, top_k: int) -> None:
+        self.order, self.top_k = order, top_k
+        self.ids: Node | None = order and unreshaped(operand(operand(order)))
+        self.experts = 0
+
+    def in_order(self, node: Node) -> Node | None:
+        """A tensor with one value for each choice, before it was sorted."""
+        node = unreshaped(unwidened(unreshaped(node)))
+        if self.order is None:
+            return node
+        if _of_sort(node, 0) is not None and operand(node) is operand(self.order):
+            return self.ids
+        found = as_lookup(node)
+        is_sorted = found and found[1] is self.order and same_size(_count(found[0]), _count(node))
+        return unreshaped(found[0]) if found and is_sorted else None
+
+    def tokens(self, rows: Node, tokens: Any, hidden: Any) -> Node | None:
+        """x, if `rows` holds each choice's row of x."""
+        rows = unreshaped(self._unmasked(unreshaped(rows)))
+        if self.order is None and is_call(rows, aten.expand.default):
+            sizes = (*shape(operand(rows)), *shape(rows))
+            is_repeat = same_shape(sizes, (tokens, 1, hidden, tokens, self.top_k, hidden))
+            return operand(rows) if is_repeat else None
+        if self.order is None or (found := as_lookup(rows)) is None:
+            return rows if self.order is None and self.top_k == 1 else None
+        index = found[1]
+        is_floor = is_call(index, aten.div.Tensor_mode) and index.kwargs["rounding_mode"] == "floor"
+        is_own = is_floor and index.args == (self.order, self.top_k)
+        return found[0] if is_own or (index is self.order and self.top_k == 1) else None
+
+    def layer(self, node: Node) -> Layer | None:
+        """The experts' linear layer whose result is `node`."""
+        node = self._peeled(node)
+        for out, added in (node.args, node.args[::-1]) if is_plain_add(node) else ():
+            if is_tensor(added) and (bias := as_lookup(same_rows(added))) and is_tensor(out):
+                found = self._product(self._peeled(out))
+                if found and self._are_ids(bias[1]):
+                    found.bias = bias[0]
+                    return found
+        return self._product(node)
+
+    def _peeled(self, node: Node) -> Node:
+        while (inner := unreshaped(self._unmasked(unwidened(node)))) is not node:
+            node = inner
+        return node
+
+    def _product(self, node: Node) -> Layer | None:
+        if getattr(node.target, "name", str)() in _GROUPED and len(node.all_input_nodes) == 3:
+            x, weight, ends = node.all_input_nodes
+            if len(shape(weight)) != 3 or self.order is None:
+                return None
+            self._note_experts(weight)
+            self._check_ends(ends)
+            flips = is_call(weight, PERMUTE) and permutation(weight) == [0, 2, 1]
+            return Layer(node, x, operand(weight) if flips else weight, not flips)
+        product = operand(node) if is_float_cast(node) else node
+        pair = [unwidened(x) for x in as_batched_product(product) or ()]
+        for side, matrices in enumerate(pair):
+            flips = is_call(matrices, PERMUTE) and permutation(matrices) == [0, 2, 1]
+            found, x = as_lookup(operand(matrices) if flips else matrices), pair[1 - side]
+            if found and len(shape(found[0])) == 3 and same_size(shape(x)[2 - side], 1):
+                self._note_experts(found[0])
+                is_chosen = self._are_ids(found[1])
+                return Layer(product, x, found[0], bool(side) != flips) if is_chosen else None
+        return None
+
+    def _note_experts(self, weight: Node) -> None:
+        experts = static(shape(weight)[0])
+        if experts is None or self.experts not in (0, experts):
+            raise Refusal("the layers do not have one fixed number of experts")
+        self.experts = experts
+
+    def _are_ids(self, node: Node) -> bool:
+        """Clamps to the range of the experts change nothing, once `check_range` has passed."""
+        while True:
+            is_floor = is_call(node, aten.clamp_min.default) and operand(node, 1) == 0
+            is_cap = is_call(node, aten.clamp_max.default) and operand(node, 1) == self.experts - 1
+            is_exact = is_call(node, CAST) and dtype(node).itemsize >= 4
+            if not (is_floor or is_cap or is_exact):
+                break
+            node = operand(node)
+        ids = self.in_order(node)
+        self.ids = self.ids or ids
+        return ids is not None and ids is self.ids
+
+    def _check_ends(self, ends: Node) -> None:
+        counts = operand(ends) if is_call(ends, aten.cumsum.default) else None
+        bins = self.experts, 0, self.experts - 1
+        is_histogram = is_call(counts, aten.histc.default) and counts.args[1:] == bins
+        if not (counts and is_histogram and self._are_ids(operand(counts))):
+            raise Refusal("the groups of the product are not the counts of the sorted experts")
+
+    def _unmasked(self, node: Node) -> Node:
+        """Without a mask on the choices past the last expert: `check_range` rules those out."""
+        if not is_call(node, aten.where.self) or not is_call(operand(node, 1), aten.full.default):
+            return node
+        test, kept = unreshaped(operand(node)), operand(node, 2)
+        if not is_call(test, aten.ge.Scalar) or not same_shape(shape(kept), shape(node)):
+            return node
+        ids = self.in_order(operand(test))
+        never = ids is not None and (number(operand(test, 1)) or 0) >= (_among(ids) or 2**31)
+        return kept if never else node
+
+    def check_range(self) -> None:
+        """Indexing wraps or clamps a wrong id, where the op drops it."""
+        if self.ids is None or not 0 < (_among(self.ids) or 0) <= self.experts:
+            raise Refusal("the choices do not come straight from a top-k over the experts")
+
+
+def _count(node: Node) -> Any:
+    return node.meta["val"].numel()
+
+
+def _among(ids: Node) -> int | None:
+    """The number of values that `ids` were chosen from."""
+    if not is_call(ids, operator.getitem) or operand(ids, 1) != 1:
+        return None
+    top = operand(ids)
+    is_top_k = is_call(top, aten.topk.default) and is_last_dim(ids, argument(top, 2, "dim", -1))
+    is_route = is_call(top, MoeRoute.overload) and top.kwargs.get("padding") is None
+    return width(operand(top)) if is_top_k or is_route else None

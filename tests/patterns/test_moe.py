@@ -1,0 +1,126 @@
+"""The rules of the `moe` pass, on transformers' blocks and on look-alikes."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from fusion_kernels.hardware import HOPPER
+from tests.families import in_float64, tiny_model
+from tests.harness import Interpreting, check, randn
+from tools.accuracy import assert_accurate
+
+pytestmark = pytest.mark.slow
+ops = torch.ops.fusion
+GROUPED = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+BLOCKS = {
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 3, "norm_topk_prob": True},
+    "mixtral": {"num_local_experts": 8},
+    "gpt_oss": {"num_local_experts": 8},
+    "deepseek_v3": GROUPED,
+    "deepseek_v2": {**GROUPED, "topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0},
+    "olmoe": {"num_experts": 8, "num_experts_per_tok": 1},
+}
+
+
+def check_block(family, implementation, tokens, backend, dynamic=False):
+    model = tiny_model(family, layers=1, **BLOCKS[family])
+    for name, tensor in model.state_dict().items():
+        if "bias" in name:
+            tensor += 0.2 * torch.randn_like(tensor)
+    model.set_experts_implementation(implementation)
+    block, exact = (each.model.layers[0].mlp for each in (model, in_float64(model)))
+    x = randn(1, tokens, 64)
+    compiled = torch.compile(block, backend=backend, dynamic=dynamic, fullgraph=True)
+    results = compiled(x), block(x), exact(x.double())
+    assert_accurate(*(each[0] if isinstance(each, tuple) else each for each in results))
+    return backend
+
+
+@pytest.mark.parametrize("family", BLOCKS)
+@pytest.mark.parametrize(("implementation", "tokens"), [("batched_mm", 1), ("grouped_mm", 3)])
+def test_blocks_of_transformers(family, implementation, tokens):
+    backend = check_block(family, implementation, tokens, Interpreting(["moe"]))
+    assert backend.report.counts == {"moe": 3} and not backend.reasons, str(backend.report)
+    left = {str(node.target) for node in backend.after[0].graph.nodes}
+    assert not [name for name in left if any(op in name for op in ("topk", "sort", "index", "sum"))]
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+def test_dynamic_shapes(implementation):
+    backend = check_block("deepseek_v3", implementation, 5, Interpreting(["moe"]), dynamic=True)
+    assert backend.report.counts == {"moe": 3}, str(backend.report)
+
+
+def test_a_prefill_keeps_its_experts():
+    backend = Interpreting(["moe"], force=False, card=HOPPER)
+    torch.compile(tiny_model("mixtral", 1).model.layers[0].mlp, backend=backend)(randn(1, 65, 64))
+    assert backend.report.counts == {"moe": 1} and backend.calls(ops.moe_route.default)
+    assert ("moe", "above 64 tokens the experts stay with PyTorch") in backend.reasons
+
+
+def routed(logits, bias, fill=-torch.inf, ranked_by=None, weighted_by=None):
+    scores = logits.sigmoid()
+    keys = scores + bias
+    merit = (keys if ranked_by is None else ranked_by(logits)).view(3, 4, 4).amax(-1)
+    marks = torch.zeros_like(merit).scatter(1, merit.topk(2).indices, 1)
+    is_open = marks[..., None].expand(3, 4, 4).reshape(3, 16).bool()
+    ids = keys.masked_fill(~is_open, fill).topk(3).indices
+    return (scores if weighted_by is None else weighted_by(logits)).gather(1, ids), ids
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({}, None),
+        ({"fill": 0.0}, "count as 0.0, which may still win"),
+        ({"ranked_by": torch.neg}, "not ranked by the scores that choose"),
+        ({"weighted_by": torch.tanh}, "not the chosen experts' scores"),
+    ],
+)
+def test_look_alikes_of_routing(change, reason):
+    inputs = randn(3, 16, dtype=torch.float32), randn(16, dtype=torch.float32)
+    backend = check(lambda *x: routed(*x, **change), *inputs, passes=["moe"])
+    assert backend.report.counts == ({} if reason else {"moe": 1})
+    assert reason is None or reason in str(backend.report)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.softmax(0).topk(2),
+        lambda x: x.softmax(1).topk(2, dim=0),
+        lambda x: x.softmax(1).topk(2, largest=False),
+        lambda x: x.topk(2),
+    ],
+)
+def test_another_top_k_is_left_alone(function):
+    assert not check(function, randn(3, 8, dtype=torch.float32), passes=["moe"]).report.counts
+
+
+def mixture(x, scores, gate_up, down, spoil=None):
+    weights, ids = scores.topk(2)
+    ids = ids.flatten() - 1 if spoil == "ids" else ids.flatten()
+    rows = x.repeat(2, 1) if spoil == "rows" else x.repeat_interleave(2, 0)
+    gate, up = (gate_up[ids] @ rows[..., None]).squeeze(2).chunk(2, 1)
+    gate, up = (up, gate) if spoil == "halves" else (gate, up)
+    inner = F.relu(gate) * up if spoil == "gate" else F.silu(gate) * up
+    parts = (down[ids.flip(0) if spoil == "experts" else ids] @ inner[..., None]).view(3, 2, 16)
+    return (parts * weights[..., None]).sum(1), parts + 1 if spoil == "reader" else x
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        ("ids", "do not come straight from a top-k"),
+        ("rows", "not each token's row"),
+        ("halves", "not the two halves of one layer"),
+        ("experts", "not the two halves of one layer"),
+        ("gate", "not a gate"),
+        ("reader", "second consumer"),
+    ],
+)
+def test_look_alikes_of_experts(spoil, reason):
+    sizes = (3, 16), (3, 4), (4, 32, 16), (4, 16, 16)
+    inputs = [randn(*size, dtype=torch.float32) for size in sizes]
+    backend = check(lambda *x: mixture(*x, spoil), *inputs, passes=["moe"])
+    assert not backend.report.counts and reason in str(backend.report)
