@@ -29,6 +29,10 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
         "norm_topk_prob": True,
     },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
+        "sliding_window": 4096,
+    },
 }  # fmt: skip
 HEADLINE = ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")
 

@@ -106,9 +106,8 @@ class HcHead(Op):
 
     def launch(self, plan: Plan) -> Tensor:
         out, (tokens, streams, width) = self.outputs(plan.empty), self.x.shape
-        block_tokens, warps = (
-            (1, 16) if tokens <= 264 else (4, 4)
-        )  # These share the weight's loads.
+        # A program's tokens share the loads of the weight.
+        block_tokens, warps = (1, 16) if tokens <= 264 else (2, 4)
         plan.kernel(
             hc_head_kernel,
             cdiv(tokens, block_tokens),
@@ -126,7 +125,7 @@ class HcHead(Op):
             STREAMS=streams,
             WIDTH=width,
             BLOCK_TOKENS=block_tokens,
-            BLOCK=min(next_power_of_2(width), 128 * warps),
+            BLOCK=min(next_power_of_2(width), 256 * warps),
             num_warps=warps,
         )
         return out

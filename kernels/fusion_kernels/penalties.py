@@ -37,9 +37,9 @@ def penalties_kernel(
     seen |= tl.load(output_mask + row * strides[4] + column * strides[5], column < WIDTH, 0) != 0
     penalty = tl.load(penalties + row * penalty_stride).to(tl.float32)
     if tl.max(seen.to(tl.int32)) > 0:
-        logits += row * strides[0] + column * strides[1]
-        x = load(logits, seen)
-        store(logits, tl.where(x > 0, x / penalty, x * penalty), seen)
+        place = logits + row * strides[0] + column * strides[1]
+        x = load(place, seen)
+        store(place, tl.where(x > 0, x / penalty, x * penalty), seen)
 
 
 @register

@@ -123,7 +123,11 @@ def cases(card):
     yield from moe_cases(card)
     logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
     yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
-    yield "hc_head", HcHead.bind(empty(2, 4, 1024), x[:4].float(), scale, logits[0, :4]), None
+    yield (
+        "hc_head",
+        HcHead.bind(empty(2, 4, 4096), empty(4, 16384).float(), scale, logits[0, :4]),
+        None,
+    )
 
 
 def moe_cases(card):

@@ -11,7 +11,17 @@ from pathlib import Path
 
 from tools.bench import jobs
 
-SUITES = ("kernels", "attention", "quant", "latent", "lightning", "huggingface", "vllm")
+SUITES = (
+    "kernels",
+    "attention",
+    "quant",
+    "latent",
+    "lightning",
+    "moe",
+    "overrides",
+    "huggingface",
+    "vllm",
+)
 RESULTS = Path(__file__).parents[1] / "results"
 
 

@@ -118,6 +118,28 @@ def latent_layers(implementation: str) -> Measurements:
     return _together([_step(model, label, implementation, *shape) for shape in shapes])
 
 
+def mixture_layers(name: str, implementation: str) -> Measurements:
+    """`generate()` decodes with batched products and prefills with grouped ones."""
+    model, steps = _model(name, 1), []
+    for spelling, shape in (
+        ("batched_mm", (1, 1)),
+        ("grouped_mm", (32, 1)),
+        ("grouped_mm", (1, 512)),
+    ):
+        label = f"{name} (1 of its layers, {spelling})"
+        steps.append(_with_experts(model, spelling, _step(model, label, implementation, *shape)))
+    return _together(steps)
+
+
+def _with_experts(model: Any, spelling: str, step: Measurements) -> Measurements:
+    for _ in range(2):  # While it prepares, and while it measures.
+        model.set_experts_implementation(spelling)
+        for measurement in step:
+            yield measurement
+            if measurement is None:
+                break
+
+
 @dataclass
 class _OneState:
     """MiniMax's cache, for one layer."""
@@ -189,6 +211,11 @@ def jobs() -> list[Job]:
     others = [
         Job(function, {"implementation": implementation})
         for function in (latent_layers, lightning_layer)
+        for implementation in ("inductor", "ours")
+    ]
+    others += [
+        Job(mixture_layers, {"name": name, "implementation": implementation})
+        for name in ("qwen3-30b-a3b", "gpt-oss-20b")
         for implementation in ("inductor", "ours")
     ]
     return others + [

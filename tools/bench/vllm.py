@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
@@ -33,9 +34,11 @@ _ENVIRONMENT = {
 }
 
 
-def _options(name: str, implementation: str, stored: str = "") -> dict[str, Any]:
+def engine_options(
+    name: str, implementation: str, stored: str = "", layers: int | None = None
+) -> dict[str, Any]:
     os.environ.update(_ENVIRONMENT)
-    folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name)
+    folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name, layers)
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
     quantisation = checkpoints.configure(config, stored) if stored else {}
     config.save_pretrained(folder)
@@ -50,6 +53,34 @@ def _options(name: str, implementation: str, stored: str = "") -> dict[str, Any]
         "enable_prefix_caching": False,
         "compilation_config": {"custom_passes": PASSES[implementation]},
     }
+
+
+def randomise_weights() -> None:
+    """vLLM's dummy weights are so small that all tokens might choose the same experts."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    def load_weights(loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
+        torch.manual_seed(0)
+        for name, weight in model.named_parameters():
+            deviation = 1 if "embed" in name else weight.shape[-1] ** -0.5
+            weight.data.normal_(weight.dim() == 1, deviation)
+
+    DummyModelLoader.load_weights = load_weights
+
+
+def generator(llm: Any) -> Callable[[int, int, int], None]:
+    from vllm import SamplingParams
+
+    def generate(batch: int, length: int, new_tokens: int) -> None:
+        prompts = [
+            {"prompt_token_ids": ids} for ids in torch.randint(1000, (batch, length)).tolist()
+        ]
+        sampling = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
+        )
+        llm.generate(prompts, sampling, use_tqdm=False)
+
+    return generate
 
 
 class _StepTimer:
@@ -92,26 +123,19 @@ class _StepTimer:
 
 def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     """`stored` is one of the 8-bit formats in `checkpoints`, or nothing for bfloat16."""
-    options, label = _options(name, implementation, stored), f"vLLM {name} {stored}".strip()
-    from vllm import LLM, SamplingParams
+    options, label = engine_options(name, implementation, stored), f"vLLM {name} {stored}".strip()
+    from vllm import LLM
 
+    if name not in models.SHAPES:
+        randomise_weights()
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
     request_bytes = models.cache_bytes(name) * options["max_model_len"]
-    room = 3e9 if name in models.LATENT_SHAPES else 24e9  # Two such engines fit into 80 GB.
+    room = 24e9 if name in models.SHAPES else 3e9  # Two such engines fit into 80 GB.
     long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < room]
     cache_bytes = (6 if stored else long_batches[-1]) * request_bytes
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
-
-    def generate(batch: int, length: int, new_tokens: int) -> None:
-        prompts = [
-            {"prompt_token_ids": ids} for ids in torch.randint(1000, (batch, length)).tolist()
-        ]
-        sampling = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
-        )
-        llm.generate(prompts, sampling, use_tqdm=False)
-
+    generate = generator(llm)
     for batch, length in [*((b, PROMPT) for b in BATCHES), *((1, n) for n in PREFILLS)]:
         generate(batch, length, 3)
     yield None
@@ -154,7 +178,7 @@ def start_up(name: str, implementation: str) -> Measurements:
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
         return time.perf_counter() - started, done.stdout
 
-    options = _options(name, implementation)
+    options = engine_options(name, implementation)
     cold, _ = start(kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.01)
     yield None
     warm, log = start(gpu_memory_utilization=0.1)
@@ -252,7 +276,7 @@ def jobs() -> list[Job]:
         found.append(Job(start_up, {"name": small, "implementation": implementation}))
         found += [
             Job(engine, {"name": name, "implementation": implementation})
-            for name in (*models.HEADLINE, "deepseek-v2-lite")
+            for name in (*models.HEADLINE, "deepseek-v2-lite", "qwen3-30b-a3b")
         ]
         found += [
             Job(engine, {"name": name, "implementation": implementation, "stored": stored})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fusion_kernels.hardware import Card
-from fusion_kernels.launch import next_power_of_2
+from fusion_kernels.launch import cdiv, next_power_of_2
 
 MAX_TOKENS = 64
 ROUTER_TOKENS = 16
@@ -48,13 +48,20 @@ def experts_config(problem: ExpertsProblem, card: Card) -> ExpertsConfig:
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
         return ExpertsConfig(Tiles(64, 128), Tiles(128, 128), 0 if is_sparse else 16)
     if is_sparse:
-        warp = 512 // size  # The columns that one warp takes in a load.
-        up = Tiles(2, min(max(next_power_of_2(problem.hidden), 32), 4 * warp))
-        return ExpertsConfig(up, Tiles(4, warp, 4, 16))
+        return ExpertsConfig(
+            _row_tiles(problem.hidden, size, 1), _row_tiles(problem.inner, size, 8)
+        )
     block_choices = 16 if choices <= 12 * problem.experts else 64
     if card.capability != 90 or size > 2:
         return ExpertsConfig(Tiles(32, 32, 4, 2), Tiles(64, 32, 4, 2), block_choices)
     return ExpertsConfig(Tiles(32, 128, 4, 4), Tiles(64, 128, 4, 4), block_choices)
+
+
+def _row_tiles(k: int, size: int, stages: int) -> Tiles:
+    """Warps lie side by side along K. Otherwise x would reach them through shared memory."""
+    warp = 512 // size
+    warps = min(next_power_of_2(cdiv(k, warp)), 4)
+    return Tiles(2, warps * warp, warps, stages)
 
 
 def untuned(card: Card, dtype: torch.dtype, hidden: int, inner: int) -> str | None:

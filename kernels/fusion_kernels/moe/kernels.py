@@ -46,7 +46,11 @@ def _gated(sums: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
     else:
         pairs = tl.permute(tl.reshape(sums, (2, HALF, sums.shape[1])), (1, 2, 0))
     gate, up = tl.split(pairs)
-    return apply_gate(gate, up, GATE[0], GATE[1], GATE[2], GATE[3])
+    ACTIVATION: tl.constexpr = GATE[0]
+    LIMIT: tl.constexpr = GATE[1]
+    ALPHA: tl.constexpr = GATE[2]
+    UP_OFFSET: tl.constexpr = GATE[3]
+    return apply_gate(gate, up, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
 
 
 @triton.jit
