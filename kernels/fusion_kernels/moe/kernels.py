@@ -91,7 +91,7 @@ def _tile(
     tile = tl.load(place) if start + BLOCK_K <= K else tl.load(place, k < K, 0.0)
     factors = tile
     if LAYOUT[9] > 0:
-        runs = tl.minimum(start + RUN * tl.arange(0, BLOCK_K // RUN)[None, :], K - 1)
+        runs = tl.minimum(start + tl.arange(0, BLOCK_K // RUN)[None, :] * RUN, K - 1)
         factors = _scales(layer, expert, rows, runs, LAYOUT)
     return tile, factors
 
