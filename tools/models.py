@@ -30,8 +30,8 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "norm_topk_prob": True,
     },
     "gpt-oss-20b": {
-        "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
-        "sliding_window": 4096,
+        "model_type": "gpt_oss", "num_hidden_layers": 1, "num_local_experts": 32,
+        "layer_types": ["full_attention"],  # The benchmarks cannot rewind a sliding cache.
     },
 }  # fmt: skip
 HEADLINE = ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")

@@ -4,6 +4,7 @@ Each of the three is taken over by itself, so a layer whose experts stay with vL
 by us. The experts are reached as an out-of-tree `RoutedExperts`.
 """
 
+import math
 from dataclasses import astuple
 from typing import Any
 
@@ -13,7 +14,7 @@ from vllm import envs
 
 from fusion_kernels.gated_activation import Gate
 from fusion_kernels.hardware import card_of
-from fusion_kernels.moe.config import MAX_TOKENS, untuned
+from fusion_kernels.moe.config import most_tokens, untuned
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import routers
@@ -46,7 +47,7 @@ def offer_layer() -> None:
         def forward_modular(
             self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
         ) -> Tensor:
-            if (fused := self.fused) is not None and (fused.force or x.shape[0] <= MAX_TOKENS):
+            if (fused := self.fused) is not None and x.shape[0] <= fused.most_tokens:
                 return MoeExperts.run(x, topk_ids, topk_weights, *fused.arguments())
             return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
 
@@ -55,8 +56,8 @@ def offer_layer() -> None:
 
 
 class _Experts:
-    def __init__(self, layer: Any, force: bool) -> None:
-        self.layer, self.force, self.gate = layer, force, _gate_of(layer)
+    def __init__(self, layer: Any) -> None:
+        self.layer, self.gate, self.most_tokens = layer, _gate_of(layer), math.inf
 
     def arguments(self) -> tuple[Any, ...]:
         """Read at each call, because reloading weights replaces them."""
@@ -91,7 +92,7 @@ def route_experts(config: Any, device: torch.device, force: bool) -> Report:
         if shared := _shared_obstacle(runner, config) or (not force and _slower(layer, device)):
             report.skipped.append(Skip("moe", shared, name))
             continue
-        for reason in (routers.route(runner, force), _take_experts(layer, config, force)):
+        for reason in (routers.route(runner, force), _take_experts(layer, force)):
             if reason:
                 report.skipped.append(Skip("moe", reason, name))
             else:
@@ -115,21 +116,23 @@ def _slower(layer: Any, device: torch.device) -> str | None:
     return untuned(card_of(device), sizes.in_dtype, sizes.hidden_dim, inner)
 
 
-def _take_experts(layer: Any, config: Any, force: bool) -> str | None:
+def _take_experts(layer: Any, force: bool) -> str | None:
     """Returns why not."""
     layer._ensure_moe_quant_config_init()
     if reason := _obstacle(layer):
         return reason
-    experts = _Experts(layer, force)
+    experts = _Experts(layer)
     if experts.gate is None:
         return f"our experts have no {layer.activation.value} activation"
     x = layer.w2_weight.new_empty(0, layer.moe_config.hidden_dim, dtype=layer.moe_config.in_dtype)
     weights = x.new_empty(0, layer.moe_config.experts_per_token)
     ids = weights.to(layer.quant_method.topk_indices_dtype or torch.int32)
     try:
-        MoeExperts.bind(x, ids, weights, *experts.arguments()).validate()
+        (call := MoeExperts.bind(x, ids, weights, *experts.arguments())).validate()
     except ValueError as error:
         return str(error)
+    if not force:
+        experts.most_tokens = most_tokens(call.problem)
     if layer.fused is None:
         stand_in(layer, "fused", experts)
     return None

@@ -29,6 +29,7 @@ def beside_stock(family, folder, environment, compilations, **options):
         variables["FUSION_PASSES_FORCE"] = str(int(compilation is FORCED))
         sizes = {} if options.get("enforce_eager") else {"cudagraph_capture_sizes": [1, 8, 32, 64]}
         chosen = {**OPTIONS, **options, "compilation_config": sizes | compilation}
+        chosen["kv_cache_memory_bytes"] = 2**27
         waits.append(start(folder, str(index), variables, *(x[:100] for x in requests()), chosen))
     stock, *others = (wait() for wait in waits)
     theirs = stock.error(model)

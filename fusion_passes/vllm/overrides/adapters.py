@@ -11,6 +11,7 @@ from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.hc_head import HcHead
+from fusion_kernels.linear.quant_config import ALIGNMENT
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.mla.rope import MlaWriteCache
 from fusion_kernels.moe.align import MoeAlign
@@ -144,11 +145,18 @@ def group_quant(
     Quantize.run_into([steps, scales.t() if by_columns else scales], x, *options)
 
 
+def _in_blocks(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> bool:
+    return a_scales.numel() not in (1, len(a)) or b_scales.numel() not in (1, b.shape[1])
+
+
+def scaled_mm_pays(out: Tensor, a: Tensor, *rest: Any) -> bool:
+    return len(a) <= (32 if _in_blocks(a, *rest[:3]) else 1) and a.shape[1] % ALIGNMENT == 0
+
+
 def scaled_mm(
     out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:
-    in_blocks = a_scales.dim() == b_scales.dim() == 2 and a_scales.numel() not in (1, len(a))
-    in_blocks = in_blocks or b_scales.numel() not in (1, b.shape[1])
+    in_blocks = _in_blocks(a, b, a_scales, b_scales)
     scales = (
         (a_scales, b_scales.t()) if in_blocks else (x.view(-1, 1) for x in (a_scales, b_scales))
     )

@@ -162,6 +162,8 @@ class Dispatch(Site):
     schema: str
     later: str = ""
     """The arguments that a later release has added."""
+    pays: Callable[..., bool] | None = None
+    """Which calls to take, unless forced. It gets the op's arguments."""
 
     def install(self, setting: Setting) -> Undo:
         importlib.import_module("vllm._custom_ops")
@@ -170,10 +172,12 @@ class Dispatch(Site):
         _check_schema(self.name, op._schema, self.schema, longer)
         has_own = torch._C._dispatch_has_kernel_for_dispatch_key(self.name, key)
         theirs: Any = torch.library.get_kernel(op, key) if has_own else None
+        pays = None if setting.force else self.pays
 
         def kernel(keys: Any, *args: Any) -> Any:
             try:
-                return adapter(*args)
+                if pays is None or pays(*args):
+                    return adapter(*args)
             except ValueError:
                 if theirs is None:
                     raise

@@ -98,7 +98,7 @@ def _check(override: Override, device: torch.device, force: bool, captures: bool
     if card_of(device).capability != 90:
         raise Unfit("only known to be faster on Hopper")
     if override.wins is Wins.NEVER:
-        raise Unfit("not faster than vLLM's own at every size")
+        raise Unfit("not known to be faster at every size")
     if override.wins is Wins.CAPTURED and not captures:
         raise Unfit("faster only in CUDA graphs, where the host's cost does not count")
 

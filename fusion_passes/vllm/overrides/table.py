@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from fusion_kernels.moe.align import FEW_CHOICES
 from fusion_kernels.penalties import RepetitionPenalties
 from fusion_passes.vllm import sparse
 from fusion_passes.vllm.overrides import adapters as ours
@@ -22,7 +23,7 @@ class Wins(Enum):
 
     ALWAYS = "also with the host's cost"
     CAPTURED = "on the GPU, so in CUDA graphs"
-    NEVER = "not at every size"
+    NEVER = "not at every size, or not timed against the kernel that vLLM usually has"
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ _GATE = "(Tensor! result, Tensor input"
 OVERRIDES = {
     "rms_norm": _override(Wins.ALWAYS, IrProvider(
         "rms_norm", ours.rms_norm, f"(Tensor x, {_NORM} -> Tensor")),
-    "add_rms_norm": _override(Wins.ALWAYS, IrProvider(
+    "add_rms_norm": _override(Wins.CAPTURED, IrProvider(
         "fused_add_rms_norm", ours.add_rms_norm,
         f"(Tensor x, Tensor x_residual, {_NORM} -> (Tensor, Tensor)")),
     "rotary_embedding": _override(Wins.CAPTURED, FirstOf(
@@ -89,9 +90,10 @@ OVERRIDES = {
         "(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
         "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, "
         "bool dummy_is_tma_aligned) -> ()")),
-    "scaled_mm": _override(Wins.NEVER, Dispatch(
+    "scaled_mm": _override(Wins.CAPTURED, Dispatch(
         "_C::cutlass_scaled_mm", ours.scaled_mm,
-        "(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias) -> ()")),
+        "(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias) -> ()",
+        pays=ours.scaled_mm_pays)),
     "moe": _override(Wins.ALWAYS, Layers("moe", "fusion_passes.vllm.experts:route_experts")),
     "moe_topk": _override(
         Wins.NEVER,
@@ -108,7 +110,7 @@ OVERRIDES = {
         "_moe_C::moe_align_block_size", ours.moe_align,
         "(Tensor topk_ids, int num_experts, int block_size, Tensor! sorted_token_ids, "
         "Tensor! experts_ids, Tensor! num_tokens_post_pad, Tensor? maybe_expert_map) -> ()",
-        "Tensor(a!)? scatter_idx=None")),
+        "Tensor(a!)? scatter_idx=None", pays=lambda ids, *rest: ids.numel() <= FEW_CHOICES)),
     "moe_sum": _override(Wins.CAPTURED, Dispatch(
         "_moe_C::moe_sum", ours.moe_sum,
         "(Tensor input, Tensor! output, Tensor? topk_ids=None, Tensor? expert_map=None) -> ()")),

@@ -16,7 +16,7 @@ from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.moe.route import MAX_EXPERTS
 from fusion_kernels.op import Empty, Op, register, require
 
-_FEW = 1024
+FEW_CHOICES = 1024
 """Up to so many choices, each program counts all experts' for itself, which saves a launch."""
 
 
@@ -159,10 +159,13 @@ class MoeAlign(Op):
 
     def launch(self, plan: Plan) -> tuple[Tensor, ...]:
         (choices, owners, used), count, counts = self.outputs(plan.empty), self.ids.numel(), None
-        block = max(next_power_of_2(count), 128) if count <= _FEW else 4096
+        block = max(next_power_of_2(count), 128) if count <= FEW_CHOICES else 4096
         shared = {"ids": self.ids, "strides": self.ids.stride(), "count": count, "BLOCK": block}
-        shared |= {"TOP_K": max(self.ids.shape[1], 1), "num_warps": 4 if count <= _FEW else 16}
-        if count > _FEW:
+        shared |= {
+            "TOP_K": max(self.ids.shape[1], 1),
+            "num_warps": 4 if count <= FEW_CHOICES else 16,
+        }
+        if count > FEW_CHOICES:
             counts = plan.empty((self.experts,), torch.int32)
             plan.kernel(count_kernel, self.experts, counts=counts, **shared)
         plan.kernel(

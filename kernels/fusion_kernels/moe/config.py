@@ -44,24 +44,36 @@ class ExpertsConfig:
 
 def experts_config(problem: ExpertsProblem, card: Card) -> ExpertsConfig:
     choices, size = problem.tokens * problem.top_k, problem.weight_bytes
-    is_sparse = problem.dense_rows and (problem.tokens == 1 or 4 * choices <= problem.experts)
+    is_sparse = problem.dense_rows and problem.tokens <= _few(problem)
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
         return ExpertsConfig(Tiles(64, 128), Tiles(128, 128), 0 if is_sparse else 16)
     if is_sparse:
-        return ExpertsConfig(
-            _row_tiles(problem.hidden, size, 1), _row_tiles(problem.inner, size, 8)
-        )
-    block_choices = 16 if choices <= 12 * problem.experts else 64
+        up = _along_rows(problem.hidden, size, rows=2, warps=4, stages=1)
+        # Short rows would leave lanes idle, so there a program takes more rows with fewer warps.
+        shape = (2, 4, 4) if problem.inner > 2048 else (8, 2, 4) if size == 1 else (4, 1, 12)
+        return ExpertsConfig(up, _along_rows(problem.inner, size, *shape))
+    block_choices = next((n for n in (16, 32) if 2 * choices <= n * problem.experts), 64)
     if card.capability != 90 or size > 2:
         return ExpertsConfig(Tiles(32, 32, 4, 2), Tiles(64, 32, 4, 2), block_choices)
-    return ExpertsConfig(Tiles(32, 128, 4, 4), Tiles(64, 128, 4, 4), block_choices)
+    stages = 2 + size
+    return ExpertsConfig(Tiles(32, 128, 4, stages), Tiles(64, 128, 4, stages), block_choices)
 
 
-def _row_tiles(k: int, size: int, stages: int) -> Tiles:
+def _few(problem: ExpertsProblem) -> int:
+    """Up to so many tokens, sorting finds too few that share an expert."""
+    return max(problem.experts // (2 * problem.weight_bytes * problem.top_k), 1)
+
+
+def _along_rows(k: int, size: int, rows: int, warps: int, stages: int) -> Tiles:
     """Warps lie side by side along K. Otherwise x would reach them through shared memory."""
     warp = 512 // size
-    warps = min(next_power_of_2(cdiv(k, warp)), 4)
-    return Tiles(2, warps * warp, warps, stages)
+    warps = min(next_power_of_2(cdiv(k, warp)), warps)
+    return Tiles(rows, warps * warp, warps, stages)
+
+
+def most_tokens(problem: ExpertsProblem) -> int:
+    """Up to where the op pays. In blocks, FP8 weights lose to kernels that quantise x too."""
+    return min(_few(problem), MAX_TOKENS) if problem.weight_bytes == 1 else MAX_TOKENS
 
 
 def untuned(card: Card, dtype: torch.dtype, hidden: int, inner: int) -> str | None:

@@ -180,7 +180,8 @@ class MoeExperts(Op):
         steps = (self.x, middle, inner, config.up), (middle, parts, hidden, config.down)
         for layer, (x, out, n, tiles) in zip(self.layers, steps, strict=True):
             arguments = layer.arguments(n, tiles)
-            arguments["BLOCK_K"] = min(tiles.block_k, layer.block[1] or tiles.block_k)
+            longest = 32 if x.dtype == torch.float32 else layer.block[1] or tiles.block_k
+            arguments["BLOCK_K"] = min(tiles.block_k, longest)
             plan.kernel(
                 grouped_kernel, len(owners) * cdiv(n, tiles.block_n),
                 x=x, x_strides=x.stride(), choices=choices, block_experts=owners, out=out,

@@ -269,6 +269,8 @@ def grouped_kernel(
             tile = narrow(exact_float(tile), dtype) if INTERPRETED else tile.to(dtype)
         if LAYOUT[9] > 0:
             sums += dot(tile, values, None) * _scales(layer, expert, rows, start, LAYOUT)
+        elif dtype == tl.float32:  # One long sum would round worse. Triton makes one of an add.
+            sums -= dot(tile, -values, None)
         else:
             sums = dot(tile, values, sums)
         weight, x = weight + BLOCK_K * LAYOUT[2], x + BLOCK_K * tl.cast(x_strides[1], tl.int64)
