@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.families import tiny_model
+from tests.families import DEEPSEEK, tiny_model
 from tests.vllm.test_on_cpu import assert_agrees, generate
 
 pytestmark = [
@@ -19,6 +19,21 @@ def saved_model(folder, **changes):
     return model
 
 
+@pytest.mark.newest
+def test_groups_a_bias_and_shared_experts(tmp_path, environment):
+    sizes = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
+    sizes |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "initializer_range": 0.06}
+    model = tiny_model(
+        "deepseek_v3", 1, torch.float16, **DEEPSEEK, **sizes, max_position_embeddings=64
+    )
+    model.model.layers[0].mlp.gate.e_score_correction_bias.normal_(0, 0.2)
+    model.save_pretrained(tmp_path)
+    run = generate(tmp_path, environment, {"custom_passes": ["moe"]}, attention_backend="CUSTOM")
+    assert_agrees(run, model)
+    assert run.summary.startswith("fused: moe x3")
+
+
+@pytest.mark.oldest
 def test_the_moe_pass(tmp_path, environment):
     model = saved_model(tmp_path)
     run = generate(tmp_path, environment, {"custom_passes": ["all"]})
@@ -26,6 +41,7 @@ def test_the_moe_pass(tmp_path, environment):
     assert run.summary.endswith("add_rms_norm x4, fused_linear x4, attention x2, moe x6")
 
 
+@pytest.mark.newest
 def test_overrides_reach_a_spawned_eager_worker(tmp_path, environment):
     model = saved_model(tmp_path, mlp_only_layers=[0])
     environment["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"

@@ -14,6 +14,7 @@ MODELS = {  # The first layer is dense.
     "deepseek_v3": {
         **_EXPERTS, **DEEPSEEK, "num_key_value_heads": 16, "q_lora_rank": 256,
         "first_k_dense_replace": 1, "n_routed_experts": 16, "n_group": 4, "topk_group": 2,
+        "topk_method": "noaux_tc", "scoring_func": "sigmoid",
     },
 }  # fmt: skip
 PASSES, FORCED = {"custom_passes": ["all"]}, {"custom_overrides": ["all"]}

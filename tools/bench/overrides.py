@@ -72,7 +72,9 @@ def eager_model(name: str) -> Measurements:
 
     from fusion_passes.vllm import overrides
 
-    options = engine_options(name, "default", layers=4) | {"enforce_eager": True}
+    depth = 2 if name in models.LATENT_SHAPES else 4
+    options = engine_options(name, "default", layers=depth)
+    options |= {"enforce_eager": True, "max_num_batched_tokens": 4096}
     options["compilation_config"] = {"custom_overrides": ["all"]}
     randomise_weights()
     cache_bytes = models.cache_bytes(name) * 2**14
@@ -112,7 +114,9 @@ def eager_model(name: str) -> Measurements:
         for implementation in ("vLLM", "ours"):
             choose(implementation, ["all"])
             timing = wall_time(functools.partial(generate, batch, 4, 24), 5).per(24)
-            yield row(f"eager {name} (4 layers), batch {batch}", "wall us", implementation, timing)
+            yield row(
+                f"eager {name} ({depth} layers), batch {batch}", "wall us", implementation, timing
+            )
 
 
 def jobs() -> list[Job]:
