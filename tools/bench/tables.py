@@ -45,6 +45,9 @@ TABLES = {
     "latent-sparse": (r"sparse ", "GPU us", False),
     "latent-others": (r"top-k|latent write", "GPU us", False),
     "lightning": (r"lightning |gated norm", "GPU us", False),
+    "mixture": (r"mixture ", "GPU us", False),
+    "transformers-mixture": (r"transformers .*of experts", "GPU us", False),
+    "overrides-eager": (r"eager ", "wall us", False),
     "lightning-bandwidth": (r"lightning ", "share of copy", True),
 }
 
@@ -76,7 +79,7 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
         if baselines and (ours := values.get("ours")):
             gains.append(ours / max(baselines) if more_is_better else min(baselines) / ours)
             gain = f"**{gains[-1]:.2f}x**"
-        label = re.sub(r"^(transformers|vLLM|placement|weight-only) ", "", case) + (
+        label = re.sub(r"^(transformers|vLLM|placement|weight-only|mixture|eager) ", "", case) + (
             f", {metric}" if "|" in metrics else ""
         )
         rows.append([label, *(_number(values.get(name)) for name in names), gain])
@@ -127,7 +130,19 @@ def scaled_matmuls(results: Results) -> Iterator[str]:
     return _markdown(["", "Gain", "Lowest", "Highest", "Without PDL"], rows)
 
 
-_SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls}
+def overrides(results: Results) -> Iterator[str]:
+    """The gain at each token count, on the GPU and with the host's cost."""
+    gains: dict[str, dict[tuple[str, int], str]] = defaultdict(dict)
+    for (case, metric), values in sorted(results.items()):
+        if found := re.fullmatch(r"override (\w+), (\d+) tokens", case):
+            gains[found[1]][metric, int(found[2])] = f"{values['vLLM'] / values['ours']:.2f}x"
+    columns = sorted({column for row in gains.values() for column in row})
+    header = [f"{metric.removesuffix(' us')}, {tokens}" for metric, tokens in columns]
+    rows = [[name, *(row.get(column, "") for column in columns)] for name, row in gains.items()]
+    return _markdown(["", *header], rows)
+
+
+_SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overrides": overrides}
 
 
 def render(page: str) -> str:
