@@ -26,7 +26,7 @@ def add_passes(config: Any) -> None:
     theirs = config.inductor_compile_config.get(_POST_PASS)
     uncut: list[str] = []
     if isinstance(theirs, PluginPass):
-        theirs, uncut = theirs.after, theirs.uncut
+        uncut, theirs = theirs.uncut, theirs.after
     ours = PluginPass(config.custom_passes, after=theirs)
     ours.uncut += uncut
     config.inductor_compile_config[_POST_PASS] = ours

@@ -66,7 +66,7 @@ def _with_custom_passes(module: ModuleType) -> type:
         """The eager layers and ops to route to fusion-passes' kernels, such as `["all"]`."""
 
         def __setstate__(self, state: dict[str, Any]) -> None:
-            vars(self).update(state)
+            self.__dict__ = dict(state)
             arm_overrides(self)  # This may be a worker, which builds no config.
 
         def __post_init__(self) -> None:

@@ -13,7 +13,7 @@ from tools.bench.jobs import Job, Measurements, Row, row
 from tools.bench.kernels import time_calls
 from tools.bench.vllm import PROMPT, engine_options, generator, randomise_weights
 from tools.timing import Timing, wall_time
-from tools.vllm_ops import Cases, assert_same, outcome
+from tools.vllm_ops import Case, Cases, assert_same, outcome
 
 TOKENS = (1, 32, 512, 4096)
 _CALLS = 50
@@ -49,14 +49,14 @@ def eager_ops(part: int, parts: int) -> Measurements:
     work = []
     for name in Cases.names()[part::parts]:
         for tokens in TOKENS:
-            pair, results = {}, []
+            pair, results = dict[str, Case](), []
             for implementation in ("vLLM", "ours"):
                 override = pair["vLLM"].override if pair else ""
                 with _implementation(implementation, override), set_current_vllm_config(config):
                     case = pair[implementation] = getattr(Cases(tokens, "cuda"), name)()
                     results.append(outcome(case, case.call) if tokens <= 512 else [])
                     case.call(*case.inputs)
-            assert_same(*results, f"{name} at {tokens} tokens")
+            assert_same(results[1], results[0], f"{name} at {tokens} tokens")
             work += [(f"override {name}, {tokens} tokens", *each) for each in pair.items()]
     yield None
     for label, implementation, case in work:

@@ -110,7 +110,8 @@ def _scoring(scores: Node) -> tuple[str, Node] | None:
 
 
 def _without_bias(keys: Node) -> tuple[Node, Node | None]:
-    for scores, added in (keys.args, keys.args[::-1]) if is_plain_add(keys) else ():
+    for index in range(2 * is_plain_add(keys)):
+        scores, added = operand(keys, index), operand(keys, 1 - index)
         is_scores = is_tensor(scores) and same_shape(shape(scores), shape(keys))
         if is_scores and _scoring(scores) and (bias := as_vector(added, keys)) is not None:
             return scores, bias
