@@ -9,6 +9,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from fusion_kernels.linear.config import users_tables
+
 _PACKAGES = ("fusion_kernels", "fusion_patterns", "fusion_passes")
 
 
@@ -43,4 +45,4 @@ def identify(own: Any) -> str:
 
 
 def cache_key(*options: Any) -> str:
-    return hashlib.sha256(repr((source_digest(), options)).encode()).hexdigest()
+    return hashlib.sha256(repr((source_digest(), users_tables(), options)).encode()).hexdigest()

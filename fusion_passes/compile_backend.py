@@ -95,9 +95,14 @@ def needs_gradients(module: GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in values)
 
 
-def backend(passes: str | Iterable[Any] = ("all",), force: bool = False) -> Backend:
-    """A backend that runs `passes`: where they pay, or with `force` wherever they are valid."""
-    return Backend(Pipeline(passes, force))
+def backend(
+    passes: str | Iterable[Any] = ("all",), force: bool = False, strict: bool = False
+) -> Backend:
+    """A backend that runs `passes`: where they pay, or with `force` wherever they are valid.
+
+    With `strict`, a rule that raises fails the compilation.
+    """
+    return Backend(Pipeline(passes, force, strict=strict))
 
 
 default_backend = backend()

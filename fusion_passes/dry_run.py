@@ -1,5 +1,6 @@
 """Running the passes without generating code."""
 
+import contextlib
 import copy
 import types
 from collections.abc import Callable, Sequence
@@ -25,10 +26,6 @@ class _StopAfter(CustomGraphPass):
         self.inner = inner
         self.root: GraphModule | None = None
 
-    def compile(self, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        self.root = module
-        return compile_fx_inner(module, *args, **kwargs)
-
     def __call__(self, graph: Graph) -> None:
         self.inner(graph)
         if graph.owning_module is self.root:  # The branches of a `cond` come first.
@@ -38,19 +35,50 @@ class _StopAfter(CustomGraphPass):
         return None
 
 
+def without_code(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    post_pass: Callable[[Graph], None],
+    instead: Callable[[], Any],
+) -> Any:
+    """Compile as far as `post_pass`. `instead` then gives what stands for Inductor's code."""
+    stop = _StopAfter(post_pass)
+
+    def inner(graph: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        stop.root = graph
+        try:
+            return compile_fx_inner(graph, *args, **kwargs)
+        except _Stop:
+            return instead()
+
+    patches = {**patches, POST_PASS: stop, "fx_graph_cache": False}
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return compile_fx(module, inputs, inner, patches)
+
+
+def _leave() -> None:
+    raise _Stop
+
+
 class DryRunBackend(Backend):
     """Fills in `report`, and runs each graph as it was traced."""
 
     def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         if POST_PASS in patches:
-            stop = _StopAfter(patches[POST_PASS])
-            patches = {**patches, POST_PASS: stop, "fx_graph_cache": False}
-            try:
-                with torch._functorch.config.patch(enable_autograd_cache=False):
-                    compile_fx(copy.deepcopy(module), inputs, stop.compile, patches)
-            except _Stop:
-                pass
+            with contextlib.suppress(_Stop):
+                without_code(copy.deepcopy(module), inputs, patches, patches[POST_PASS], _leave)
         return module.forward
+
+
+def compile_afresh(model: Callable[..., Any], backend: Any, **options: Any) -> Callable[..., Any]:
+    """Dynamo keeps what it compiled on the code object, and gives up on one that has too much."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return model(*args, **kwargs)
+
+    fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    return torch.compile(fresh, backend=backend, dynamic=False, **options)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
@@ -58,16 +86,10 @@ def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
 
     The model runs once, uncompiled, on copies of the arguments: a cache passed in stays as it is.
     """
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return model(*args, **kwargs)
-
-    # Dynamo keeps what it compiled on the code object, and gives up on one that has too much.
-    fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     backend = DryRunBackend(Pipeline(card=HOPPER))
     with torch.no_grad():
         leaves = torch.utils._pytree.tree_leaves((args, kwargs))
         clones = {id(leaf): leaf.clone() for leaf in leaves if isinstance(leaf, torch.Tensor)}
         args, kwargs = copy.deepcopy((args, kwargs), clones)
-        torch.compile(fresh, backend=backend, dynamic=False)(*args, **kwargs)
+        compile_afresh(model, backend)(*args, **kwargs)
     return backend.report

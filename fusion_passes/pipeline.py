@@ -1,20 +1,18 @@
 """The Inductor pass that runs a selection of our passes over a post-grad graph."""
 
-import re
+import os
 import time
 from collections.abc import Iterable
-from pathlib import PurePath
 from typing import Any
 
-import torch
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
-from torch._inductor.pattern_matcher import PatternMatcherPass, stable_topological_sort
-from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, Node
 
 from fusion_kernels.hardware import Card
 from fusion_passes.cache_key import cache_key, identify
+from fusion_passes.origins import source_line
+from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
 from fusion_passes.selection import is_forced, select
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
@@ -55,10 +53,16 @@ class Pipeline(CustomGraphPass):
     """Usable as Inductor's `post_grad_custom_post_pass`. It keeps no graph and no tensor."""
 
     def __init__(
-        self, passes: str | Iterable[Any] = ("all",), force: bool = False, card: Card | None = None
+        self,
+        passes: str | Iterable[Any] = ("all",),
+        force: bool = False,
+        card: Card | None = None,
+        strict: bool = False,
     ) -> None:
         self.selection = select(passes)
         self.force = force or is_forced()
+        self.strict = strict or os.environ.get("FUSION_PASSES_STRICT") == "1"
+        """Whether a rule's exception fails the compilation, instead of costing its site."""
         self.card = card
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
@@ -67,7 +71,7 @@ class Pipeline(CustomGraphPass):
         self._own_keys = [identify(own) for own in self.selection.own]
 
     def uuid(self) -> str:
-        options = self.selection.names, self._own_keys, self.force, self.card
+        options = self.selection.names, self._own_keys, self.force, self.card, self.strict
         return cache_key(type(self).__qualname__, *options)
 
     def rules(self) -> list[GraphPattern]:
@@ -100,6 +104,13 @@ class Pipeline(CustomGraphPass):
         """The token counts that the graph being compiled will serve, if guards do not say."""
         return None
 
+    def admits(self, name: str, node: Node) -> bool:
+        """Asked before each site of the pass `name` is rewritten."""
+        return True
+
+    def note(self, name: str, node: Node, reason: str | None) -> None:
+        """Told of each site that was fused, and of each near miss with its reason."""
+
     def __call__(self, graph: Graph) -> None:
         started = time.perf_counter()
         # On a cache hit no pass runs. But Inductor stores the counters that moved during a compile
@@ -125,11 +136,19 @@ class Pipeline(CustomGraphPass):
 
     def rewrite(self, graph: Graph) -> Report:
         report = Report()
+
+        def record(name: str, node: Node, reason: str | None) -> None:
+            self.note(name, node, reason)
+            if reason is None:
+                report.counts[name] += 1
+            else:
+                report.skipped.append(Skip(name, reason, node.name, source_line(node)))
+
         # The user's traced rules come first: they are written against the graph as it was traced.
         for own in self.selection.own:
             if not isinstance(own, GraphPattern):
-                name = getattr(own, "name", getattr(own, "__name__", type(own).__name__))
-                report.counts += {name: _apply_own(own, graph)}
+                for outcome in apply_own(own, graph, self.strict, self.admits):
+                    record(*outcome)
 
         own_rules = [own for own in self.selection.own if isinstance(own, GraphPattern)]
         selected = [*self.selection.names, *(rule.name for rule in own_rules)]
@@ -137,16 +156,17 @@ class Pipeline(CustomGraphPass):
         reported_as = {part: name for name in wholes for part in _BUILT_FROM[name]}
         reported_as.update({name: name for name in selected})
         if selected:
-            run = Run(graph, selected, self.force, self.card, self.token_range())
+            run = Run(
+                graph, selected, self.force, self.card, self.token_range(), self.strict, self.admits
+            )
             run.rewrite([rule for rule in self.rules() if rule.name in reported_as] + own_rules)
             batch_length_updates(graph)
             share_mask_ranges(graph)
-            report.counts.update(run.fused)
-            report.skipped = [
-                Skip(reported_as[name], reason, node.name, _source_line(node))
-                for name, reason, node in reversed(run.near_misses)
-                if name in reported_as
-            ]
+            for name, node in run.fused:
+                record(name, node, None)
+            for name, reason, node in reversed(run.near_misses):
+                if name in reported_as:
+                    record(reported_as[name], node, reason)
         return report
 
 
@@ -155,23 +175,3 @@ class QKNormRopeFusionPass(Pipeline):
 
     def __init__(self, force: bool = False) -> None:
         super().__init__(["qk_norm_rope"], force)
-
-
-def _apply_own(own: Any, graph: Graph) -> int:
-    """Run a user's rule or graph pass, and return its number of sites if it has one."""
-    if not hasattr(own, "register"):
-        count = own(graph)
-        return count if isinstance(count, int) else 0
-    matcher = PatternMatcherPass()
-    with torch._guards.tracing(None), unset_fake_temporarily(), FakeTensorMode():
-        own.register(matcher)
-    count = matcher.apply(graph)
-    stable_topological_sort(graph)
-    return count
-
-
-def _source_line(node: Node) -> str:
-    frames = re.findall(r'File "(.+)", line (\d+)', node.meta.get("stack_trace") or "")
-    # The innermost frame may be in a library's wrapper, such as torch.nn.Linear or a vLLM IR op.
-    frames = [frame for frame in frames if not {"torch", "ir"} & set(PurePath(frame[0]).parts[-4:])]
-    return f"{PurePath(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""

@@ -7,6 +7,7 @@ if not torch.cuda.is_available():
     # Triton reads this on import. With it, CPU tensors run the kernels, not the references.
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ["FUSION_PASSES_TUNING"] = os.devnull  # No folder, so none of the user's settings.
 # Inductor's C++ for the CPU compiles much sooner without vector code and the probes for it.
 os.environ.setdefault("ATEN_CPU_CAPABILITY", "default")
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")

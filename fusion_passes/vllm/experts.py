@@ -4,7 +4,9 @@ Each of the three is taken over by itself, so a layer whose experts stay with vL
 by us. The experts are reached as an out-of-tree `RoutedExperts`.
 """
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any
 
@@ -32,32 +34,41 @@ _METHODS = (
 _PLAIN_GATES = ("silu", "gelu", "gelu_tanh")
 
 
-def offer_layer() -> None:
-    """Have vLLM build our subclass from now on, unless another plugin has given it one."""
+def offer_layer() -> Callable[[], Any]:
+    """Have vLLM build our subclass, unless it has been given one. Returns what undoes that."""
     from vllm.model_executor.custom_op import op_registry_oot
     from vllm.model_executor.layers.fused_moe import routed_experts
 
     stock: Any = routed_experts.RoutedExperts
     if stock.__name__ in op_registry_oot:
-        return
+        return lambda: None
 
     class RoutedExperts(stock):
         fused: "_Experts | None" = None
 
-        def forward_modular(
-            self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
-        ) -> Tensor:
-            if (fused := self.fused) is not None and x.shape[0] <= fused.most_tokens:
-                return MoeExperts.run(x, topk_ids, topk_weights, *fused.arguments())
-            return super().forward_modular(x, topk_weights, topk_ids, *args, **kwargs)
+        def forward_modular(self, *args: Any, **kwargs: Any) -> Tensor:
+            return (self.fused or super().forward_modular)(*args, **kwargs)
 
     stock.register_oot(RoutedExperts)
     RoutedExperts.name = stock.name
+    return lambda: op_registry_oot.pop(stock.__name__, None)
 
 
 class _Experts:
+    """Computes one layer's `forward_modular`."""
+
     def __init__(self, layer: Any) -> None:
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
         self.layer, self.gate, self.most_tokens = layer, _gate_of(layer), math.inf
+        self.theirs = functools.partial(RoutedExperts.forward_modular, layer)
+
+    def __call__(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if x.shape[0] <= self.most_tokens:
+            return MoeExperts.run(x, topk_ids, topk_weights, *self.arguments())
+        return self.theirs(x, topk_weights, topk_ids, *args, **kwargs)
 
     def arguments(self) -> tuple[Any, ...]:
         """Read at each call, because reloading weights replaces them."""
@@ -133,14 +144,19 @@ def _take_experts(layer: Any, force: bool) -> str | None:
         return str(error)
     if not force:
         experts.most_tokens = most_tokens(call.problem)
-    if layer.fused is None:
-        stand_in(layer, "fused", experts)
+    # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
+    place = "fused" if type(layer).__module__ == __name__ else "forward_modular"
+    if not isinstance(getattr(layer, place), _Experts):
+        stand_in(layer, place, experts)
     return None
 
 
 def _obstacle(layer: Any) -> str | None:
-    method = type(layer.quant_method)
-    if not type(layer).__module__.startswith("fusion_passes."):
+    method, forward = type(layer.quant_method), type(layer).forward_modular
+    is_stock = forward.__qualname__ == "RoutedExperts.forward_modular"
+    if type(layer).__module__ != __name__ and not (
+        is_stock and forward.__module__.startswith("vllm.")
+    ):
         return f"it does not know what {type(layer).__module__}.{type(layer).__name__} computes"
     if method.__name__ not in _METHODS or not method.__module__.startswith("vllm."):
         return f"our experts are 16-bit or FP8, and these are a {method.__name__}'s"

@@ -37,7 +37,7 @@ class Logits:
 
     def run(self, x: Tensor, *norm: Any) -> list[Tensor]:
         layer = self.layer
-        dtype = getattr(layer, "out_dtype", None)
+        dtype = getattr(layer, "out_dtype", None) or layer.weight.dtype
         return RouterLinear.run(x, layer.weight, layer.bias, *norm, dtype, True)
 
 

@@ -1,7 +1,7 @@
 """One run of the rules over one graph: normalise, raise, fuse, lower."""
 
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch._inductor import pattern_matcher as pm
@@ -23,7 +23,10 @@ log = logging.getLogger("fusion_passes")
 
 
 class Run:
-    """Applies rules to `graph`. A site stays if its pass is in `selected` and it pays."""
+    """Applies rules to `graph`. A site stays if its pass is in `selected` and it pays.
+
+    With `strict`, a rule's exception is raised instead of reported. `admits` may veto each site.
+    """
 
     def __init__(
         self,
@@ -32,14 +35,16 @@ class Run:
         force: bool,
         card: Card | None = None,
         token_range: range | None = None,
+        strict: bool = False,
+        admits: Callable[[str, Node], bool] = lambda name, node: True,
     ) -> None:
         self.rewriter = Rewriter(graph)
         self.near_misses: list[tuple[str, str, Node]] = []
         """The pass, the reason and the place of each."""
-        self.fused: list[str] = []
-        """The pass of each site that stayed, or that is part of one that stayed."""
+        self.fused: list[tuple[str, Node]] = []
+        """The pass and the place of each site that stayed, or that is part of one that stayed."""
         self._selected, self._force, self._card = selected, force, card
-        self._token_range = token_range
+        self._token_range, self._strict, self._admits = token_range, strict, admits
         self._raising = False
 
     def rewrite(self, rules: Sequence["GraphPattern"]) -> None:
@@ -60,6 +65,10 @@ class Run:
             rewriter.lower()
             self._tally()
         except Exception as error:
+            if self._strict:
+                rewriter.restore()
+                rewriter.finish()
+                raise
             log.debug("the graph could not be rewritten", exc_info=True)
             reason, output = f"rewriting the graph raised {error!r}", rewriter.graph.output_node()
             self.fused, self.near_misses = [], [(name, reason, output) for name in self._selected]
@@ -88,10 +97,13 @@ class Run:
                 objection = self._objection(rule, replaced) if selected else None
                 if objection and rule.gives_way:
                     raise Refusal(objection)
-                rewriter.replace(rule, node, replaced, selected, objection)
+                if not selected or self._admits(rule.name, node):
+                    rewriter.replace(rule, node, replaced, selected, objection)
         except Refusal as refusal:
             self.near_misses.append((rule.name, str(refusal), node))
         except Exception as error:  # A faulty rule costs its site, not the compilation.
+            if self._strict:
+                raise
             log.debug("%s failed at %s", type(rule).__name__, node, exc_info=True)
             self.near_misses.append((rule.name, f"the rule raised {error!r}", node))
         finally:
@@ -111,7 +123,7 @@ class Run:
             if site.lowered and site.objection is not None:
                 self.near_misses.append((site.rule.name, site.objection, site.anchor))
             elif site.selected and not site.lowered:
-                self.fused.append(site.rule.name)
+                self.fused.append((site.rule.name, site.anchor))
 
 
 class RulePass(pm.PatternMatcherPass):

@@ -3,8 +3,9 @@ from torch.utils._pytree import tree_leaves
 
 from fusion_kernels.hardware import card_of
 from fusion_kernels.launch import Plan
-from tests.harness import DEVICE, as_float64, randn
-from tools.accuracy import assert_accurate
+from fusion_passes.testing import as_float64
+from fusion_passes.testing.accuracy import assert_accurate
+from tests.harness import DEVICE, randn
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 

@@ -7,10 +7,11 @@ import torch.nn.functional as F
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
-from tests.harness import DEVICE, as_float64, randn
+from fusion_passes.testing import as_float64
+from fusion_passes.testing.accuracy import assert_accurate
+from tests.harness import DEVICE, randn
 from tests.kernels.attention_cases import NAN, additive, causal_mask, dense
 from tests.kernels.helpers import DTYPES, far_apart, launch
-from tools.accuracy import assert_accurate
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion

@@ -5,10 +5,11 @@ import torch
 
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningAttention, LightningStep
-from tests.harness import DEVICE, as_float64, indices, randn
+from fusion_passes.testing import as_float64
+from fusion_passes.testing.accuracy import assert_accurate
+from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import NAN, starts
 from tests.kernels.helpers import DTYPES, check_op, far_apart
-from tools.accuracy import assert_accurate
 
 pytestmark = pytest.mark.slow
 ops = torch.ops.fusion

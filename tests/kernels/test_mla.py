@@ -13,13 +13,13 @@ from fusion_kernels.mla.head_linear import HeadLinear
 from fusion_kernels.mla.masked import MlaAttention
 from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.op import FP8
+from fusion_passes.testing.accuracy import assert_accurate, relative_error
+from fusion_passes.timing import capture
 from tests.harness import DEVICE, indices, randn
 from tests.kernels import attention_cases
 from tests.kernels.attention_cases import NAN, additive, causal_mask
 from tests.kernels.helpers import DTYPES, check_op, launch
-from tools.accuracy import assert_accurate, relative_error
 from tools.latent_caches import packed
-from tools.timing import capture
 
 pytestmark = pytest.mark.slow
 ops = torch.ops.fusion

@@ -8,9 +8,10 @@ from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.moe.weighted_sum import MoeSum
 from fusion_kernels.op import FP8
-from tests.harness import DEVICE, as_float64, indices, randn
+from fusion_passes.testing import as_float64
+from fusion_passes.testing.accuracy import assert_accurate
+from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op, launch
-from tools.accuracy import assert_accurate
 
 ops = torch.ops.fusion
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "group_top": 2, "scale": 2.5}

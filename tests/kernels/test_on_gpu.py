@@ -6,9 +6,9 @@ import torch
 import fusion_kernels
 from fusion_kernels.linear.config import LinearConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_passes.timing import capture
 from tests.harness import indices, randn
 from tests.kernels.helpers import launch
-from tools.timing import capture
 
 pytestmark = pytest.mark.gpu
 ops = torch.ops.fusion

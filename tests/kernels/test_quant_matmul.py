@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from fusion_kernels.linear.quant_config import QuantConfig
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.op import FP8
+from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart, launch
 from tests.kernels.quant_cases import EIGHT_BITS, SCHEMES, as_float, quantised_weight
-from tools.accuracy import assert_accurate
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion

@@ -8,10 +8,11 @@ from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.op import FP8
-from tests.harness import DEVICE, as_float64, indices, randn
+from fusion_passes.testing import as_float64
+from fusion_passes.testing.accuracy import assert_accurate
+from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import NAN, packed, paged
 from tests.kernels.helpers import DTYPES, launch
-from tools.accuracy import assert_accurate
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion

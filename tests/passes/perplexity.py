@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fusion_passes.demo import MODEL
-from tests.harness import DEVICE, Interpreting
+from fusion_passes.testing import RecordingBackend
+from tests.harness import DEVICE
 from tests.passes.torchao_configs import CONFIGS, quantize
 
 
@@ -39,7 +40,7 @@ if __name__ == "__main__":
         # The kernels are for 64 tokens. The references are quicker on more at a time.
         rows = tokens[0, : int(sys.argv[1])].reshape(-1, 1 if DEVICE == "cuda" else 8, 64)
         windows = [ids.clone() for ids in rows]
-        unfused, backend = perplexity(model, windows), Interpreting()
+        unfused, backend = perplexity(model, windows), RecordingBackend()
         for layer in model.model.layers:  # They share one graph.
             layer.compile(backend=backend, fullgraph=True)
         results[name] = perplexity(model, windows), unfused

@@ -8,8 +8,9 @@ from torch._dynamo.utils import counters
 import fusion_passes
 from fusion_passes import compile_backend
 from fusion_passes.compile_backend import POST_PASS
+from fusion_passes.testing import RecordingBackend
 from tests.families import static_cache, tiny_model
-from tests.harness import DEVICE, Interpreting, check, randn
+from tests.harness import DEVICE, check, randn
 from tests.patterns.spellings import norm
 
 
@@ -80,7 +81,7 @@ def test_only_epsilon_is_specialised():
     def function(x, weight, eps, temperature):
         return norm(x + x, weight, eps) / temperature
 
-    backend, x, weight = Interpreting(), randn(2, 8, dtype=torch.float32), randn(8).float()
+    backend, x, weight = RecordingBackend(), randn(2, 8, dtype=torch.float32), randn(8).float()
     compiled = torch.compile(function, backend=backend, dynamic=True)
     for eps, temperature, graphs in [(1e-6, 0.5, 1), (1e-6, 0.7, 1), (0.5, 0.7, 2)]:
         torch.testing.assert_close(
@@ -90,7 +91,7 @@ def test_only_epsilon_is_specialised():
 
 
 def test_without_force_a_cpu_graph_is_unchanged_and_says_why():
-    backend = Interpreting(force=False)
+    backend = RecordingBackend(force=False)
     torch.compile(block, backend=backend)(randn(2, 8).cpu(), randn(8).cpu())
     assert backend.after[0].code == backend.before[0].code
     (skip,) = backend.report.skipped
@@ -152,7 +153,7 @@ def test_the_time_in_our_passes_is_linear_in_layers():
                 x = x + torch.nn.functional.linear(norm(x, weight[0]), weight)
             return x
 
-        backend = Interpreting()
+        backend = RecordingBackend()
         torch.compile(function, backend=backend)(randn(2, 16), randn(16, 16))
         assert backend.report.counts["fused_linear"] == layers
         return backend.pipeline.seconds

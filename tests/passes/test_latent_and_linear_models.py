@@ -7,11 +7,11 @@ import torch
 
 import fusion_passes
 from fusion_kernels.hardware import HOPPER
+from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
+from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import DEEPSEEK, VOCABULARY, in_float64, run_steps, tiny_model
-from tests.harness import DEVICE, Interpreting
+from tests.harness import DEVICE
 from tests.passes.test_models import SNAPSHOTS
-from tests.snapshot import assert_snapshot, snapshot
-from tools.accuracy import assert_accurate
 
 pytestmark = pytest.mark.slow
 ops = torch.ops.fusion
@@ -27,7 +27,7 @@ def check(model, backend, lengths, batch=2, static=True, dynamic=False):
 
 
 def test_deepseek_with_a_static_cache():
-    backend = check(tiny_model("deepseek_v3"), Interpreting(), (5, 1))
+    backend = check(tiny_model("deepseek_v3"), RecordingBackend(), (5, 1))
     assert backend.report.counts["mla"] == 3 * 2 * 2 and not backend.report.skipped
     assert_snapshot(SNAPSHOTS / "deepseek_v3_decode.txt", snapshot(backend.after[1].graph))
 
@@ -40,14 +40,14 @@ def test_deepseek_with_a_static_cache():
 def test_deepseek_with_a_growing_cache(implementation, changes, dynamic):
     model = tiny_model("deepseek_v3", layers=1, **changes)
     model.set_attn_implementation(implementation)
-    backend = check(model, Interpreting(["mla"]), (5, 1), 1, static=False, dynamic=dynamic)
+    backend = check(model, RecordingBackend(["mla"]), (5, 1), 1, static=False, dynamic=dynamic)
     assert backend.report.counts == {"mla": 4} and backend.calls(ops.mla_attention.default)
     assert all("grows by concatenation" in reason for _, reason in backend.reasons)
 
 
 @pytest.mark.oldest
 def test_deepseek_on_a_left_padded_batch():
-    model, backend = tiny_model("deepseek_v3", layers=1), Interpreting(["mla"])
+    model, backend = tiny_model("deepseek_v3", layers=1), RecordingBackend(["mla"])
     ids, exact = torch.randint(VOCABULARY, (2, 7), device=DEVICE), copy.deepcopy(model).float()
     mask = torch.arange(7, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)
     runs = (
@@ -61,7 +61,7 @@ def test_deepseek_on_a_left_padded_batch():
 
 @pytest.mark.newest
 def test_by_default_a_prefill_expands_its_latents_and_a_decode_does_not():
-    backend = Interpreting(["mla", "attention"], force=False, card=HOPPER)
+    backend = RecordingBackend(["mla", "attention"], force=False, card=HOPPER)
     check(tiny_model("deepseek_v3", layers=1, **DEEPSEEK), backend, (17, 1), batch=1)
     prefill, decode = (module.code for module in backend.after)
     assert "fusion.attention" in prefill and "fusion.mla_attention" not in prefill
@@ -77,7 +77,7 @@ def minimax(**changes):
 
 @pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (3, True)])
 def test_minimax(batch, dynamic):
-    backend = Interpreting(["linear_attention"], force=False, card=HOPPER)
+    backend = RecordingBackend(["linear_attention"], force=False, card=HOPPER)
     check(minimax(), backend, (6, 1), batch, static=False, dynamic=dynamic)
     (step,) = backend.calls(ops.lightning_step.default)
     assert step.kwargs["silu"] and backend.calls(ops.gated_rms_norm.default)

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import fusion_passes
+from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
+from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import FAMILIES, VOCABULARY, in_float64, run_steps, tiny_model
-from tests.harness import DEVICE, POINTWISE, Interpreting
-from tests.snapshot import assert_snapshot, snapshot
-from tools.accuracy import assert_accurate
+from tests.harness import DEVICE, POINTWISE
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 QUICK = ("qwen3", "phi3")
@@ -58,7 +58,7 @@ def times(counts, graphs):
 
 @each_family()
 def test_prefill_and_decode_at_static_shapes(family):
-    backend = Interpreting()
+    backend = RecordingBackend()
     check_model(tiny_model(family), backend, 1, (5, 1), dynamic=False, fullgraph=True)
     assert backend.report.counts == times(expected_counts(family, 2), graphs=2)
     assert_snapshot(SNAPSHOTS / f"{family}_decode.txt", snapshot(backend.after[1].graph))
@@ -66,7 +66,7 @@ def test_prefill_and_decode_at_static_shapes(family):
 
 @each_family(pytest.mark.newest)
 def test_prefill_and_decode_at_dynamic_shapes(family):
-    backend = Interpreting([*POINTWISE, "-attention"])  # Its masks differ between releases.
+    backend = RecordingBackend([*POINTWISE, "-attention"])  # Its masks differ between releases.
     check_model(tiny_model(family, layers=1), backend, 3, (7, 1), dynamic=True, fullgraph=True)
     assert backend.report.counts == times(expected_counts(family, 1, every_pass=False), graphs=2)
     assert_snapshot(SNAPSHOTS / f"{family}_dynamic_prefill.txt", snapshot(backend.after[0].graph))
@@ -87,7 +87,7 @@ def test_attention_on_a_left_padded_batch_and_past_the_window(family, implementa
     model = tiny_model(family, **changes)
     model.set_attn_implementation(implementation)
     # In float64, transformers' own eager attention makes NaN of the rows that are padding.
-    backend, exact = Interpreting(["attention"]), copy.deepcopy(model).float()
+    backend, exact = RecordingBackend(["attention"]), copy.deepcopy(model).float()
     ids = torch.randint(VOCABULARY, (2, 7), device=DEVICE)
     mask = torch.arange(7, device=DEVICE) >= torch.tensor([[0], [2]], device=DEVICE)
     compiled = torch.compile(model, backend=backend, dynamic=False, fullgraph=True)
@@ -100,7 +100,7 @@ def test_attention_on_a_left_padded_batch_and_past_the_window(family, implementa
 
 
 def test_a_model_that_returns_its_attention_weights_keeps_its_attention():
-    model, backend = tiny_model("llama", layers=1), Interpreting(["attention"])
+    model, backend = tiny_model("llama", layers=1), RecordingBackend(["attention"])
     model.set_attn_implementation("eager")
     ids = torch.randint(VOCABULARY, (1, 5), device=DEVICE)
     ours = torch.compile(model, backend=backend)(ids, output_attentions=True, use_cache=False)

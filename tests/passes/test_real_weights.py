@@ -10,9 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fusion_passes.demo import MODEL
+from fusion_passes.testing import RecordingBackend
+from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import in_float64
-from tests.harness import DEVICE, Interpreting
-from tools.accuracy import assert_accurate
+from tests.harness import DEVICE
 
 pytestmark = [
     pytest.mark.slow,
@@ -39,7 +40,7 @@ def test_perplexity_is_within_half_a_percent(name, tokens):
 def test_the_kernels_do_not_overflow_float16():
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float16).to(DEVICE)
     ids = AutoTokenizer.from_pretrained(MODEL)(TEXT, return_tensors="pt").input_ids.to(DEVICE)
-    backend = Interpreting()
+    backend = RecordingBackend()
     runs = torch.compile(model, backend=backend), model, in_float64(model)
     assert_accurate(*(forward(ids, use_cache=False).logits for forward in runs))
     assert backend.report.counts["fused_linear"] == 121

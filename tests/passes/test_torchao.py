@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fusion_passes
+from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
+from fusion_passes.testing.accuracy import relative_error
 from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
-from tests.harness import DEVICE, Interpreting, randn
+from tests.harness import DEVICE, randn
 from tests.passes.torchao_configs import CONFIGS, quantize
-from tests.snapshot import assert_snapshot, snapshot
-from tools.accuracy import relative_error
 
 pytestmark = pytest.mark.slow
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_decode_step(name):
     model = tiny_model("qwen3", layers=1, head_dim=16)
-    exact, backend = in_float64(model), Interpreting()
+    exact, backend = in_float64(model), RecordingBackend()
     quantize(model, name)
     # Token 0 has a row of zeros, of which torchao's float8 makes NaN.
     ids = torch.randint(1, VOCABULARY, (24, 1), device=DEVICE)
@@ -52,7 +52,7 @@ def test_through_inductors_code_generation(name):
 def test_four_bits_are_reported():
     from torchao.quantization import IntxWeightOnlyConfig, quantize_
 
-    model, backend = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(DEVICE), Interpreting()
+    model, backend = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(DEVICE), RecordingBackend()
     quantize_(model, IntxWeightOnlyConfig(weight_dtype=torch.int4))
     x = torch.randn(3, 64, device=DEVICE)
     torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))

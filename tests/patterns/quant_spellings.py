@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
 from fusion_kernels.op import FP8
-from tests.harness import Interpreting
+from fusion_passes.testing import RecordingBackend
+from fusion_passes.testing.accuracy import relative_error
 from tests.kernels.quant_cases import assert_same_steps
-from tools.accuracy import relative_error
 
 
 def _scaled_mm(x, matrix, x_scales, scales, bias=None, scale_result=None, out_dtype=None, *rest):
@@ -133,7 +133,7 @@ def check(function, *inputs, passes=("all",), backend=None, dynamic=False, error
     Rounding to 8 bits costs some 3% of a product. An `error` of 1% leaves room for a few values
     that fall on the other side of a tie, but not for another quantiser, or for none.
     """
-    backend = backend or Interpreting(passes)
+    backend = backend or RecordingBackend(passes)
     compiled = torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
     results = tree_leaves(compiled(*inputs)), tree_leaves(function(*inputs))
     assert not any("raised" in skip.reason for skip in backend.report.skipped), backend.reasons

@@ -9,8 +9,9 @@ from fusion_kernels.attention.dense import Attention
 from fusion_kernels.hardware import HOPPER, Card
 from fusion_passes.dry_run import DryRunBackend
 from fusion_passes.pipeline import Pipeline
+from fusion_passes.testing import RecordingBackend
 from fusion_patterns.nodes import aten, shape
-from tests.harness import Interpreting, check, randn
+from tests.harness import check, randn
 from tests.kernels.attention_cases import additive, causal_mask
 
 ATTENTION, RANGES = torch.ops.fusion.attention.default, torch.ops.fusion.mask_ranges.default
@@ -308,7 +309,7 @@ def test_by_default_only_what_pays_is_fused(card, case, reason):
     if case == "transposed keys":
         qkv[1] = qkv[1].mT.contiguous().mT
     masks = {"repeated prefill": [], "plain prefill": [], "biased prefill": [additive(mask)]}
-    backend = Interpreting(["attention"], force=False, card=card)
+    backend = RecordingBackend(["attention"], force=False, card=card)
     check(sdpa, *qkv, *masks.get(case, [mask]), backend=backend)
     assert len(backend.calls(ATTENTION)) == (reason is None)
     assert [reason in found for _, found in backend.reasons] == [True] * (reason is not None)

@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_kernels.hardware import HOPPER, Card
-from tests.harness import Interpreting, check, randn
+from fusion_passes.testing import RecordingBackend
+from tests.harness import check, randn
 from tests.patterns.spellings import norm, wide
 
 FUSED = torch.ops.fusion.fused_linear.default
@@ -92,7 +93,7 @@ def test_only_inputs_that_nothing_writes_are_read_early():
 
 def test_weights_are_the_models_own():
     layers, x = weights(8, 4), randn(1, 32)
-    compiled = torch.compile(lambda x: [F.linear(x, w) for w in layers], backend=Interpreting())
+    compiled = torch.compile(lambda x: [F.linear(x, w) for w in layers], backend=RecordingBackend())
     before = compiled(x)
     layers[1].mul_(2)
     assert torch.equal(compiled(x)[1], 2 * before[1])
@@ -134,7 +135,7 @@ def gated(x, weight):
     ],
 )
 def test_by_default_it_fuses_only_where_it_pays(card, tokens, dtype, reason):
-    backend = Interpreting(["fused_linear"], force=False, card=card)
+    backend = RecordingBackend(["fused_linear"], force=False, card=card)
     check(gated, randn(tokens, 32, dtype=dtype), randn(16, 32, dtype=dtype), backend=backend)
     if reason is None:
         assert backend.report.counts == {"fused_linear": 1}
@@ -144,7 +145,7 @@ def test_by_default_it_fuses_only_where_it_pays(card, tokens, dtype, reason):
 
 
 def test_a_dynamic_graph_is_cut_at_the_crossover():
-    backend, weight = Interpreting(force=False, card=HOPPER), randn(1024, 2048, scale=0.02)
+    backend, weight = RecordingBackend(force=False, card=HOPPER), randn(1024, 2048, scale=0.02)
     compiled = torch.compile(F.linear, backend=backend, dynamic=None)
     for tokens in (3, 64, 65, 300):
         x = randn(tokens, 2048)

@@ -6,8 +6,9 @@ import torch.nn.functional as F
 
 import fusion_passes
 from fusion_kernels.hardware import HOPPER
+from fusion_passes.testing import RecordingBackend
 from fusion_patterns import run
-from tests.harness import DEVICE, Interpreting, check, indices, randn
+from tests.harness import DEVICE, check, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, unit, wide
 
 
@@ -28,7 +29,7 @@ def slice_of_an_updated_copy(x, a, b):
 
 @pytest.mark.parametrize("function", [siblings, two_sums, slice_of_an_updated_copy])
 def test_results_keep_their_strides_and_share_no_memory(function):
-    inputs, backend = (randn(3, 8), randn(4, 8), randn(4, 8)), Interpreting()
+    inputs, backend = (randn(3, 8), randn(4, 8), randn(4, 8)), RecordingBackend()
     results = torch.compile(function, backend=backend)(*inputs)
     assert backend.report.counts
     assert [r.stride() for r in results] == [r.stride() for r in function(*inputs)]
@@ -73,14 +74,14 @@ def test_a_layer_whose_residual_is_its_own_prologues_sum():
     [lambda x: x.pow(2).sum(-1), lambda x: torch.cat((x[:, 1:] - x[:, :-1], x[:, :1]), -1)],
 )
 def test_other_code_keeps_its_dynamic_sizes(function):
-    backend = Interpreting()
+    backend = RecordingBackend()
     for size in (5, 9, 12):
         check(function, randn(3, size), backend=backend, dynamic=True)
     assert len(backend.after) == 1
 
 
 def test_a_size_marked_dynamic_is_never_guarded():
-    backend, weight = Interpreting(force=False, card=HOPPER), randn(1024, 2048, scale=0.02)
+    backend, weight = RecordingBackend(force=False, card=HOPPER), randn(1024, 2048, scale=0.02)
     compiled = torch.compile(lambda x, y: (F.linear(x, weight), unit(y + y)), backend=backend)
     for size in (3, 70):
         x, y = randn(size, 2048), randn(2, size + 1)

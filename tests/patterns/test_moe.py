@@ -5,9 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from fusion_kernels.hardware import HOPPER
+from fusion_passes.testing import RecordingBackend
+from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import in_float64, tiny_model
-from tests.harness import Interpreting, check, randn
-from tools.accuracy import assert_accurate
+from tests.harness import check, randn
 
 pytestmark = pytest.mark.slow
 ops = torch.ops.fusion
@@ -18,6 +19,12 @@ BLOCKS = {
     "gpt_oss": {"num_local_experts": 8},
     "deepseek_v3": GROUPED,
     "deepseek_v2": {**GROUPED, "topk_method": "group_limited_greedy", "routed_scaling_factor": 2.0},
+    "ernie4_5_moe": {
+        "moe_num_experts": 8,
+        "moe_k": 2,
+        "moe_layer_start_index": 0,
+        "moe_intermediate_size": 32,
+    },
     "olmoe": {"num_experts": 8, "num_experts_per_tok": 1},
 }
 
@@ -39,20 +46,21 @@ def check_block(family, implementation, tokens, backend, dynamic=False):
 @pytest.mark.parametrize("family", BLOCKS)
 @pytest.mark.parametrize(("implementation", "tokens"), [("batched_mm", 1), ("grouped_mm", 3)])
 def test_blocks_of_transformers(family, implementation, tokens):
-    backend = check_block(family, implementation, tokens, Interpreting(["moe"]))
+    backend = check_block(family, implementation, tokens, RecordingBackend(["moe"]))
     assert backend.report.counts == {"moe": 3} and not backend.reasons, str(backend.report)
     left = {str(node.target) for node in backend.after[0].graph.nodes}
-    assert not [name for name in left if any(op in name for op in ("topk", "sort", "index", "sum"))]
+    gone = ["topk", "sort", "index"] + ["sum"] * (family != "ernie4_5_moe")  # It clamps that sum.
+    assert not [name for name in left if any(op in name for op in gone)]
 
 
 @pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
 def test_dynamic_shapes(implementation):
-    backend = check_block("deepseek_v3", implementation, 5, Interpreting(["moe"]), dynamic=True)
+    backend = check_block("deepseek_v3", implementation, 5, RecordingBackend(["moe"]), dynamic=True)
     assert backend.report.counts == {"moe": 3}, str(backend.report)
 
 
 def test_a_prefill_keeps_its_experts():
-    backend = Interpreting(["moe"], force=False, card=HOPPER)
+    backend = RecordingBackend(["moe"], force=False, card=HOPPER)
     torch.compile(tiny_model("mixtral", 1).model.layers[0].mlp, backend=backend)(randn(1, 65, 64))
     assert backend.report.counts == {"moe": 1} and backend.calls(ops.moe_route.default)
     assert ("moe", "above 64 tokens the experts stay with PyTorch") in backend.reasons
@@ -103,8 +111,12 @@ def mixture(x, scores, gate_up, down, spoil=None):
     rows = x.repeat(2, 1) if spoil == "rows" else x.repeat_interleave(2, 0)
     gate, up = (gate_up[ids] @ rows[..., None]).squeeze(2).chunk(2, 1)
     gate, up = (up, gate) if spoil == "halves" else (gate, up)
+    if spoil == "blocks":
+        gate, up = (gate_up[ids] @ rows[..., None]).view(6, 2, 16).chunk(2, 2)
     inner = F.relu(gate) * up if spoil == "gate" else F.silu(gate) * up
-    parts = (down[ids.flip(0) if spoil == "experts" else ids] @ inner[..., None]).view(3, 2, 16)
+    parts = (down[ids.flip(0) if spoil == "experts" else ids] @ inner.reshape(6, 16, 1)).view(
+        3, 2, 16
+    )
     return (parts * weights[..., None]).sum(1), parts + 1 if spoil == "reader" else x
 
 
@@ -115,6 +127,7 @@ def mixture(x, scores, gate_up, down, spoil=None):
         ("rows", "not each token's row"),
         ("halves", "not the two halves of one layer"),
         ("experts", "not the two halves of one layer"),
+        ("blocks", "not the two halves of one layer"),
         ("gate", "not a gate"),
         ("reader", "second consumer"),
     ],

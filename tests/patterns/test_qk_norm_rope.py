@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.harness import Interpreting, check, indices, randn
+from fusion_passes.testing import RecordingBackend
+from tests.harness import check, indices, randn
 from tests.patterns import spellings
 from tests.patterns.spellings import norm, rope, rope_by_pairs, unit
 
@@ -75,7 +76,10 @@ def test_three_identical_splits_of_a_strided_projection(to_heads):
 
 
 def test_one_dynamic_graph_serves_every_token_count():
-    function, backend = on_both(lambda x, w, cos, sin: rope(norm(x, w), cos, sin)), Interpreting()
+    function, backend = (
+        on_both(lambda x, w, cos, sin: rope(norm(x, w), cos, sin)),
+        RecordingBackend(),
+    )
     for tokens in (7, 2, 129, 1):
         check(function, *inputs(tokens), backend=backend, dynamic=None)
     assert backend.report.counts == {"qk_norm_rope": len(backend.after)}
@@ -84,7 +88,10 @@ def test_one_dynamic_graph_serves_every_token_count():
 
 @pytest.mark.parametrize("turn", [rope, spellings.rope_interleaved, rope_by_pairs])
 def test_symbolic_head_sizes_do_not_block_a_match(turn):
-    function, backend = on_both(lambda x, w, cos, sin: turn(norm(x, w), cos, sin)), Interpreting()
+    function, backend = (
+        on_both(lambda x, w, cos, sin: turn(norm(x, w), cos, sin)),
+        RecordingBackend(),
+    )
     for tokens in (7, 3, 129):
         arguments = inputs(tokens, angles=8 if turn is rope_by_pairs else 16)
         check(function, *arguments, backend=backend, dynamic=True)

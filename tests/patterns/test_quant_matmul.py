@@ -4,7 +4,9 @@ import torch.nn.functional as F
 
 from fusion_kernels.hardware import HOPPER, Card
 from fusion_kernels.op import FP8
-from tests.harness import Interpreting, randn
+from fusion_passes.testing import RecordingBackend
+from fusion_passes.testing.accuracy import relative_error
+from tests.harness import randn
 from tests.kernels.quant_cases import quantised_weight, scalar
 from tests.patterns.quant_spellings import (
     check,
@@ -16,7 +18,6 @@ from tests.patterns.quant_spellings import (
     scaled_afterwards,
     to_fp8,
 )
-from tools.accuracy import relative_error
 
 quant_matmul = torch.ops.fusion.quant_matmul.default
 LINEARS = [
@@ -73,7 +74,7 @@ def test_dynamic_tokens_and_the_crossover(linear, dtype):
     def function(x):
         return linear(x, module.weight, module.scales, module.bias)
 
-    backend = Interpreting(["quant_matmul"], force=False, card=HOPPER)
+    backend = RecordingBackend(["quant_matmul"], force=False, card=HOPPER)
     for tokens in (TOKENS, 64, 72):
         check(function, randn(tokens, 64), backend=backend, dynamic=True)
         counts.append(len(backend.calls(quant_matmul)))
@@ -160,7 +161,7 @@ def test_other_weight_formats_are_reported(dequantise, reason):
 
 
 def test_a_card_without_fp8_is_left_alone_even_by_force():
-    backend = Interpreting(card=Card("sm_80"))
+    backend = RecordingBackend(card=Card("sm_80"))
     check(fp8_linear, randn(3, 64), *layer(32, 64), backend=backend, error=0)
     assert backend.after[0].code == backend.before[0].code
     assert backend.reasons == {("quant_matmul", "sm_80 has no FP8")}
@@ -196,7 +197,7 @@ def test_the_count_is_of_ops_that_stay_when_a_later_layer_does_not_pay():
     def function(x, gate, up, down):
         return int8_linear(F.silu(int8_linear(x, *gate)) * int8_linear(x, *up), *down)
 
-    backend = Interpreting(force=False, card=HOPPER)
+    backend = RecordingBackend(force=False, card=HOPPER)
     layers = [layer(n, k, torch.int8) for n, k in ((72, 64), (72, 64), (64, 72))]
     torch.compile(function, backend=backend)(randn(TOKENS, 64), *layers)
     assert backend.report.counts["quant_matmul"] == len(backend.calls(quant_matmul)) == 1
@@ -216,7 +217,7 @@ def test_a_lone_product_with_scales_per_tensor_pays_up_to_32_tokens(tokens, fuse
     def function(x, weight, scale):
         return torch._scaled_mm(x, weight.t(), scale, scale, out_dtype=torch.bfloat16)
 
-    backend = Interpreting(force=False, card=HOPPER)
+    backend = RecordingBackend(force=False, card=HOPPER)
     check(function, randn(tokens, 64).to(FP8), *layer(32, 64, FP8, (0, 0))[:2], backend=backend)
     assert backend.report.counts["quant_matmul"] == fused
     assert fused or "cuBLAS is faster" in str(backend.report)
@@ -228,7 +229,7 @@ def test_the_newer_spelling_of_scaled_mm():
         rows = F.ScalingType.RowWise
         return F.scaled_mm(x, weight.t(), x_scales, rows, scales.t(), rows)
 
-    operands, backend = (*per_token(randn(16, 64)), *layer(32, 64)[:2]), Interpreting()
+    operands, backend = (*per_token(randn(16, 64)), *layer(32, 64)[:2]), RecordingBackend()
     result = torch.compile(function, backend=backend)(*operands)
     x, x_scales, weight, scales = operands
     expected = torch._scaled_mm(x, weight.t(), x_scales, scales.t(), out_dtype=result.dtype)

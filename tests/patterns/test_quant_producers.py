@@ -3,7 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_kernels.hardware import HOPPER, Card
-from tests.harness import Interpreting, randn
+from fusion_passes.testing import RecordingBackend
+from tests.harness import randn
 from tests.kernels.quant_cases import scalar
 from tests.patterns.quant_spellings import (
     QUANTISERS,
@@ -44,7 +45,7 @@ def test_dynamic_tokens_a_residual_and_a_ragged_group(quantise):
         total = x + residual
         return quantise(norm(total, weight)), total
 
-    backend, weight = Interpreting(["all"]), randn(200, dtype=torch.float32)
+    backend, weight = RecordingBackend(["all"]), randn(200, dtype=torch.float32)
     for tokens in (2, 7, 129):
         x, residual = randn(2, tokens, 200, dtype=torch.float32).clone().unbind()
         x, residual = x.clone(), residual.clone()
@@ -124,7 +125,7 @@ def test_a_card_without_fp8_gets_int8_only_even_by_force():
         return per_token(norm(x, weight)), int8_per_token(gate(x, x.flip(0)))
 
     backend = check(
-        function, randn(3, 64), randn(64), backend=Interpreting(PRODUCERS, card=Card("sm_80"))
+        function, randn(3, 64), randn(64), backend=RecordingBackend(PRODUCERS, card=Card("sm_80"))
     )
     assert backend.report.counts == {"activation_quant": 1}
     assert backend.reasons == {("norm_quant", "sm_80 has no FP8")}
@@ -132,7 +133,7 @@ def test_a_card_without_fp8_gets_int8_only_even_by_force():
 
 @pytest.mark.parametrize(("tokens", "fused"), [(8, 0), (600, 1)])
 def test_alone_it_pays_for_many_tokens_only(tokens, fused):
-    backend = Interpreting(force=False, card=HOPPER)
+    backend = RecordingBackend(force=False, card=HOPPER)
     torch.compile(lambda x: per_token(gate(x, x + 1)), backend=backend)(randn(tokens, 16))
     assert backend.report.counts["activation_quant"] == fused
     assert fused or "may cost more than it saves" in str(backend.report)

@@ -6,13 +6,14 @@ from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only
 
 from fusion_passes import QKNormRopeFusionPass, QKNormRopeFusionPattern
 from fusion_passes.pipeline import Pipeline
+from fusion_passes.testing import RecordingBackend, copy_of
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.idioms import idiom_rules
 from fusion_patterns.linear_attention.gated_norm import MeanSquarePattern
 from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.moe.router import RouterLinearPattern
 from fusion_patterns.run import Run
-from tests.harness import DEVICE, Interpreting, check, copy_of, randn
+from tests.harness import DEVICE, check, randn
 from tests.patterns.quant_spellings import check as check_quantised
 from tests.patterns.spellings import norm, rope
 
@@ -85,7 +86,7 @@ def test_a_rule_that_raises_costs_only_its_site(monkeypatch):
         raise KeyError("oops")
 
     monkeypatch.setattr(AddRMSNormFusionPattern, "replacement", broken)
-    backend = Interpreting()
+    backend = RecordingBackend(strict=False)
     torch.compile(lambda x, w: norm(x + x, w), backend=backend)(randn(3, 8), randn(8))
     assert backend.reasons == {("add_rms_norm", "the rule raised KeyError('oops')")}
     assert backend.after[0].code == backend.before[0].code
@@ -103,5 +104,5 @@ def test_results_do_not_come_to_share_memory():
     def function(x, weight):
         return norm(x + x, weight), x.float(), x.float()
 
-    _, first, second = torch.compile(function, backend=Interpreting())(randn(3, 8), randn(8))
+    _, first, second = torch.compile(function, backend=RecordingBackend())(randn(3, 8), randn(8))
     assert first.data_ptr() != second.data_ptr()

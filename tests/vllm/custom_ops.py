@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from vllm.platforms import current_platform
 
-from tests.harness import DEVICE, POINTWISE, Interpreting, indices, randn
+from fusion_passes.testing import RecordingBackend
+from tests.harness import DEVICE, POINTWISE, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
 
 
 def check(function, expected, counts, *inputs):
-    backend = Interpreting(POINTWISE)
+    backend = RecordingBackend(POINTWISE)
     result = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
     assert backend.report.counts == counts, str(backend.report)
     assert "_C" not in backend.after[0].code and "scatter" not in backend.after[0].code

@@ -57,10 +57,12 @@ def twice_is_once_and_undo_restores():
             kernels,
         )
 
-    names, before = ["all", "-moe"], state()
+    names, before = ["all"], state()
     first, applied = overrides.apply(names, force=True), state()
     assert {*first.replaced} == OVERRIDES.keys() - BY_LAYER and not first.skipped
     assert overrides.apply(names, force=True) == first and state() == applied != before
+    ir.ops.rms_norm.set_default(before[0])  # As a new worker does.
+    assert overrides.apply(names, force=True) == first and state()[0] == applied[0]
     case = Cases(2, DEVICE, 128).silu_and_mul()
     overrides.undo()
     overrides.undo()

@@ -9,8 +9,9 @@ from vllm.model_executor.layers.attention import attention  # noqa: F401  (Defin
 from vllm.utils.torch_utils import LayerName
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
+from fusion_passes.testing import RecordingBackend
 from fusion_passes.vllm import VllmPass, paged_cache
-from tests.harness import Interpreting, indices, randn
+from tests.harness import indices, randn
 from tests.patterns.spellings import rope
 
 
@@ -49,7 +50,7 @@ def a_layer_that_shares_a_cache_keeps_only_its_rotation():
     def layer(q, k, cos, sin):
         return rope(q, cos, sin), rope(k, cos, sin)
 
-    backend = Interpreting()
+    backend = RecordingBackend()
     backend.pipeline = VllmPass(force=True)
     with pass_context(Range(1, 64)):
         torch.compile(layer, backend=backend)(randn(3, 4, 8), randn(3, 2, 8), *randn(2, 3, 1, 8))

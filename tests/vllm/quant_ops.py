@@ -16,10 +16,10 @@ from vllm.platforms import current_platform
 
 from fusion_kernels.linear.quant_matmul import dequantised
 from fusion_kernels.op import FP8
-from tests.harness import DEVICE, Interpreting, randn
+from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
+from fusion_passes.testing.accuracy import relative_error
+from tests.harness import DEVICE, randn
 from tests.kernels.quant_cases import quantised_weight, scalar
-from tests.snapshot import assert_snapshot, snapshot
-from tools.accuracy import relative_error
 
 C, WIDTH, EPS = torch.ops._C, 256, 2**-20
 STATIC, BOUND = scalar(0.02), scalar(2.0)
@@ -146,7 +146,7 @@ def rewrite(function, passes, *inputs):
     torch.compiler.reset()
     for tensor in inputs:
         torch._dynamo.mark_dynamic(tensor, 0)
-    backend = Interpreting(passes)
+    backend = RecordingBackend(passes)
     return torch.compile(function, backend=backend, fullgraph=True)(*inputs), backend
 
 
@@ -208,7 +208,7 @@ def zero_points_are_reported():
         steps, x_scales, zeros = ops.scaled_int8_quant(x, symmetric=False)
         return ops.cutlass_scaled_mm_azp(steps, weight.t(), x_scales, scales, x.dtype, sums, zeros)
 
-    backend = Interpreting()
+    backend = RecordingBackend()
     try:
         torch.compile(function, backend=backend)(randn(5, WIDTH))
     except NotImplementedError:  # Having been left alone, the ops need a GPU.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import torch
 
+from fusion_passes.testing.accuracy import relative_error
 from tests.families import VOCABULARY, in_float64
 from tests.harness import DEVICE
-from tools.accuracy import relative_error
 
 ON_CPU = {
     "max_model_len": 64,

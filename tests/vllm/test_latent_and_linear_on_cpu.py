@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from fusion_passes.testing import assert_snapshot
 from fusion_passes.vllm import releases
 from tests.families import DEEPSEEK, tiny_model
-from tests.snapshot import assert_snapshot
 from tests.vllm import unported
 from tests.vllm.runs import ON_CPU
 from tests.vllm.test_on_cpu import PROMPTS, assert_agrees, generate

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from fusion_passes.testing.accuracy import RATIO
 from fusion_passes.vllm import releases
 from tests.families import DEEPSEEK, tiny_model
 from tests.vllm import unported
@@ -15,7 +16,6 @@ from tests.vllm.test_on_gpu import (
     assert_as_accurate_as_transformers,
     launch,
 )
-from tools.accuracy import RATIO
 
 pytestmark = pytest.mark.gpu
 FUSED = {"custom_passes": ["all"]}

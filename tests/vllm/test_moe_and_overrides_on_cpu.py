@@ -33,6 +33,26 @@ def test_groups_a_bias_and_shared_experts(tmp_path, environment):
     assert run.summary.startswith("fused: moe x3")
 
 
+@pytest.mark.newest
+def test_gpt_oss_whose_experts_are_a_subclass(tmp_path, environment):
+    sizes = {
+        "num_local_experts": 8,
+        "head_dim": 32,
+        "max_position_embeddings": 64,
+        "intermediate_size": 64,
+    }
+    model = tiny_model("gpt_oss", 1, torch.float16, **sizes)
+    for bias in (
+        model.model.layers[0].mlp.experts.gate_up_proj_bias,
+        model.model.layers[0].mlp.experts.down_proj_bias,
+    ):
+        bias.normal_(0, 0.2)
+    model.save_pretrained(tmp_path)
+    run = generate(tmp_path, environment, {"custom_overrides": ["moe"]}, enforce_eager=True)
+    assert_agrees(run, model)
+    assert run.overrides == "replaced: moe x2"
+
+
 @pytest.mark.oldest
 def test_the_moe_pass(tmp_path, environment):
     model = saved_model(tmp_path)

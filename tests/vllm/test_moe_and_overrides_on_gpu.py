@@ -2,10 +2,10 @@
 
 import pytest
 
+from fusion_passes.testing.accuracy import RATIO
 from tests.families import DEEPSEEK, tiny_model
 from tests.vllm.runs import start
 from tests.vllm.test_on_gpu import OPTIONS, SIZES, requests
-from tools.accuracy import RATIO
 
 pytestmark = pytest.mark.gpu
 _EXPERTS = {"moe_intermediate_size": 256, "num_experts_per_tok": 4, "norm_topk_prob": True}

@@ -11,11 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from fusion_passes.testing import assert_snapshot
+from fusion_passes.testing.accuracy import assert_accurate
 from fusion_passes.vllm import releases
 from tests.families import in_float64, tiny_model
-from tests.snapshot import assert_snapshot
 from tests.vllm.runs import ON_CPU, start, summary_for
-from tools.accuracy import assert_accurate
 
 pytestmark = [
     pytest.mark.slow,

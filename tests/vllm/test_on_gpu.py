@@ -7,9 +7,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from fusion_passes.testing.accuracy import RATIO, relative_error
 from tests.families import in_float64, tiny_model
 from tests.vllm.runs import start, summary_for
-from tools.accuracy import RATIO, relative_error
 
 pytestmark = pytest.mark.gpu
 LAYERS = 3

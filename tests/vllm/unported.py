@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoConfig
 
+from fusion_passes.testing.accuracy import ULPS, relative_error
 from tests.families import DEEPSEEK
 from tests.vllm.runs import start
-from tools.accuracy import ULPS, relative_error
 
 VOCABULARY = 256
 _SHARED = {**DEEPSEEK, "hidden_size": 256, "intermediate_size": 512, "vocab_size": VOCABULARY}

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusion_kernels
-from tools.accuracy import relative_error
+from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.timing import Timing, capture, copy_bandwidth, gpu_time
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn
-from tools.timing import Timing, capture, copy_bandwidth, gpu_time
 
 HEADS = {"16/8x128": (16, 8, 128), "32/8x64": (32, 8, 64), "32/8x128": (32, 8, 128)}
 HEADS |= {"8/4x256": (8, 4, 256), "32/32x96": (32, 32, 96)}

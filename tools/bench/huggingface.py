@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 import fusion_passes
+from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.timing import capture, gpu_time, wall_time
 from tools import models
-from tools.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn
-from tools.timing import capture, gpu_time, wall_time
 
 PROMPT, NEW_TOKENS = 128, 128
 FEW_LAYERS = 4

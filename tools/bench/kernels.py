@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fusion_kernels
 import fusion_passes
-from tools.accuracy import assert_accurate
+from fusion_passes.testing.accuracy import assert_accurate
+from fusion_passes.timing import Timing, capture, copy_bandwidth, gpu_time
 from tools.bench.jobs import Job, Measurements, row
-from tools.timing import Timing, capture, copy_bandwidth, gpu_time
 
 # Qwen3-8B's sizes.
 HIDDEN, INNER, Q_HEADS, KV_HEADS, HEAD_DIM = 4096, 12288, 32, 8, 128

@@ -10,11 +10,11 @@ from torch import Tensor
 
 import fusion_kernels
 from fusion_kernels.linear_attention.lightning import LightningAttention
-from tools.accuracy import relative_error
+from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.timing import copy_bandwidth
 from tools.bench.attention import COLD_BYTES, Call, check_calls, time_layers
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn, time_calls
-from tools.timing import copy_bandwidth
 
 HEAD_DIM = 128
 DECODES = (1, 8, 32, 128, 256)

@@ -10,7 +10,7 @@ from torch import Tensor
 import fusion_kernels
 from fusion_kernels.moe.config import ROUTER_TOKENS
 from fusion_kernels.op import FP8
-from tools.accuracy import relative_error
+from fusion_passes.testing.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn, time_calls
 

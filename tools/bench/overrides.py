@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 import fusion_kernels
+from fusion_passes.timing import Timing, wall_time
+from fusion_passes.vllm.timing import generator, randomise_weights
 from tools import models
 from tools.bench.jobs import Job, Measurements, Row, row
 from tools.bench.kernels import time_calls
-from tools.bench.vllm import PROMPT, engine_options, generator, randomise_weights
-from tools.timing import Timing, wall_time
+from tools.bench.vllm import PROMPT, engine_options
 from tools.vllm_ops import Case, Cases, assert_same, outcome
 
 TOKENS = (1, 32, 512, 4096)

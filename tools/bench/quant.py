@@ -15,11 +15,11 @@ from fusion_kernels.launch import Plan
 from fusion_kernels.linear.quant_config import gemv_config
 from fusion_kernels.linear.quant_matmul import QuantMatmul, dequantised
 from fusion_kernels.op import FP8
+from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.timing import copy_bandwidth
 from tools import models
-from tools.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import HIDDEN, INNER, LARGE, randn, time_calls
-from tools.timing import copy_bandwidth
 
 ops = torch.ops.fusion
 TOKENS = (1, 8, 32, 64)

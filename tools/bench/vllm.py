@@ -7,37 +7,29 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import fusion_kernels
+from fusion_passes.timing import copy_bandwidth, wall_time
+from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
 from tools import checkpoints, models
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
-from tools.timing import Timing, copy_bandwidth, wall_time
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
 LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
 QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8")]
 QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
 PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
-_ENVIRONMENT = {
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # The worker is then in reach, to put events around it.
-}
 
 
 def engine_options(
     name: str, implementation: str, stored: str = "", layers: int | None = None
 ) -> dict[str, Any]:
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
     folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name, layers)
     config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
     quantisation = checkpoints.configure(config, stored) if stored else {}
@@ -55,72 +47,6 @@ def engine_options(
     }
 
 
-def randomise_weights() -> None:
-    """vLLM's dummy weights are so small that all tokens might choose the same experts."""
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
-
-    def load_weights(loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
-        torch.manual_seed(0)
-        for name, weight in model.named_parameters():
-            deviation = 1 if "embed" in name else weight.shape[-1] ** -0.5
-            weight.data.normal_(weight.dim() == 1, deviation)
-
-    DummyModelLoader.load_weights = load_weights
-
-
-def generator(llm: Any) -> Callable[[int, int, int], None]:
-    from vllm import SamplingParams
-
-    def generate(batch: int, length: int, new_tokens: int) -> None:
-        prompts = [
-            {"prompt_token_ids": ids} for ids in torch.randint(1000, (batch, length)).tolist()
-        ]
-        sampling = SamplingParams(
-            temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
-        )
-        llm.generate(prompts, sampling, use_tqdm=False)
-
-    return generate
-
-
-class _StepTimer:
-    """Notes when each of a worker's steps starts, and on request how long the GPU takes over it."""
-
-    def __init__(self, worker: Any) -> None:
-        self.steps: list[tuple[int, float, Any, Any]] = []
-        self.head_start = 0
-        execute, sample = worker.execute_model, worker.sample_tokens
-
-        def execute_model(scheduled: Any) -> Any:
-            events = [
-                torch.cuda.Event(enable_timing=True) for _ in range(2 * bool(self.head_start))
-            ]
-            self.steps.append((scheduled.total_num_scheduled_tokens, time.perf_counter(), *events))  # type: ignore[arg-type]
-            if events:  # While the GPU spins, the host queues the whole step.
-                torch.cuda._sleep(self.head_start)
-                events[0].record()
-            return execute(scheduled)
-
-        def sample_tokens(*args: Any) -> Any:
-            result = sample(*args)
-            if self.head_start:
-                self.steps[-1][3].record()
-            return result
-
-        worker.execute_model, worker.sample_tokens = execute_model, sample_tokens
-
-    def start(self, head_start: int = 0) -> None:
-        self.steps, self.head_start = [], head_start
-
-    def gpu_time(self, tokens: int) -> Timing:
-        torch.cuda.synchronize()
-        return Timing.of([1000 * s[2].elapsed_time(s[3]) for s in self.steps if s[0] == tokens])
-
-    def wall_time(self, tokens: int) -> Timing:
-        pairs = [(a, b) for a, b in pairwise(self.steps) if a[0] == b[0] == tokens]
-        return Timing.of_host([1e6 * (b[1] - a[1]) for a, b in pairs])
-
-
 def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     """`stored` is one of the 8-bit formats in `checkpoints`, or nothing for bfloat16."""
     options, label = engine_options(name, implementation, stored), f"vLLM {name} {stored}".strip()
@@ -134,7 +60,7 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < room]
     cache_bytes = (6 if stored else long_batches[-1]) * request_bytes
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
-    (timer,) = llm.collective_rpc(lambda worker: _StepTimer(worker))
+    (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
     generate = generator(llm)
     for batch, length in [*((b, PROMPT) for b in BATCHES), *((1, n) for n in PREFILLS)]:
         generate(batch, length, 3)

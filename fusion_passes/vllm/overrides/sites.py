@@ -48,6 +48,10 @@ class Site(ABC):
     def install(self, setting: Setting) -> Undo:
         """Changes nothing if it raises `Unfit`."""
 
+    def is_displaced(self) -> bool:
+        """Whether vLLM has undone the installation."""
+        return False
+
 
 def _find(path: str) -> Any:
     try:
@@ -89,6 +93,11 @@ class IrProvider(Site):
     schema: str
     in_place: bool = False
 
+    def is_displaced(self) -> bool:
+        """Each new worker sets the priorities anew."""
+        op = getattr(_find("vllm.ir.ops"), self.name, None)
+        return op is not None and _PROVIDER in op.impls and _PROVIDER not in op.get_priority()
+
     def install(self, setting: Setting) -> Undo:
         op = _find(f"vllm.ir.ops:{self.name}")
         _check_schema(self.name, _op(f"vllm_ir::{self.name}")._schema, self.schema)
@@ -108,7 +117,7 @@ class IrProvider(Site):
             return bool(args) and _is_real(args[0])
 
         def undo() -> None:
-            op.set_default(earlier)
+            op.set_default([name for name in op.get_priority() if name != _PROVIDER])
             del op.impls[_PROVIDER]
 
         op._priority_impls = []  # vLLM warns of a provider that comes after the priorities.
@@ -219,6 +228,17 @@ class Function(Site):
 
 
 @dataclass
+class Subclass(Site):
+    """A layer class for the model to be built from. `adapter` names what registers it."""
+
+    def install(self, setting: Setting) -> Undo:
+        try:
+            return _find(self.adapter)()
+        except (ImportError, AttributeError) as error:
+            raise Unfit(f"the layers are not as we know them: {error}") from None
+
+
+@dataclass
 class Layers(Site):
     """Stand-ins in the loaded model's layers. `adapter` names the function that a pass uses."""
 
@@ -245,6 +265,9 @@ class FirstOf(Site):
 
     def __init__(self, *sites: Site) -> None:
         super().__init__(sites[0].name, sites)
+
+    def is_displaced(self) -> bool:
+        return any(site.is_displaced() for site in self.adapter)
 
     def install(self, setting: Setting) -> Undo:
         for site in self.adapter[:-1]:

@@ -11,12 +11,22 @@ from vllm.logger import init_logger
 
 from fusion_kernels.hardware import card_of
 from fusion_passes.selection import is_forced, select_names
-from fusion_passes.vllm import experts, workers
-from fusion_passes.vllm.overrides.sites import Setting, Unfit
+from fusion_passes.vllm import workers
+from fusion_passes.vllm.overrides.sites import Layers, Setting, Unfit
 from fusion_passes.vllm.overrides.table import OVERRIDES, Override, Wins
 
 logger = init_logger("vllm.fusion_passes")
-_applied: dict[str, tuple[contextlib.ExitStack, Setting]] = {}
+
+
+@dataclass
+class _State:
+    setting: Setting
+    undo: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    installed: int = 0
+
+
+_applied: dict[str, _State] = {}
+_for_an_engine: list[str] = []
 
 
 @dataclass
@@ -63,17 +73,15 @@ def apply(
     for name in select(names):
         override = OVERRIDES[name]
         try:
+            if name in _applied and any(site.is_displaced() for site in override.sites):
+                undo([name])
             if name not in _applied:
                 _check(override, torch.device(device_type), force, captures)
-                if name == "moe":
-                    _offer_experts()
-                if override.needs_model and config is None:
-                    continue
-                _install(name, Setting(device_type, force, config))
+            _install(name, Setting(device_type, force, config))
         except Unfit as reason:
             outcome.skipped.append((name, str(reason)))
             continue
-        setting = _applied[name][1]
+        setting = _applied[name].setting
         outcome.skipped += [(name, skip.reason) for skip in setting.layers.skipped]
         if override.needs_model and not setting.layers.counts.total():
             continue
@@ -87,7 +95,7 @@ def undo(names: str | Iterable[str] = ("all",)) -> None:
     """Give vLLM its own code back. CUDA graphs keep the kernels that they were captured with."""
     for name in select(names):
         if name in _applied:
-            _applied.pop(name)[0].close()
+            _applied.pop(name).undo.close()
 
 
 def _check(override: Override, device: torch.device, force: bool, captures: bool) -> None:
@@ -103,32 +111,32 @@ def _check(override: Override, device: torch.device, force: bool, captures: bool
         raise Unfit("faster only in CUDA graphs, where the host's cost does not count")
 
 
-def _offer_experts() -> None:
-    try:
-        experts.offer_layer()
-    except (ImportError, AttributeError) as error:
-        raise Unfit(f"the layers are not as we know them: {error}") from None
-
-
 def _install(name: str, setting: Setting) -> None:
-    with contextlib.ExitStack() as stack:
-        for site in OVERRIDES[name].sites:
-            stack.callback(site.install(setting))
-        _applied[name] = stack.pop_all(), setting
+    """The sites that are not in place yet. One that goes by layer waits for the model."""
+    state = _applied.setdefault(name, _State(setting))
+    state.setting.config = setting.config
+    try:
+        for site in OVERRIDES[name].sites[state.installed :]:
+            if isinstance(site, Layers) and setting.config is None:
+                return
+            state.undo.callback(site.install(state.setting))
+            state.installed += 1
+    except BaseException:
+        undo([name])
+        raise
 
 
 def start_worker(wrapper: Any) -> None:
     config = wrapper.vllm_config
-    if not (names := getattr(config.compilation_config, "custom_overrides", None)):
+    names = select(getattr(config.compilation_config, "custom_overrides", None) or [])
+    undo([*_for_an_engine, *names])  # An earlier engine in this process has left its own.
+    _for_an_engine[:] = names
+    if not names:
         return
 
     def apply_to(loaded: Any) -> Outcome:
         captures = bool(config.compilation_config.cudagraph_mode)
         return apply(names, config=loaded, captures=captures)
-
-    def before_loading() -> None:
-        undo()  # An earlier engine in this process may have left some.
-        apply_to(None)
 
     def finish() -> None:
         outcome = apply_to(config)
@@ -136,5 +144,5 @@ def start_worker(wrapper: Any) -> None:
         if workers.speaks(wrapper):
             logger.info("fusion-passes: %s", outcome)
 
-    workers.around(wrapper, "load_model", before_loading, lambda: apply_to(config))
+    workers.around(wrapper, "load_model", lambda: apply_to(None), lambda: apply_to(config))
     workers.around(wrapper, "compile_or_warm_up_model", after=finish)

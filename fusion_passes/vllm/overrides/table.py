@@ -15,6 +15,7 @@ from fusion_passes.vllm.overrides.sites import (
     Layers,
     OutOfTree,
     Site,
+    Subclass,
 )
 
 
@@ -33,7 +34,7 @@ class Override:
 
     @property
     def needs_model(self) -> bool:
-        return isinstance(self.sites[0], Layers)
+        return isinstance(self.sites[-1], Layers)
 
 
 def _override(wins: Wins, *sites: Site) -> Override:
@@ -94,7 +95,10 @@ OVERRIDES = {
         "_C::cutlass_scaled_mm", ours.scaled_mm,
         "(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias) -> ()",
         pays=ours.scaled_mm_pays)),
-    "moe": _override(Wins.ALWAYS, Layers("moe", "fusion_passes.vllm.experts:route_experts")),
+    "moe": _override(
+        Wins.ALWAYS,
+        Subclass("RoutedExperts", "fusion_passes.vllm.experts:offer_layer"),
+        Layers("moe", "fusion_passes.vllm.experts:route_experts")),
     "moe_topk": _override(
         Wins.NEVER,
         Dispatch("_moe_C::topk_softmax", ours.topk_softmax, f"{_TOP_K}) -> ()",

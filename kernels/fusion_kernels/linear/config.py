@@ -2,8 +2,11 @@
 
 import functools
 import json
-from dataclasses import asdict, dataclass
+import logging
+import os
+from dataclasses import asdict, dataclass, fields
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 from fusion_kernels.hardware import Card
@@ -80,16 +83,65 @@ def _interpreter_config(problem: Problem) -> LinearConfig:
 
 @functools.cache
 def table(arch: str) -> dict[Problem, LinearConfig]:
-    """The settings that `tools/tune.py` found for an architecture."""
+    """The package's settings for an architecture, and over them the user's."""
+    return shipped_table(arch) | users_tables().get(arch, {})
+
+
+def shipped_table(arch: str) -> dict[Problem, LinearConfig]:
     file = resources.files("fusion_kernels") / "tables" / f"{arch}.json"
     return parse_table(file.read_text("utf-8")) if file.is_file() else {}
 
 
+def users_folder() -> Path:
+    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return Path(os.environ.get("FUSION_PASSES_TUNING") or Path(home, "fusion_passes"))
+
+
+@functools.cache
+def users_tables() -> dict[str, dict[Problem, LinearConfig]]:
+    """What `fusion-passes tune` has found, by architecture. A process reads it once."""
+    found = {}
+    for file in users_files():
+        try:
+            found[file.stem] = read_table(file)
+        except ValueError as error:
+            logging.getLogger("fusion_passes").warning("%s; it is ignored and left as it is", error)
+    return found
+
+
+def users_files() -> list[Path]:
+    return sorted(file for name in ("sm_*.json", "gfx*.json") for file in users_folder().glob(name))
+
+
+def read_table(file: Path) -> dict[Problem, LinearConfig]:
+    try:
+        return parse_table(file.read_text("utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the tuning file {file} is unusable: {error}") from None
+
+
 def parse_table(text: str) -> dict[Problem, LinearConfig]:
-    stored = json.loads(text)
-    if stored["version"] != TABLE_VERSION:
-        raise ValueError(f"cannot read version {stored['version']} of the launch table format")
-    return {Problem(**row["problem"]): LinearConfig(**row["config"]) for row in stored["entries"]}
+    try:
+        stored = json.loads(text)
+        if stored["version"] != TABLE_VERSION:
+            raise ValueError(f"cannot read version {stored['version']} of the launch table format")
+        rows = [(Problem(**r["problem"]), LinearConfig(**r["config"])) for r in stored["entries"]]
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"it is not a launch table ({error!r})") from None
+    for index, (problem, config) in enumerate(rows):
+        if not _is_valid(problem, config):
+            raise ValueError(f"entry {index + 1} has settings that no kernel takes")
+    return dict(rows)
+
+
+def _is_valid(problem: Problem, config: LinearConfig) -> bool:
+    if any(type(getattr(x, f.name)) is not f.type for x in (problem, config) for f in fields(x)):
+        return False
+    if config.kernel != "gemm" and (config.kernel, problem.tokens) != ("gemv", 1):
+        return config.kernel == "cublas"
+    sizes = config.block_n, config.block_k, config.num_warps, config.slices
+    is_whole = all(size > 0 and size == next_power_of_2(size) for size in sizes)
+    return is_whole and min(config.num_stages, config.splits) > 0 and config.prefetch >= 0
 
 
 def format_table(entries: dict[Problem, LinearConfig], card_name: str) -> str:

@@ -111,7 +111,8 @@ def _first_layer(choices: Choices, second: Layer) -> tuple[Layer, dict[str, Any]
     (both, gates), (same, ups) = columns(operand(gate)), columns(operand(gate, 1))
     whole, half = range(width(both) or 0), width(gate)
     layouts = [(whole[:half], whole[half:]), (whole[0::2], whole[1::2])]
-    if both is not same or (gates, ups) not in layouts or (first := choices.layer(both)) is None:
+    first = choices.layer(both) if both is same and (gates, ups) in layouts else None
+    if first is None or width(both) != static(shape(first.weight)[1 + first.is_transposed]):
         raise Refusal("gate and up are not the two halves of one layer, nor interleaved in it")
     options = {name: given for name, given in gate.kwargs.items() if name != "dtype"}
     return first, {**options, "interleaved": (gates, ups) != layouts[0]}

@@ -11,9 +11,8 @@ from torch.fx import Node
 from fusion_kernels.moe.route import MoeRoute
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.arithmetic import is_plain_add, other_operand, split_offset
-from fusion_patterns.idioms.rms_norm import as_vector
 from fusion_patterns.idioms.softmax import is_shift, reduces_rows, softmax_exponent
-from fusion_patterns.layout import unreshaped
+from fusion_patterns.layout import long_axes, unreshaped
 from fusion_patterns.nodes import (
     CAST,
     DIV,
@@ -38,6 +37,7 @@ from fusion_patterns.nodes import (
     width,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.views import reshaped
 
 TOP_K, SUM = aten.topk.default, aten.sum.dim_IntList
 
@@ -78,7 +78,8 @@ class RoutingPattern(GraphPattern):
             raise Refusal("the top-k's values have a second consumer")
         fused = rewriter.emit_op(
             MoeRoute, logits=scoring[1], top_k=static(operand(node, 1)), scoring=scoring[0],
-            bias=bias, weights_dtype=dtype(weights), ids_dtype=dtype(ids), **groups, **options,
+            bias=bias and reshaped(rewriter, bias, (width(keys),)),
+            weights_dtype=dtype(weights), ids_dtype=dtype(ids), **groups, **options,
         )  # fmt: skip
         return {weights: rewriter.item(fused, 0), ids: rewriter.item(fused, 1)}
 
@@ -113,8 +114,10 @@ def _without_bias(keys: Node) -> tuple[Node, Node | None]:
     for index in range(2 * is_plain_add(keys)):
         scores, added = operand(keys, index), operand(keys, 1 - index)
         is_scores = is_tensor(scores) and same_shape(shape(scores), shape(keys))
-        if is_scores and _scoring(scores) and (bias := as_vector(added, keys)) is not None:
-            return scores, bias
+        if is_scores and _scoring(scores) and is_tensor(added):
+            if width(added) != width(keys) or len(long_axes(added)) > 1:
+                raise Refusal("what is added to the scores is not one bias for each expert")
+            return scores, unwidened(added)
     return keys, None
 
 

@@ -18,7 +18,7 @@ torch.accelerator.reset_peak_memory_stats = torch.accelerator.empty_host_cache =
 
 def record_snapshots(path):
     from fusion_passes.pipeline import Pipeline
-    from tests.snapshot import snapshot
+    from fusion_passes.testing import snapshot
 
     def rewrite_and_record(self, graph, rewrite=Pipeline.rewrite):
         report = rewrite(self, graph)

@@ -1,4 +1,4 @@
-"""The accuracy rule, for tests and benchmarks."""
+"""The accuracy rule, for tests, benchmarks and `fusion-passes verify`."""
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ def relative_error(value: Tensor, exact: Tensor) -> float:
     return (squares / max(size, 1e-300)) ** 0.5
 
 
+def allowed_error(unfused_error: float, dtype: torch.dtype) -> float:
+    return max(RATIO * unfused_error, ULPS * torch.finfo(dtype).eps)
+
+
 def assert_accurate(
     fused: Tensor, unfused: Tensor, exact: Tensor, dtype: torch.dtype | None = None
 ) -> None:
     """`fused` may be 1.5 times as far from `exact` as `unfused`, or 2 units in the last place."""
     assert (fused.shape, fused.dtype) == (unfused.shape, unfused.dtype), "shape or dtype changed"
-    allowed = max(
-        RATIO * relative_error(unfused, exact), ULPS * torch.finfo(dtype or fused.dtype).eps
-    )
+    allowed = allowed_error(relative_error(unfused, exact), dtype or fused.dtype)
     error = relative_error(fused, exact)
     assert error <= allowed, f"relative error {error:.3g} is above {allowed:.3g}"

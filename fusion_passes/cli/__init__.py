@@ -1,0 +1,1 @@
+"""The `fusion-passes` command. Each subcommand is a module with `run(options)`."""

@@ -1,0 +1,140 @@
+"""`fusion-passes bench`: a decode step's GPU time, beside the baseline and the memory floor."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fusion_passes
+from fusion_passes.cli import plot
+from fusion_passes.cli.models import (
+    Requests,
+    Source,
+    chosen_passes,
+    experts_of,
+    random_ids,
+    with_depth,
+)
+from fusion_passes.cli.outcome import (
+    Exit,
+    Failure,
+    Outcome,
+    columns,
+    progress,
+    require_gpu,
+    require_writable,
+)
+from fusion_passes.dry_run import compile_afresh
+from fusion_passes.timing import capture, copy_bandwidth, gpu_time
+
+_SAMPLES = 21
+_PIECE = 512
+
+
+def run(options: Any) -> Outcome:
+    plot.check_format(options.plot)
+    require_writable(options.plot)
+    chosen_passes(options)
+    source, batches = Source(options.model, options.trust_remote_code), sorted({*options.batch})
+    require_gpu("bench")
+    model = source.build("meta", getattr(torch, options.dtype), options.layers)
+    bandwidth, card = copy_bandwidth(), torch.cuda.get_device_name()
+    torch.cuda.empty_cache()
+    measure = _in_vllm if options.host == "vllm" else _in_transformers
+    rows = [
+        {
+            "batch": batch,
+            "baseline_us": theirs,
+            "fused_us": ours,
+            "gain": theirs / ours,
+            "share_of_floor": weight_bytes(model, batch) / bandwidth / ours,
+        }
+        for batch, theirs, ours in zip(batches, *measure(source, batches, options), strict=True)
+    ]
+
+    baseline = "vLLM's default" if options.host == "vllm" else "Inductor"
+    table = [["Batch", f"{baseline}, us", "Fused, us", "Gain", "Floor"]]
+    for row in rows:
+        batch, theirs, ours, gain, share = row.values()
+        table.append([str(batch), f"{theirs:.0f}", f"{ours:.0f}", f"{gain:.2f}x", f"{share:.0%}"])
+    lines = [f"{options.model}: a decode step after {options.context} tokens, on {card}"]
+    lines += [columns(table), "Floor: reading the weights once, as a share of the fused time."]
+    try:
+        gains = {options.model: {f"batch {row['batch']}": row["gain"] for row in rows}}
+        plot.draw(options.plot, {f"GPU time against {baseline}, {card}": gains})
+        lines.append(f"Plot: {options.plot}")
+    except (ImportError, OSError) as error:  # The figures must not be lost for it.
+        lines.append(f"No plot: {error}")
+    data = {"model": options.model, "host": options.host, "card": card, "rows": rows}
+    return Outcome("\n".join(lines), data)
+
+
+def weight_bytes(model: Any, batch: int) -> float:
+    """What a step must read: no table that is only looked up, and only the experts in use."""
+    chosen, total = experts_of(model.config) or (0, 0)
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    tables = {id(m.weight) for m in model.modules() if isinstance(m, torch.nn.Embedding)}
+    size = 0.0
+    for weight in model.parameters():
+        if weight is head or id(weight) not in tables:
+            is_by_expert = weight.dim() == 3 and len(weight) == total
+            size += weight.nbytes * (1 - (1 - chosen / total) ** batch if is_by_expert else 1)
+    return size
+
+
+@torch.no_grad()
+def _in_transformers(source: Source, batches: list[int], options: Any) -> list[list[float]]:
+    model = source.build("cuda", getattr(torch, options.dtype), options.layers)
+    if Requests(model, 1).cache is None:
+        raise Failure(f"{source.name} has no static cache in transformers; try --host vllm")
+    times: list[list[float]] = [[], []]
+    for batch in batches:
+        for found, backend in zip(
+            times, ("inductor", fusion_passes.backend(options.passes, options.force)), strict=True
+        ):
+            progress(f"Batch {batch}: compiling with {getattr(backend, '__name__', backend)}")
+            requests = Requests(model, options.context + 2 * _SAMPLES)
+            ids = random_ids(model, batch, options.context)
+            for piece in ids.split(_PIECE, 1):
+                requests.step(model, piece)
+            compiled = compile_afresh(model, backend)
+
+            def step(requests: Any = requests, compiled: Any = compiled, ids: Any = ids) -> None:
+                requests.step(compiled, ids[:, :1])
+
+            for _ in range(3):  # A length that is kept in Python recompiles it once more.
+                step()
+            found.append(gpu_time(capture(step).replay, _SAMPLES).us)
+    return times
+
+
+def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[float]]:
+    """Each engine has a process of its own, which gives its memory back."""
+    config, times = with_depth(source.config, options.layers), []
+    with tempfile.TemporaryDirectory(prefix="fusion_passes_") as folder:
+        config.architectures = config.architectures or [
+            type(source.build("meta", torch.bfloat16, 1)).__name__
+        ]
+        config.save_pretrained(folder)
+        for code in Path(source.location).glob("*.py"):
+            Path(folder, code.name).symlink_to(code.resolve())
+        environment = {**os.environ, **({"FUSION_PASSES_FORCE": "1"} if options.force else {})}
+        for passes in ([], options.passes.split(",")):
+            progress(f"Starting vLLM {'with' if passes else 'without'} the passes")
+            job = {"model": folder, "dtype": options.dtype, "trust_remote_code": source.trusted}
+            given = json.dumps([job, passes, batches, options.context, f"{folder}/times"])
+            command = [sys.executable, "-m", "fusion_passes.cli.bench_engine", given]
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode:
+                if options.traceback:
+                    progress(done.stdout + done.stderr)
+                causes = [line for line in done.stderr.splitlines() if "Error" in line]
+                cause = causes[-1] if causes else f"exit code {done.returncode}"
+                raise Failure(f"vLLM failed: {cause}", Exit.UNAVAILABLE)
+            times.append(json.loads(Path(folder, "times").read_text()))
+    return times

@@ -1,0 +1,41 @@
+"""The process in which `fusion-passes bench` times one vLLM engine."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
+
+_STEPS = 16
+
+
+def measure(given: dict[str, Any], passes: list[str], batches: list[int], context: int) -> Any:
+    os.environ.update(ENVIRONMENT)
+    from vllm import LLM
+
+    randomise_weights()
+    # Requests start one after another if their prompts do not fit into one step.
+    new_tokens = _STEPS + batches[-1] * context // 8192
+    length = context + new_tokens + 1
+    compilation = {"custom_passes": passes, "cudagraph_capture_sizes": batches}
+    llm = LLM(
+        **given, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
+        max_model_len=length, max_num_seqs=batches[-1], max_num_batched_tokens=8192,
+        compilation_config=compilation,
+    )  # fmt: skip
+    (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
+    generate, times = generator(llm, llm.model_config.get_vocab_size()), []
+    for batch in batches:
+        generate(batch, context, 3)
+        timer.start(head_start=16_000_000)
+        generate(batch, context, new_tokens)
+        times.append(timer.gpu_time(batch).us)
+    return times
+
+
+if __name__ == "__main__":
+    *arguments, path = json.loads(sys.argv[1])
+    Path(path).write_text(json.dumps(measure(*arguments)))
+    os._exit(0)  # An engine's threads would keep the process.

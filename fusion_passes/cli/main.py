@@ -1,0 +1,109 @@
+"""Reading the command line, and printing a subcommand's outcome or its one line of failure."""
+
+import argparse
+import contextlib
+import importlib
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from fusion_passes.cli.outcome import Exit, Failure, gist
+
+JSON_VERSION = 1
+_EPILOG = "Exit codes: 0 done, 1 a check failed, 2 bad input, 3 no GPU, memory or package."
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    root = argparse.ArgumentParser(prog="fusion-passes", epilog=_EPILOG)
+    commands = root.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, takes_model: bool = True) -> argparse.ArgumentParser:
+        each = commands.add_parser(name, help=summary, description=summary, epilog=_EPILOG)
+        each.add_argument("--json", action="store_true", help="print the result as JSON")
+        each.add_argument("--traceback", action="store_true", help="show where an error arose")
+        if takes_model:
+            each.add_argument(
+                "model", metavar="MODEL", help="a hub name, a folder or a config.json"
+            )
+            each.add_argument(
+                "--trust-remote-code", action="store_true", help="run the model's own code"
+            )
+        return each
+
+    explain = command("explain", "what is fused in each layer, and what is not and why")
+    explain.add_argument("--batch", type=_positive, default=1)
+    explain.add_argument("--tokens", type=_positive, default=1, help="new tokens of each request")
+    explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page with graphs")
+    verify = command("verify", "compare fused and unfused results with a higher precision")
+    verify.add_argument("--random", action="store_true", help="use random weights")
+    bench = command("bench", "time a decode step beside the baseline, with random weights")
+    bench.add_argument("--host", choices=("transformers", "vllm"), default="transformers")
+    bench.add_argument("--batch", type=_positive, nargs="+", default=[1, 8, 32])
+    bench.add_argument("--context", type=_positive, default=128, help="tokens before the step")
+    bench.add_argument("--plot", type=Path, default=Path("fusion-passes-bench.svg"), metavar="FILE")
+    tune = command("tune", "find launch settings and crossovers for this GPU")
+    tune.add_argument("--seconds", type=_positive, default=300, help="when to stop searching")
+    tune.add_argument("--tokens", type=int, nargs="+", choices=(1, 16, 32, 64), help="default: all")
+    command("doctor", "versions, the GPU, and whether both hosts are hooked", takes_model=False)
+
+    for each in (explain, verify, bench):
+        each.add_argument("--passes", default="all", help="such as all,-attention,pkg.module:Class")
+        each.add_argument("--force", action="store_true", help="also rewrite where it does not pay")
+        each.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    for each in (verify, bench):
+        each.add_argument("--layers", type=_positive, help="keep only the first so many")
+    return root
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Libraries and child processes print too, and standard output is for the result."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _as_failure(error: Exception) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, ModuleNotFoundError):
+        return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return Failure("out of memory; --layers makes the model smaller", Exit.UNAVAILABLE)
+    return Failure(f"{type(error).__name__}: {gist(error)} (--traceback has more)", Exit.FAILED)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parser().parse_args(arguments)
+    header = {"version": JSON_VERSION, "command": options.command}
+    try:
+        with _output_to_stderr(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            outcome = importlib.import_module(f"fusion_passes.cli.{options.command}").run(options)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if options.traceback:
+            raise
+        failure = _as_failure(error)
+        print(f"fusion-passes: {failure}", file=sys.stderr)
+        if options.json:
+            print(json.dumps({**header, "error": str(failure)}))
+        return int(failure.code)
+    print(json.dumps({**header, **outcome.data}, indent=1) if options.json else outcome.text)
+    return int(outcome.code)

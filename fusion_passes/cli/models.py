@@ -1,0 +1,166 @@
+"""From what the user typed to a transformers model, and steps of that model."""
+
+import contextlib
+import copy
+import json
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusion_passes.cli.outcome import Failure, gist
+from fusion_passes.selection import select
+
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+
+class Source:
+    """A hub name, a folder or a config file."""
+
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        self.name, self.location, self.trusted = name, name, trust_remote_code
+        self.has_weights = True
+        path = Path(name).expanduser()
+        if path.exists():
+            self._mirror(path / "config.json" if path.is_dir() else path)
+        elif name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
+            raise Failure(f"{name} does not exist")
+        self.config = self._read_config()
+
+    def _mirror(self, file: Path) -> None:
+        """transformers and vLLM want a folder with a `config.json` in plain UTF-8."""
+        try:
+            settings = json.loads(file.read_bytes())
+        except OSError as error:
+            raise Failure(f"cannot read {file}: {error.strerror}") from None
+        except ValueError as error:
+            raise Failure(f"{file} is not JSON: {error}") from None
+        if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+            raise Failure(f"{file} is no model's config: it has no model_type")
+        self._folder = tempfile.TemporaryDirectory(prefix="fusion_passes_")
+        self.location = self._folder.name
+        Path(self.location, "config.json").write_text(json.dumps(settings))
+        for sibling in file.absolute().parent.iterdir():
+            if sibling.name != "config.json" and (
+                file.name == "config.json" or sibling.suffix == ".py"
+            ):
+                Path(self.location, sibling.name).symlink_to(sibling)
+        self.has_weights = any(any(Path(self.location).glob(each)) for each in _WEIGHTS)
+
+    def _read_config(self) -> Any:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        try:
+            config = transformers.AutoConfig.from_pretrained(
+                self.location, trust_remote_code=self.trusted
+            )
+        except Exception as error:
+            raise self._failure("read the config of", error) from None
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+        return config if is_causal or hasattr(config, "auto_map") else config.get_text_config()
+
+    def _failure(self, action: str, error: Exception) -> Exception:
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            return error
+        if "trust_remote_code" in str(error) and not self.trusted:
+            return Failure(f"{self.name} has code of its own; --trust-remote-code runs it")
+        if "Unrecognized configuration class" in str(error):
+            return Failure(f"{self.name} is not a causal language model")
+        return Failure(
+            f"cannot {action} {self.name}: {gist(error).replace(self.location, self.name)}"
+        )
+
+    def build(
+        self, device: str, dtype: torch.dtype, layers: int | None = None, weights: bool = False
+    ) -> Any:
+        from transformers import AutoModelForCausalLM
+
+        config = with_depth(self.config, layers)
+        options = {"dtype": dtype, "trust_remote_code": self.trusted}
+        try:
+            if weights:
+                model = AutoModelForCausalLM.from_pretrained(
+                    self.location, config=config, **options
+                )
+                return model.to(device).eval()
+            torch.manual_seed(0)
+            with torch.device(device):
+                return AutoModelForCausalLM.from_config(config, **options).eval()
+        except Exception as error:
+            raise self._failure("load" if weights else "build", error) from None
+
+
+def chosen_passes(options: Any) -> str:
+    try:
+        select(options.passes)
+    except (TypeError, ValueError) as error:
+        raise Failure(str(error)) from None
+    return options.passes
+
+
+def with_depth(config: Any, layers: int | None) -> Any:
+    """A copy with only the first layers, and their entries in the lists that have one for each."""
+    config = copy.deepcopy(config)
+    text = config.get_text_config()
+    depth = getattr(text, "num_hidden_layers", 0)
+    if layers is not None and layers < depth:
+        for name, setting in vars(text).items():
+            if isinstance(setting, list | tuple) and len(setting) == depth and "token" not in name:
+                vars(text)[name] = setting[:layers]
+        with contextlib.suppress(AttributeError, NotImplementedError):  # It may be such a length.
+            text.num_hidden_layers = layers
+    return config
+
+
+def decoder_layers(model: nn.Module) -> tuple[str, Sequence[nn.Module]]:
+    """The name and the members of the list of modules that holds the most weights."""
+    text = getattr(model, "get_decoder", lambda: model)()
+    inside = {id(each) for each in text.modules()}
+    lists = [
+        (name, list(each))
+        for name, each in model.named_modules()
+        if isinstance(each, nn.ModuleList) and id(each) in inside
+    ]
+    sizes = {name: sum(p.numel() for m in each for p in m.parameters()) for name, each in lists}
+    return max(lists, key=lambda each: sizes[each[0]], default=("", []))
+
+
+def experts_of(config: Any) -> tuple[int, int] | None:
+    """How many experts a token takes, and of how many."""
+    text = config.get_text_config()
+    names = (
+        ("num_experts_per_tok", "moe_topk", "moe_k"),
+        ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"),
+    )
+    chosen, total = (
+        next(filter(None, (getattr(text, n, None) for n in each)), None) for each in names
+    )
+    return (chosen, total) if isinstance(chosen, int) and isinstance(total, int) else None
+
+
+class Requests:
+    """A batch and its cache, which is static where `generate()` could compile the model."""
+
+    def __init__(self, model: Any, slots: int) -> None:
+        from transformers import StaticCache
+
+        is_static = getattr(model, "_can_compile_fullgraph", False)
+        self.cache = StaticCache(model.config, max_cache_len=slots) if is_static else None
+
+    def step(self, forward: Callable[..., Any], ids: Tensor, **options: Any) -> Tensor:
+        cache = {} if self.cache is None else {"past_key_values": self.cache}
+        result = forward(
+            ids.clone(memory_format=torch.contiguous_format), use_cache=True, **cache, **options
+        )
+        self.cache = getattr(result, "past_key_values", None)
+        return result.logits
+
+
+def random_ids(model: Any, batch: int, tokens: int) -> Tensor:
+    vocabulary = model.get_input_embeddings().weight.shape[0]
+    drawn = torch.randint(vocabulary, (batch, tokens), generator=torch.Generator().manual_seed(0))
+    return drawn.to(model.device)

@@ -1,0 +1,60 @@
+"""What a subcommand hands back, and how it fails."""
+
+import sys
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Any
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    """The command ran, and found a fault."""
+    BAD_INPUT = 2
+    UNAVAILABLE = 3
+    """The machine lacks a GPU, memory or a package."""
+
+
+class Failure(Exception):
+    """Ends the command with one line."""
+
+    def __init__(self, message: str, code: Exit = Exit.BAD_INPUT) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+@dataclass
+class Outcome:
+    text: str
+    data: dict[str, Any]
+    """What `--json` prints."""
+    code: Exit = Exit.OK
+
+
+def progress(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def gist(error: BaseException) -> str:
+    """An exception's message as one line of a bounded length."""
+    text = " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
+    return text if len(text) <= 400 else text[:400] + "..."
+
+
+def require_gpu(what: str) -> None:
+    import torch
+
+    if not torch.cuda.is_available():
+        raise Failure(f"{what} needs a GPU, and PyTorch finds none", Exit.UNAVAILABLE)
+
+
+def require_writable(path: Path | None) -> None:
+    """Checked before the work whose result goes there."""
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise Failure(f"cannot write {path}: it is a folder, or its folder does not exist")
+
+
+def columns(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,92 @@
+"""`fusion-passes tune`: launch settings for a model's linear layers, and where cuBLAS is better."""
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusion_kernels.hardware import Card, card_of
+from fusion_kernels.linear import config as settings
+from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, Problem
+from fusion_passes.cli.models import Source
+from fusion_passes.cli.outcome import Failure, Outcome, columns, progress, require_gpu
+from fusion_passes.cli.survey import Survey
+from fusion_passes.tuning.search import Heads, climb
+
+
+def run(options: Any) -> Outcome:
+    source = Source(options.model, options.trust_remote_code)
+    require_gpu("tune")
+    card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
+    path = settings.users_folder() / f"{card.arch}.json"
+    save(path, {}, name)  # Whatever is wrong with the file shows before the search.
+    groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS)
+    if not groups:
+        raise Failure(f"{source.name} has no linear layer that fused_linear takes")
+    best, tuned = dict(settings.table(card.arch)), dict[Problem, LinearConfig]()
+    progress(f"Searching for {options.seconds} s. Each round is saved, so you may stop early")
+    for done in climb([(_heads(source.config), each) for each in groups], best, options.seconds):
+        tuned |= {problem: best[problem] for problem in done.problems}
+        save(path, tuned, name)
+        part = f"{len(done.problems)} linear layers, {done.problems[0].tokens} tokens"
+        progress(f"{part}: {done.us:.1f} us, with cuBLAS {done.cublas_us:.1f}")
+
+    rows, by_layer = [["Outputs x inputs", "Our kernel at tokens", "cuBLAS at"]], {}
+    for problem, config in tuned.items():
+        layer = (
+            f"{problem.n} x {problem.k}" + " gated" * problem.gated + " after a norm" * problem.norm
+        )
+        by_layer.setdefault(layer, ([], []))[config == CUBLAS].append(str(problem.tokens))
+    rows += [[layer, *(", ".join(each) for each in sides)] for layer, sides in by_layer.items()]
+    lines = [columns(rows), f"Saved in {path}"]
+    if left := len({problem for group in groups for problem in group} - tuned.keys()):
+        lines.append(f"{left} cases were not reached; give it more --seconds")
+    entries = [{"problem": asdict(p), "config": asdict(c)} for p, c in tuned.items()]
+    return Outcome("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
+
+
+def groups_of(source: Source, card: Card, buckets: Any) -> list[list[Problem]]:
+    """Each kind of layer's problems at each token count, as the pass would meet them."""
+    survey = Survey(["all"], True, card)
+    survey.take(source, torch.bfloat16, 1, 1)
+    kinds = dict.fromkeys(tuple(part.linears) for part in survey.parts.values() if part.linears)
+    return [
+        [replace(each, tokens=tokens) for each in dict.fromkeys(kind)]
+        for tokens in buckets
+        for kind in kinds
+    ]
+
+
+def _heads(config: Any) -> Heads:
+    """Only a neighbour in the timed chain has them, so others will do where they are unusual."""
+    text = config.get_text_config()
+    heads = [
+        getattr(text, name, None)
+        for name in ("num_attention_heads", "num_key_value_heads", "head_dim")
+    ]
+    query, shared, size = (each if isinstance(each, int) else 0 for each in heads)
+    return (query, shared, size) if query and shared and size in (64, 128, 256) else (16, 8, 128)
+
+
+def save(path: Path, entries: dict[Problem, LinearConfig], card_name: str) -> None:
+    """Add to what the file holds. It is replaced in one step, and never if it cannot be read."""
+    try:
+        stored = settings.read_table(path) if path.exists() else {}
+    except ValueError as error:
+        raise Failure(f"{error}; it is left as it is, so move it away to tune again") from None
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with draft.open("w", encoding="utf-8") as file:
+                file.write(settings.format_table(stored | entries, card_name))
+                file.flush()
+                os.fsync(file.fileno())
+            if entries:
+                draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,63 @@
+"""`fusion-passes verify`: fused against unfused against a higher precision."""
+
+import math
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+import fusion_passes
+from fusion_passes.cli.comparison import Comparison, Fault
+from fusion_passes.cli.models import Source, chosen_passes
+from fusion_passes.cli.outcome import Exit, Outcome, columns, progress
+
+
+def run(options: Any) -> Outcome:
+    passes, source = chosen_passes(options), Source(options.model, options.trust_remote_code)
+    on_gpu, is_real = torch.cuda.is_available(), source.has_weights and not options.random
+    force, device = options.force or not on_gpu, "cuda" if on_gpu else "cpu"
+    progress(f"{'Loading' if is_real else 'Drawing random'} weights")
+    model = source.build(device, getattr(torch, options.dtype), options.layers, is_real)
+    if not is_real:
+        _vary_vectors(model)
+    progress("Running without the passes, and in a higher precision")
+    comparison, backend = Comparison(model), fusion_passes.backend(passes, force)
+    progress("Compiling")
+    errors = comparison.errors(backend)
+    agrees = all(each.agrees for each in errors)
+    fault = None if agrees else comparison.find_fault(passes, force)
+
+    exact = str(comparison.precision).removeprefix("torch.")
+    rows = [[f"Error against {exact}", "fused", "unfused", "allowed"]]
+    rows += [[e.step, *(f"{x:.2e}" for x in (e.fused, e.unfused, e.allowed))] for e in errors]
+    lines = [str(backend.report).partition("\n")[0], columns(rows)]
+    if not on_gpu:
+        lines.append("No GPU: every rewrite was forced, and the kernels ran as their references.")
+    if isinstance(fault, Fault):
+        place = ", ".join(filter(None, (fault.module, fault.source, f"node {fault.node}")))
+        lines.append(f"MISMATCH, from the pass {fault.pass_name} at {place}")
+    else:
+        lines.append("The results agree." if agrees else f"MISMATCH: {fault}")
+    data = {
+        "model": options.model,
+        "device": device,
+        "weights": "stored" if is_real else "random",
+        "counts": backend.report.counts,
+        "errors": [
+            {
+                k: v if isinstance(v, str) or math.isfinite(v) else None
+                for k, v in asdict(each).items()
+            }
+            for each in errors
+        ],
+        "agrees": agrees,
+        "fault": asdict(fault) if isinstance(fault, Fault) else fault and {"reason": fault},
+    }
+    return Outcome("\n".join(lines), data, Exit.OK if agrees else Exit.FAILED)
+
+
+def _vary_vectors(model: Any) -> None:
+    """Norm weights and biases start out constant, which would hide a mistake with them."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)

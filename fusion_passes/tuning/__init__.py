@@ -1,0 +1,1 @@
+"""The search behind `fusion-passes tune`."""

@@ -1,0 +1,189 @@
+"""Finding launch settings for `fused_linear` on this GPU.
+
+It climbs from the settings that it is given, so runs add up. A setting is timed inside a chain of
+decoder layers, because kernels overlap under programmatic dependent launch: the fastest kernel
+alone is not always the best neighbour.
+"""
+
+import functools
+import multiprocessing
+import os
+import random
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from fusion_kernels.hardware import card_of
+from fusion_kernels.launch import Plan
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem
+from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.timing import capture, gpu_time
+from fusion_passes.tuning.candidates import at_random, is_sensible, neighbours, seeds
+
+Heads = tuple[int, int, int]
+"""Query heads, KV heads and their size."""
+
+_MIN_GAIN = 0.003  # Of the whole chain's time; less is noise.
+_GUESSES = 2
+_CHAIN_BYTES = 400e6  # Several times the size of L2.
+_MAX_DEPTH = 64
+_MAX_WORKERS = 16  # Each has a CUDA context.
+
+
+@dataclass
+class Round:
+    """One visit to a group of problems. The times are for one of each, with attention between."""
+
+    problems: list[Problem]
+    us: float
+    cublas_us: float
+
+
+def _randn(*shape: int, device: str = "cuda") -> Tensor:
+    return torch.randn(shape, device=device, dtype=torch.bfloat16)
+
+
+def example(problem: Problem, device: str) -> FusedLinear:
+    drawn = functools.partial(_randn, device=device)
+    weight = drawn(problem.n * (2 if problem.gated else 1), problem.k).mul_(problem.k**-0.5)
+    x, added = drawn(problem.tokens, problem.k), drawn(problem.tokens, problem.k)
+    norm = {"x_residual": added, "norm": True, "norm_weight": drawn(problem.k)}
+    return FusedLinear.bind(
+        x, [weight], [], activation="silu" if problem.gated else None, constant_weights=True,
+        **(norm if problem.norm else {}),
+    )  # fmt: skip
+
+
+class _CompileOnly(Plan):
+    def _first_launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+        kernel.warmup(grid=(programs,), **arguments)._init_handles()
+
+
+def _compile(candidate: tuple[Problem, LinearConfig]) -> bool:
+    """Fill Triton's cache, in a worker process. False if the card cannot run it."""
+    call = example(candidate[0], "meta")
+    plan = _CompileOnly([t for _, t in call.tensors()], card_of(torch.device("cuda")), pdl=True)
+    try:
+        call.launch(plan, candidate[1])
+    except triton.OutOfResources:
+        return False
+    return True
+
+
+def attention_step(heads: Heads, tokens: int) -> Callable[[], Any]:
+    """RoPE and attention for `tokens` requests, at a short context."""
+    blocks, page = 10, 16
+    q, k = (_randn(tokens, count, heads[2]) for count in heads[:2])
+    angles, cache = _randn(tokens, heads[2]), _randn(tokens * blocks, page, heads[1], 2 * heads[2])
+    caches = cache.transpose(1, 2).chunk(2, -1)
+    table = torch.arange(tokens * blocks, device=q.device).int().view(tokens, blocks)
+    starts, slots = torch.arange(tokens + 1, device=q.device).int(), table[:, 0] * page
+    lengths, ops = torch.full_like(slots, blocks * page), torch.ops.fusion
+
+    def step() -> None:
+        ops.rope_kv_cache(q, k, k, angles, angles, *caches, slots, paged=True)
+        ops.paged_attention(
+            q, *caches, table, starts, lengths, max_query_len=1, settled_tables=True
+        )
+
+    step()
+    return step
+
+
+class Chain:
+    """A model's linear layers at one token count, or its output head, and their best settings."""
+
+    def __init__(
+        self, heads: Heads, problems: list[Problem], best: dict[Problem, LinearConfig]
+    ) -> None:
+        self.problems, self.best = problems, best
+        size = sum(2 * p.n * p.k * (2 if p.gated else 1) for p in problems)
+        depth = min(max(int(_CHAIN_BYTES // size) + 1, 2), _MAX_DEPTH)
+        self.layers = [[example(problem, "cuda") for problem in problems] for _ in range(depth)]
+        self.exact = [call.reference() for call in self.layers[0]]
+        self.scratch = torch.zeros(8, device="cuda")
+        is_head = len(problems) == 1  # Sampling follows it, and overlaps with nothing.
+        self.between = self.scratch.zero_ if is_head else attention_step(heads, problems[0].tokens)
+        self.pool = torch.cuda.graph_pool_handle()
+        self.keep_pool = capture(self.scratch.clone, self.pool)
+        self.plans: dict[tuple[int, LinearConfig], Plan] = {}
+
+    def _plan(self, index: int, config: LinearConfig) -> Plan:
+        if (index, config) not in self.plans:
+            call = self.layers[0][index]
+            plan = Plan([t for _, t in call.tensors()], card_of(call.x.device), pdl=True)
+            results = call.launch(plan, config)
+            for result, exact in zip(results, self.exact[index], strict=True):
+                if not relative_error(result, exact) < 0.01:
+                    raise AssertionError(f"{config} is wrong for {self.problems[index]}")
+            plan.finish(results)
+            self.plans[index, config] = plan
+        return self.plans[index, config]
+
+    def time(self, changes: dict[Problem, LinearConfig]) -> float:
+        """Microseconds for each layer."""
+        configs = self.best | changes
+        plans = [self._plan(i, configs.get(p, CUBLAS)) for i, p in enumerate(self.problems)]
+
+        def work() -> None:
+            for layer in self.layers:
+                for index, (plan, call) in enumerate(zip(plans, layer, strict=True)):
+                    plan.replay([tensor for _, tensor in call.tensors()])
+                    if index == 0:
+                        self.between()
+
+        return gpu_time(capture(work, self.pool).replay, samples=7).us / len(self.layers)
+
+    def improve(self, problem: Problem, candidates: list[LinearConfig]) -> None:
+        times = {config: self.time({problem: config}) for config in candidates}
+        for config in sorted(times, key=times.__getitem__)[:2]:
+            if self.time({problem: config}) < self.time({}) * (1 - _MIN_GAIN):
+                self.best[problem] = config
+
+
+def climb(
+    groups: list[tuple[Heads, list[Problem]]], best: dict[Problem, LinearConfig], seconds: float
+) -> Iterator[Round]:
+    """Improve `best` in place. A group is the problems of one layer at one token count."""
+    deadline, rng = time.monotonic() + seconds, random.Random()
+    tried: set[tuple[Problem, LinearConfig]] = set()
+
+    def untried(problem: Problem) -> list[LinearConfig]:
+        current = best.get(problem, CUBLAS)
+        near = seeds(problem) + (
+            [] if current == CUBLAS else [current, *neighbours(current, problem)]
+        )
+        near += filter(None, (at_random(problem, rng) for _ in range(_GUESSES)))
+        new = [
+            c for c in dict.fromkeys(near) if is_sensible(c, problem) and (problem, c) not in tried
+        ]
+        tried.update((problem, config) for config in new)
+        return new
+
+    def submit(group: list[Problem]) -> dict[Problem, Any]:
+        return {
+            p: [(c, workers.apply_async(_compile, [(p, c)])) for c in untried(p)] for p in group
+        }
+
+    count = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+    with multiprocessing.get_context("spawn").Pool(count) as workers:
+        queue = [(heads, group, submit(group)) for heads, group in groups]
+        while queue and time.monotonic() < deadline:
+            heads, group, compiling = queue.pop(0)
+            usable = {p: [c for c, done in compiling[p] if done.get()] for p in group}
+            if not any(usable.values()):
+                continue
+            chain = Chain(heads, group, best)
+            for problem in sorted(group, key=lambda p: -p.n * p.k):
+                chain.improve(problem, [*usable[problem], CUBLAS])
+                best.setdefault(problem, CUBLAS)
+            yield Round(group, chain.time({}), chain.time(dict.fromkeys(group, CUBLAS)))
+            queue.append((heads, group, submit(group)))
+            del chain
+            torch.cuda.empty_cache()

@@ -1,0 +1,95 @@
+"""What the author of a rule meets: the example, the plain style, failures, and the test kit."""
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from torch._inductor import pattern_matcher as pm
+
+import fusion_passes
+from fusion_passes.testing import RecordingBackend, assert_counts, assert_same_results, snapshot
+from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from tests.families import VOCABULARY, tiny_model
+from tests.harness import DEVICE, randn
+from tests.patterns.spellings import norm
+
+
+@pytest.fixture
+def example(monkeypatch, pytestconfig):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "examples")
+    return "relu_squared:ReluSquared"
+
+
+def test_the_example(example):
+    backend = RecordingBackend([example])
+    assert_same_results(lambda x: x.t().relu().square() + 1, randn(50, 30), backend=backend)
+    assert_counts(backend, relu_squared=1)
+    assert_expected_inline(
+        snapshot(backend.after[0]),
+        """\
+%0 = example::relu_squared(x=in:bf16[30,50])
+""",
+    )
+    with pytest.raises(AssertionError, match="but fused: relu_squared x1"):
+        assert_counts(backend, relu_squared=2)
+
+
+@pytest.mark.slow
+def test_the_example_in_transformers(example):
+    backend, ids = RecordingBackend([example, "qk_norm_rope"]), torch.randint(VOCABULARY, (1, 5))
+    model = tiny_model("arcee")
+    model.config.use_cache = False
+    assert_same_results(model, ids.to(DEVICE), backend=backend)
+    assert_counts(backend, relu_squared=2, qk_norm_rope=2)
+
+
+class Plain:
+    """Neither a subclass of ours, nor aware that Inductor spells a view as a reshape."""
+
+    def get_inputs(self):
+        return [torch.empty(4, 6, device=DEVICE)]
+
+    def register(self, pm_pass):
+        def pattern(x):
+            return (-x.sin().view(-1)).neg()
+
+        def replacement(x):
+            return x.sin().view(-1)
+
+        pm.register_replacement(pattern, replacement, self.get_inputs(), pm.fwd_only, pm_pass)
+
+
+def test_a_rule_in_the_plain_style():
+    backend, x = RecordingBackend([Plain]), randn(3, 8, dtype=torch.float32)
+    assert_same_results(lambda x: (-x.sin().view(-1)).neg() * 2, x, backend=backend)
+    assert_counts(backend, Plain=1)
+    assert not backend.calls(torch.ops.aten.neg.default) + backend.calls(
+        torch.ops.aten.view.default
+    )
+
+
+def vandal(graph):
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
+        node.replace_all_uses_with(node.args[0])
+        graph.erase_node(node)
+    raise KeyError("half way")
+
+
+def function(x, weight):
+    return norm(x + x.sin(), weight)
+
+
+def test_a_pass_that_raises_leaves_the_graph_and_later_passes_run():
+    backend = RecordingBackend([vandal, "add_rms_norm"], strict=False)
+    assert_same_results(function, randn(3, 8), randn(8), backend=backend)
+    assert_counts(backend, add_rms_norm=1)
+    assert backend.reasons == {("vandal", "the rule raised KeyError('half way')")}
+
+
+@pytest.mark.parametrize("passes", [[vandal], ["add_rms_norm"]], ids=["own", "built in"])
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_strict_mode_raises(passes, by_variable, monkeypatch):
+    monkeypatch.setattr(AddRMSNormFusionPattern, "replacement", lambda *args: {}["half way"])
+    monkeypatch.setenv("FUSION_PASSES_STRICT", str(int(by_variable)))
+    backend = fusion_passes.backend(passes, strict=not by_variable)
+    with pytest.raises(Exception, match="half way"):
+        torch.compile(function, backend=backend)(randn(3, 8), randn(8))
