@@ -94,6 +94,13 @@ class Source:
             raise self._failure("load" if weights else "build", error) from None
 
 
+def vary_vectors(model: Any) -> None:
+    """Norm weights and biases start out constant, which would hide a mistake with them."""
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            parameter.data += 0.1 * torch.randn_like(parameter)
+
+
 def chosen_passes(options: Any) -> str:
     try:
         select(options.passes)

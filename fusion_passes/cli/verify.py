@@ -8,7 +8,7 @@ import torch
 
 import fusion_passes
 from fusion_passes.cli.comparison import Comparison, Fault
-from fusion_passes.cli.models import Source, chosen_passes
+from fusion_passes.cli.models import Source, chosen_passes, vary_vectors
 from fusion_passes.cli.outcome import Exit, Outcome, columns, progress
 
 
@@ -19,7 +19,7 @@ def run(options: Any) -> Outcome:
     progress(f"{'Loading' if is_real else 'Drawing random'} weights")
     model = source.build(device, getattr(torch, options.dtype), options.layers, is_real)
     if not is_real:
-        _vary_vectors(model)
+        vary_vectors(model)
     progress("Running without the passes, and in a higher precision")
     comparison, backend = Comparison(model), fusion_passes.backend(passes, force)
     progress("Compiling")
@@ -54,10 +54,3 @@ def run(options: Any) -> Outcome:
         "fault": asdict(fault) if isinstance(fault, Fault) else fault and {"reason": fault},
     }
     return Outcome("\n".join(lines), data, Exit.OK if agrees else Exit.FAILED)
-
-
-def _vary_vectors(model: Any) -> None:
-    """Norm weights and biases start out constant, which would hide a mistake with them."""
-    for parameter in model.parameters():
-        if parameter.dim() == 1:
-            parameter.data += 0.1 * torch.randn_like(parameter)

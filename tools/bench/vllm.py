@@ -1,5 +1,6 @@
 """vLLM with and without our passes: steps, start-up, and our RoPE kernel against its ops."""
 
+import functools
 import json
 import os
 import re
@@ -81,12 +82,13 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
         yield row(case, "GPU us", implementation, timer.gpu_time(batch))
     for length in PREFILLS:
         case = f"{label}, prefill {length}"
-        timer.start(head_start=100_000_000)
+        timer.start()
+        wall = wall_time(functools.partial(generate, 1, length, 1), 9)
+        yield row(case, "wall us", implementation, wall)
+        timer.start(head_start=int(4000 * wall.us))  # In cycles: twice the host's time.
         for _ in range(5):
             generate(1, length, 1)
         yield row(case, "GPU us", implementation, timer.gpu_time(length))
-        timer.start()
-        yield row(case, "wall us", implementation, wall_time(lambda n=length: generate(1, n, 1), 9))  # type: ignore[misc]
     # The largest batch that vLLM schedules is what it sizes the KV cache by.
     torch.cuda.reset_peak_memory_stats()
     generate(8, PREFILLS[-1], 1)
