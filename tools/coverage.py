@@ -49,6 +49,23 @@ _LIMITS = {
     r"(max_position_embeddings|n_positions)": 512,
     r"num_kv_shared_layers": 0,
 }
+_NEEDED = {"head_dim": 16, "num_experts_per_tok": 2, "n_routed_experts": 4, "n_shared_experts": 1}
+_HYBRID = {"layers_block_type": ["mamba", "hybrid"], "mamba_headdim": 16, "n_mamba_heads": 8}
+# What the rules above leave inconsistent.
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "bamba": {"attn_layer_indices": [1]},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8},
+    "nemotron": {"num_key_value_heads": 2},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba2": _HYBRID,
+}
 
 
 def _tiny(kind: type, defaults: Any) -> Any:
@@ -57,6 +74,8 @@ def _tiny(kind: type, defaults: Any) -> Any:
         limit = next((n for pattern, n in _LIMITS.items() if re.fullmatch(pattern, name)), None)
         if limit is not None and type(given) is int:
             settings[name] = min(given, limit)
+        elif given is None and name in _NEEDED:
+            settings[name] = _NEEDED[name]
         elif isinstance(given, transformers.PretrainedConfig):
             settings[name] = _tiny(type(given), given).to_dict()
         elif name.endswith("_token_id") and type(given) is int:
@@ -69,6 +88,7 @@ def _tiny(kind: type, defaults: Any) -> Any:
         settings |= {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 24}
     heads = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128, "mamba_num_heads": 8}
     settings |= {name: n for name, n in heads.items() if getattr(defaults, name, None) is not None}
+    settings |= _SPECIAL.get(kind.model_type, {})
     return kind(
         **settings, **({"initializer_range": 0.1} if hasattr(defaults, "initializer_range") else {})
     )

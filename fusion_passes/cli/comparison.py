@@ -58,6 +58,8 @@ class Comparison:
         requests = Requests(model, self.ids.shape[1] + 8)
         pieces = self.ids[:, : self.prompt], *self.ids[:, self.prompt :].split(1, 1)
         with torch.no_grad():
+            if requests.cache is not None:  # It gets its memory at the first write.
+                requests.step(model, self.ids[:, -1:])
             first, *others = (requests.step(forward, ids).flatten(0, 1).clone() for ids in pieces)
         return {"prefill": first, "decode": torch.cat(others)}
 

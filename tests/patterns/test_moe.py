@@ -30,7 +30,7 @@ BLOCKS = {
 
 
 def check_block(family, implementation, tokens, backend, dynamic=False):
-    model = tiny_model(family, layers=1, **BLOCKS[family])
+    model = tiny_model(family, layers=1, **BLOCKS.get(family, {"num_local_experts": 4}))
     for name, tensor in model.state_dict().items():
         if "bias" in name:
             tensor += 0.2 * torch.randn_like(tensor)
@@ -123,7 +123,6 @@ def mixture(x, scores, gate_up, down, spoil=None):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        ("ids", "do not come straight from a top-k"),
         ("rows", "not each token's row"),
         ("halves", "not the two halves of one layer"),
         ("experts", "not the two halves of one layer"),
@@ -137,3 +136,16 @@ def test_look_alikes_of_experts(spoil, reason):
     inputs = [randn(*size, dtype=torch.float32) for size in sizes]
     backend = check(lambda *x: mixture(*x, spoil), *inputs, passes=["moe"])
     assert not backend.report.counts and reason in str(backend.report)
+
+
+def test_ids_of_any_origin_wrap_as_indices_do():
+    sizes = (3, 16), (3, 4), (4, 32, 16), (4, 16, 16)
+    inputs = [randn(*size, dtype=torch.float32) for size in sizes]
+    inputs[1][0, 0] = 9  # Its id becomes -1.
+    assert check(lambda *x: mixture(*x, "ids"), *inputs, passes=["moe"]).report.counts == {"moe": 1}
+
+
+@pytest.mark.parametrize("implementation", ["batched_mm", "grouped_mm"])
+def test_experts_behind_a_router_that_is_no_top_k(implementation):
+    backend = check_block("phimoe", implementation, 3, RecordingBackend(["moe"]))
+    assert backend.report.counts == {"moe": 1} and backend.calls(ops.moe_experts.default)

@@ -19,7 +19,6 @@ from fusion_patterns.nodes import (
     is_float_cast,
     is_last_dim,
     is_tensor,
-    number,
     operand,
     prims,
     same_shape,
@@ -29,7 +28,7 @@ from fusion_patterns.nodes import (
     unwidened,
     width,
 )
-from fusion_patterns.rewriter import Refusal
+from fusion_patterns.rewriter import Refusal, Rewriter
 
 _GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
@@ -82,6 +81,10 @@ class Choices:
         self.order, self.top_k = order, top_k
         self.ids: Node | None = order and unreshaped(operand(operand(order)))
         self.experts = 0
+        self.masks: list[tuple[Node | None, Any, Any]] = []
+        """For each, the ids that it tests, the first that it hides, and what it fills in."""
+        self.lookups: set[Node] = set()
+        """The ids, perhaps clamped, by which something is looked up."""
 
     def in_order(self, node: Node) -> Node | None:
         """A tensor with one value for each choice, before it was sorted."""
@@ -151,7 +154,8 @@ class Choices:
         self.experts = experts
 
     def _are_ids(self, node: Node) -> bool:
-        """Clamps to the range of the experts change nothing, once `check_range` has passed."""
+        """Looks through clamps to the range of the experts."""
+        self.lookups.add(node)
         while True:
             is_floor = is_call(node, aten.clamp_min.default) and operand(node, 1) == 0
             is_cap = is_call(node, aten.clamp_max.default) and operand(node, 1) == self.experts - 1
@@ -167,24 +171,39 @@ class Choices:
         counts = operand(ends) if is_call(ends, aten.cumsum.default) else None
         bins = self.experts, 0, self.experts - 1
         is_histogram = is_call(counts, aten.histc.default) and counts.args[1:] == bins
-        if not (counts and is_histogram and self._are_ids(operand(counts))):
+        counted = counts and is_histogram and operand(counts)
+        counted = (
+            operand(counted) if is_call(counted, CAST) and dtype(counted).itemsize >= 4 else counted
+        )
+        if not counted or self.in_order(counted) is not self.ids:
             raise Refusal("the groups of the product are not the counts of the sorted experts")
 
     def _unmasked(self, node: Node) -> Node:
-        """Without a mask on the choices past the last expert: `check_range` rules those out."""
+        """Without a mask on the choices past the last expert."""
         if not is_call(node, aten.where.self) or not is_call(operand(node, 1), aten.full.default):
             return node
         test, kept = unreshaped(operand(node)), operand(node, 2)
         if not is_call(test, aten.ge.Scalar) or not same_shape(shape(kept), shape(node)):
             return node
-        ids = self.in_order(operand(test))
-        never = ids is not None and (number(operand(test, 1)) or 0) >= (_among(ids) or 2**31)
-        return kept if never else node
+        self.masks.append(
+            (self.in_order(operand(test)), operand(test, 1), operand(operand(node, 1), 1))
+        )
+        return kept
 
-    def check_range(self) -> None:
-        """Indexing wraps or clamps a wrong id, where the op drops it."""
-        if self.ids is None or not 0 < (_among(self.ids) or 0) <= self.experts:
-            raise Refusal("the choices do not come straight from a top-k over the experts")
+    def table(self, rewriter: Rewriter) -> Node:
+        """The ids for the op, which drops an id that is no expert. The graph need not."""
+        if self.ids is None or any(
+            ids is not self.ids or n != self.experts for ids, n, _ in self.masks
+        ):
+            raise Refusal("some choices are masked, and not for being past the last expert")
+        if 0 < (_among(self.ids) or 0) <= self.experts:
+            return self.ids
+        if self.order is None and len(self.lookups) == 1 and not self.masks:
+            return rewriter.emit(aten.remainder.Scalar, *self.lookups, self.experts)  # As it wraps.
+        # A grouped product leaves the rows of such ids undefined, unless they are masked.
+        if self.order is not None and not self.lookups and not any(fill for *_, fill in self.masks):
+            return self.ids
+        raise Refusal("the choices do not come straight from a top-k over the experts")
 
 
 def _count(node: Node) -> Any:

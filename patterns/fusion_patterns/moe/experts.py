@@ -74,7 +74,6 @@ class ExpertsPattern(GraphPattern):
         if (second := choices.layer(out)) is None:
             return None
         first, gate = _first_layer(choices, second)
-        choices.check_range()
         x, shares, root = (
             choices.tokens(first.x, tokens, hidden),
             choices.in_order(weights),
@@ -82,13 +81,13 @@ class ExpertsPattern(GraphPattern):
         )
         if x is None or not same_size(value(x).numel(), tokens * hidden):
             raise Refusal("the experts' input is not each token's row, once for each choice")
-        if shares is None or choices.ids is None:
+        if shares is None:
             raise Refusal("the weights are not in the order of the experts' results")
         if not leads_only_to(first.product, root):
             raise Refusal("the experts' results have a second consumer before their sum")
         fused = rewriter.emit_op(
             MoeExperts, x=reshaped(rewriter, x, (tokens, hidden)),
-            ids=reshaped(rewriter, choices.ids, (tokens, top_k)),
+            ids=reshaped(rewriter, choices.table(rewriter), (tokens, top_k)),
             weights=reshaped(rewriter, shares, (tokens, top_k)),
             gate_up=_matrices(rewriter, first), down=_matrices(rewriter, second),
             gate_up_bias=first.bias, down_bias=second.bias, **gate,
