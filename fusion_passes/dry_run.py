@@ -71,14 +71,16 @@ class DryRunBackend(Backend):
         return module.forward
 
 
-def compile_afresh(model: Callable[..., Any], backend: Any, **options: Any) -> Callable[..., Any]:
+def compile_afresh(
+    model: Callable[..., Any], backend: Any, dynamic: bool | None = False
+) -> Callable[..., Any]:
     """Dynamo keeps what it compiled on the code object, and gives up on one that has too much."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return model(*args, **kwargs)
 
     fresh = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
-    return torch.compile(fresh, backend=backend, dynamic=False, **options)
+    return torch.compile(fresh, backend=backend, dynamic=dynamic)
 
 
 def explain(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:

@@ -21,7 +21,7 @@ def source_line(node: Node) -> str:
 
 def module_path(node: Node) -> str:
     """The innermost module as `named_modules` spells it, such as `model.layers.3.mlp`."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    path = stack[-1][0] if stack else ""
+    paths = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
+    path = next((each for each in reversed(paths) if not each.startswith("G[")), "")  # No global.
     path = re.sub(r"\[slice\([^)]*\)\]|\._modules|^L\['\w+'\]", "", path)
     return ".".join(re.findall(r"\w+", path))

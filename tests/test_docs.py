@@ -1,3 +1,4 @@
+from tools import coverage
 from tools.bench import tables
 
 
@@ -5,3 +6,9 @@ def test_the_benchmark_tables_are_those_of_the_results():
     page = tables.PAGE.read_text()
     assert tables.render(page) == page
     assert all(f"<!-- table: {name} " in page for name in tables.TABLES)
+
+
+def test_the_tables_of_models_are_those_of_the_sweep():
+    page, rows = coverage.PAGE.read_text(), list(coverage.load().values())
+    assert coverage.render(page, rows) == page
+    assert rows and not [row["model"] for row in rows if row["result"].isupper()]

@@ -1,5 +1,6 @@
 """`fusion-passes bench`: a decode step's GPU time, beside the baseline and the memory floor."""
 
+import functools
 import json
 import os
 import subprocess
@@ -87,30 +88,25 @@ def weight_bytes(model: Any, batch: int) -> float:
     return size
 
 
-@torch.no_grad()
 def _in_transformers(source: Source, batches: list[int], options: Any) -> list[list[float]]:
     model = source.build("cuda", getattr(torch, options.dtype), options.layers)
     if Requests(model, 1).cache is None:
         raise Failure(f"{source.name} has no static cache in transformers; try --host vllm")
-    times: list[list[float]] = [[], []]
-    for batch in batches:
-        for found, backend in zip(
-            times, ("inductor", fusion_passes.backend(options.passes, options.force)), strict=True
-        ):
-            progress(f"Batch {batch}: compiling with {getattr(backend, '__name__', backend)}")
-            requests = Requests(model, options.context + 2 * _SAMPLES)
-            ids = random_ids(model, batch, options.context)
-            for piece in ids.split(_PIECE, 1):
-                requests.step(model, piece)
-            compiled = compile_afresh(model, backend)
+    backends = "inductor", fusion_passes.backend(options.passes, options.force)
+    return [[_time_step(model, each, n, options.context) for n in batches] for each in backends]
 
-            def step(requests: Any = requests, compiled: Any = compiled, ids: Any = ids) -> None:
-                requests.step(compiled, ids[:, :1])
 
-            for _ in range(3):  # A length that is kept in Python recompiles it once more.
-                step()
-            found.append(gpu_time(capture(step).replay, _SAMPLES).us)
-    return times
+@torch.no_grad()
+def _time_step(model: Any, backend: Any, batch: int, context: int) -> float:
+    progress(f"Batch {batch}: compiling with {getattr(backend, '__name__', backend)}")
+    requests, ids = Requests(model, context + 2 * _SAMPLES), random_ids(model, batch, context)
+    for piece in ids.split(_PIECE, 1):
+        requests.step(model, piece)
+    torch.compiler.reset()  # Or the batch size would become dynamic.
+    step = functools.partial(requests.step, compile_afresh(model, backend, None), ids[:, :1])
+    for _ in range(3):  # A length that is kept in Python compiles it once more.
+        step()
+    return gpu_time(capture(step).replay, _SAMPLES).us
 
 
 def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[float]]:

@@ -65,7 +65,9 @@ class Comparison:
 
     def errors(self, backend: Any) -> list[Errors]:
         torch.compiler.reset()
-        found, fused = [], self._logits(self.model, compile_afresh(self.model, backend))
+        # A cache's length may change with each step, which must not compile each of them.
+        dynamic = None if self.ids.shape[1] > self.prompt + 1 else False
+        found, fused = [], self._logits(self.model, compile_afresh(self.model, backend, dynamic))
         for step, exact in self.exact.items():
             ours, theirs = (self._error(each[step], exact) for each in (fused, self.unfused))
             found.append(Errors(step, ours, theirs, allowed_error(theirs, self.model.dtype)))

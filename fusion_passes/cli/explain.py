@@ -63,6 +63,11 @@ def run(options: Any) -> Outcome:
     notes = [f"For {step} at batch {options.batch}, in {options.dtype} on {card.arch}."]
     if getattr(source.config, "quantization_config", None):
         notes.append("The checkpoint is quantised; this is the model without its quantisation.")
+    if survey.graphs > 1:
+        notes.append(
+            f"The model breaks into {survey.graphs} graphs. One that layers share is counted once, "
+            "and may be listed outside them."
+        )
     notes.append(f"In all, {Report(counts)}")
     lines = [options.model, *notes]
     for group in groups:

@@ -1,5 +1,6 @@
 """What the passes do in each layer of a model, found by tracing its first few layers."""
 
+import contextlib
 import linecache
 import operator
 from collections.abc import Iterable
@@ -10,13 +11,14 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx import Graph, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
 from fusion_kernels.hardware import Card
 from fusion_kernels.linear.config import Problem
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_passes.cli.hollow import HollowBackend, SkipProducts, hollow
 from fusion_passes.cli.models import Requests, Source, decoder_layers, random_ids
-from fusion_passes.cli.outcome import progress
+from fusion_passes.cli.outcome import Failure, progress
 from fusion_passes.dry_run import compile_afresh
 from fusion_passes.origins import module_path, source_frame
 from fusion_passes.pipeline import Pipeline
@@ -66,26 +68,21 @@ class Survey(Pipeline):
         """By the index of each layer that was traced."""
         self.traced_as: list[int] = []
         """For each layer of the model, the traced layer of its kind."""
-        self._prefix, self._graphs = "", 0
+        self.graphs = 0
+        self._prefix = ""
 
     def take(self, source: Source, dtype: torch.dtype, batch: int, tokens: int) -> None:
-        whole = source.build("meta", dtype)
-        self._prefix, layers = decoder_layers(whole)
-        kinds = [_kind(layer, index, whole.config) for index, layer in enumerate(layers)]
+        model = source.build("meta", dtype)
+        self._prefix, kinds = decoder_layers(model)[0], _kinds(model)
+        self.traced_as = list(range(len(kinds)))
         # The first layer stands only for itself: nothing is added before its norm.
-        self.traced_as = [kinds.index(kind, min(index, 1)) for index, kind in enumerate(kinds)]
-        depth = max(self.traced_as, default=0) + 1
-        try:
-            model = source.build("meta", dtype, depth)
-            is_same = [
-                _kind(x, i, model.config) for i, x in enumerate(decoder_layers(model)[1])
-            ] == kinds[:depth]
-        except Exception:
-            is_same = False
-        if not is_same:  # The model's layers depend on how many there are.
-            model, depth = whole, len(layers)
-            self.traced_as = list(range(depth))
-        progress(f"Tracing {depth} of {len(layers)} layers")
+        alike = [kinds.index(kind, min(index, 1)) for index, kind in enumerate(kinds)]
+        depth = max(alike, default=0) + 1
+        # What a layer is may depend on how many there are, and then all are traced.
+        with contextlib.suppress(Failure):
+            if _kinds(shallow := source.build("meta", dtype, depth)) == kinds[:depth]:
+                model, self.traced_as = shallow, alike
+        progress(f"Tracing {len(decoder_layers(model)[1])} of {len(kinds)} layers")
         hollow(model)
         requests = Requests(model, 2 * (_CONTEXT + tokens))
         with torch.no_grad():
@@ -107,7 +104,7 @@ class Survey(Pipeline):
         part.sites.append(Site(name, reason, module, source, linecache.getline(file, line).strip()))
 
     def rewrite(self, graph: Graph) -> Report:
-        self._graphs += 1
+        self.graphs += 1
         self._list(graph, "before")
         report = super().rewrite(graph)
         self._list(graph, "after")
@@ -123,36 +120,30 @@ class Survey(Pipeline):
             if node.op != "call_function" or is_view(node) or is_call(node, operator.getitem):
                 behind[node] = inputs
                 continue
-            behind[node] = [f"{self._graphs}.{node.name}"]
+            behind[node] = [f"{self.graphs}.{node.name}"]
             is_wrapped = node.args and isinstance(node.args[0], torch._ops.OpOverload)
             op = str(node.args[0].overloadpacket) if is_wrapped else describe(node)
-            tensors = [
-                x
-                for x in torch.utils._pytree.tree_leaves(value(node))
-                if isinstance(x, torch.Tensor)
-            ]
+            tensors = [x for x in tree_leaves(value(node)) if isinstance(x, torch.Tensor)]
             result = "x".join(map(str, tensors[0].shape)) if tensors else ""
             part, module = self._place(node)
             getattr(part, side).append(Step(behind[node][0], op, result, module, inputs))
 
 
-def _kind(layer: nn.Module, index: int, config: Any) -> Any:
+def _kinds(model: Any) -> list[Any]:
     """Equal for two layers that have the same graph, as far as modules and the config can tell."""
 
     def settings(module: nn.Module) -> Any:
         given = vars(module).items()
         return [(k, v) for k, v in given if isinstance(v, bool | str | None) or "window" in k]
 
-    text = config.get_text_config()
-    depth = getattr(text, "num_hidden_layers", None)
-    listed = [
-        v[index]
-        for k, v in vars(text).items()
-        if isinstance(v, list)
-        and len(v) == depth
-        and "layer" in k
-        and "token" not in k
-        and index < depth
+    layers, config = decoder_layers(model)[1], vars(model.config.get_text_config())
+    lists = [v for k, v in config.items() if "layer" in k and isinstance(v, list)]
+    lists = [each for each in lists if each != list(range(len(layers)))]  # It names all layers.
+    return [
+        (
+            [(name, type(each), settings(each)) for name, each in layer.named_modules()],
+            [weight.shape for weight in layer.parameters()],
+            [each[index] for each in lists if len(each) == len(layers)],
+        )
+        for index, layer in enumerate(layers)
     ]
-    modules = [(name, type(each), settings(each)) for name, each in layer.named_modules()]
-    return modules, [p.shape for p in layer.parameters()], listed

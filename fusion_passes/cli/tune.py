@@ -42,7 +42,7 @@ def run(options: Any) -> Outcome:
     rows += [[layer, *(", ".join(each) for each in sides)] for layer, sides in by_layer.items()]
     lines = [columns(rows), f"Saved in {path}"]
     if left := len({problem for group in groups for problem in group} - tuned.keys()):
-        lines.append(f"{left} cases were not reached; give it more --seconds")
+        lines.append(f"Cases not reached: {left}; give it more --seconds")
     entries = [{"problem": asdict(p), "config": asdict(c)} for p, c in tuned.items()]
     return Outcome("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
 

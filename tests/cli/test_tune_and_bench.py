@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -11,6 +12,7 @@ from fusion_passes.cli import bench, plot, tune
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Failure
 from fusion_passes.pipeline import Pipeline
+from fusion_passes.tuning.search import Round
 
 PROBLEM, CONFIG = Problem(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
 
@@ -105,6 +107,39 @@ def test_the_floor_counts_only_the_experts_in_use(config):
 def test_the_plot_shows_losses_and_names_as_text(tmp_path):
     plot.draw(path := tmp_path / "plot.svg", {"a title": {"<b>$x^$": {"one": 1.5, "two": 0.9}}})
     assert {"<b>$x^$", "1.50", "0.90"} <= {*ElementTree.parse(path).getroot().itertext()}
+
+
+@pytest.fixture
+def imagined_gpu(monkeypatch):
+    for module in (bench, tune):
+        monkeypatch.setattr(module, "require_gpu", lambda what: None)
+    monkeypatch.setattr(tune, "card_of", lambda device: HOPPER)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a card")
+
+
+def test_what_bench_makes_of_its_timings(imagined_gpu, config, tmp_path, command, monkeypatch):
+    monkeypatch.setattr(bench, "copy_bandwidth", lambda: 1.0)
+    monkeypatch.setattr(bench, "weight_bytes", lambda model, batch: 50)
+    monkeypatch.setattr(bench, "_in_transformers", lambda *args: [[150, 180], [100, 200]])
+    result = command("bench", config(), "--batch", 8, 1, "--plot", tmp_path / "plot.png")
+    rows = [line.split() for line in result.out.splitlines()[2:4]]
+    assert rows == [["1", "150", "100", "1.50x", "50%"], ["8", "180", "200", "0.90x", "25%"]]
+    assert result.code == 0 and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_what_tune_makes_of_its_search(imagined_gpu, config, file, command, monkeypatch):
+    def climb(groups, best, seconds):
+        for (_, (problem,)), found in zip(groups, (CONFIG, settings.CUBLAS), strict=False):
+            best[problem] = found
+            yield Round([problem], 1.0, 2.0)
+
+    problems = [replace(PROBLEM, tokens=tokens) for tokens in (16, 32, 64)]
+    monkeypatch.setattr(tune, "groups_of", lambda *args: [[each] for each in problems])
+    monkeypatch.setattr(tune, "climb", climb)
+    result = command("tune", config())
+    assert " ".join(result.out.splitlines()[1].split()) == "1000 x 2000 after a norm 16 32"
+    assert result.code == 0 and "more --seconds" in result.out
+    assert settings.read_table(file) == {problems[0]: CONFIG, problems[1]: settings.CUBLAS}
 
 
 @pytest.mark.gpu

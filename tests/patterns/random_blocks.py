@@ -215,9 +215,14 @@ def check_block(seed):
     module.graph.lint()
     module.recompile()
     assert not block.spoilt & {*+report.counts}, f"a look-alike was fused: {report}"
-    runs = block.run(module, list), block.run(block, list), block.run(block, as_float64)
-    for fused, unfused, exact in zip(*runs, strict=True):
-        assert_accurate(fused, unfused, exact)
+    # The rule compares two sizes of rounding noise, which takes more than a handful of values.
+    sides, draws = ((module, list), (block, list), (block, as_float64)), []
+    for _ in range(8):
+        for x in block.inputs[:2]:
+            x.normal_()
+        draws.append([block.run(*side) for side in sides])
+    for index in range(len(draws[0][0])):
+        assert_accurate(*(torch.stack([draw[side][index] for draw in draws]) for side in range(3)))
     return report.counts
 
 

@@ -19,7 +19,7 @@ def saved_model(folder, **changes):
     return model
 
 
-@pytest.mark.newest
+@pytest.mark.oldest
 def test_groups_a_bias_and_shared_experts(tmp_path, environment):
     sizes = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 0}
     sizes |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "initializer_range": 0.06}
@@ -53,7 +53,7 @@ def test_gpt_oss_whose_experts_are_a_subclass(tmp_path, environment):
     assert run.overrides == "replaced: moe x2"
 
 
-@pytest.mark.oldest
+@pytest.mark.newest
 def test_the_moe_pass(tmp_path, environment):
     model = saved_model(tmp_path)
     run = generate(tmp_path, environment, {"custom_passes": ["all"]})
@@ -61,7 +61,7 @@ def test_the_moe_pass(tmp_path, environment):
     assert run.summary.endswith("add_rms_norm x4, fused_linear x4, attention x2, moe x6")
 
 
-@pytest.mark.newest
+@pytest.mark.oldest
 def test_overrides_reach_a_spawned_eager_worker(tmp_path, environment):
     model = saved_model(tmp_path, mlp_only_layers=[0])
     environment["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
