@@ -68,8 +68,8 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 }
 
 
-def _tiny(kind: type, defaults: Any) -> Any:
-    settings = {}
+def _tiny(kind: Any, defaults: Any) -> Any:
+    settings: dict[str, Any] = {}
     for name, given in vars(defaults).items():
         limit = next((n for pattern, n in _LIMITS.items() if re.fullmatch(pattern, name)), None)
         if limit is not None and type(given) is int:

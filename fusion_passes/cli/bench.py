@@ -120,7 +120,7 @@ def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[floa
         for code in Path(source.location).glob("*.py"):
             Path(folder, code.name).symlink_to(code.resolve())
         environment = {**os.environ, **({"FUSION_PASSES_FORCE": "1"} if options.force else {})}
-        for passes in ([], options.passes.split(",")):
+        for passes in (list[str](), options.passes.split(",")):
             progress(f"Starting vLLM {'with' if passes else 'without'} the passes")
             job = {"model": folder, "dtype": options.dtype, "trust_remote_code": source.trusted}
             given = json.dumps([job, passes, batches, options.context, f"{folder}/times"])

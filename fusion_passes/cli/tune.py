@@ -33,7 +33,8 @@ def run(options: Any) -> Outcome:
         part = f"{len(done.problems)} linear layers, {done.problems[0].tokens} tokens"
         progress(f"{part}: {done.us:.1f} us, with cuBLAS {done.cublas_us:.1f}")
 
-    rows, by_layer = [["Outputs x inputs", "Our kernel at tokens", "cuBLAS at"]], {}
+    rows = [["Outputs x inputs", "Our kernel at tokens", "cuBLAS at"]]
+    by_layer: dict[str, tuple[list[str], list[str]]] = {}
     for problem, config in tuned.items():
         layer = (
             f"{problem.n} x {problem.k}" + " gated" * problem.gated + " after a norm" * problem.norm
