@@ -14,6 +14,7 @@ import torch
 import fusion_passes
 from fusion_passes.cli import plot
 from fusion_passes.cli.models import (
+    UNQUANTISED,
     Requests,
     Source,
     chosen_passes,
@@ -47,13 +48,15 @@ def run(options: Any) -> Outcome:
     bandwidth, card = copy_bandwidth(), torch.cuda.get_device_name()
     torch.cuda.empty_cache()
     measure = _in_vllm if options.host == "vllm" else _in_transformers
+    # vLLM applies a checkpoint's quantisation, so it reads other bytes than `model` has.
+    has_floor = not (source.is_quantised and options.host == "vllm")
     rows = [
         {
             "batch": batch,
             "baseline_us": theirs,
             "fused_us": ours,
             "gain": theirs / ours,
-            "share_of_floor": weight_bytes(model, batch) / bandwidth / ours,
+            "share_of_floor": weight_bytes(model, batch) / bandwidth / ours if has_floor else None,
         }
         for batch, theirs, ours in zip(batches, *measure(source, batches, options), strict=True)
     ]
@@ -62,9 +65,15 @@ def run(options: Any) -> Outcome:
     table = [["Batch", f"{baseline}, us", "Fused, us", "Gain", "Floor"]]
     for row in rows:
         batch, theirs, ours, gain, share = row.values()
-        table.append([str(batch), f"{theirs:.0f}", f"{ours:.0f}", f"{gain:.2f}x", f"{share:.0%}"])
+        floor = f"{share:.0%}" if has_floor else "unknown"
+        table.append([str(batch), f"{theirs:.0f}", f"{ours:.0f}", f"{gain:.2f}x", floor])
     lines = [f"{options.model}: a decode step after {options.context} tokens, on {card}"]
     lines += [columns(table), "Floor: reading the weights once, as a share of the fused time."]
+    lines += [UNQUANTISED] * (source.is_quantised and has_floor)
+    if options.host == "transformers" and experts_of(model.config):
+        lines.append(
+            "The experts are batched_mm at batch 1, as in generate(), and else grouped_mm."
+        )
     try:
         gains = {options.model: {f"batch {row['batch']}": row["gain"] for row in rows}}
         plot.draw(options.plot, {f"GPU time against {baseline}, {card}": gains})
@@ -100,13 +109,20 @@ def _in_transformers(source: Source, batches: list[int], options: Any) -> list[l
 def _time_step(model: Any, backend: Any, batch: int, context: int) -> float:
     progress(f"Batch {batch}: compiling with {getattr(backend, '__name__', backend)}")
     requests, ids = Requests(model, context + 2 * _SAMPLES), random_ids(model, batch, context)
+    _choose_experts(model, "grouped_mm")
     for piece in ids.split(_PIECE, 1):
         requests.step(model, piece)
+    _choose_experts(model, "batched_mm" if batch == 1 else "grouped_mm")
     torch.compiler.reset()  # Or the batch size would become dynamic.
     step = functools.partial(requests.step, compile_afresh(model, backend, None), ids[:, :1])
     for _ in range(3):  # A length that is kept in Python compiles it once more.
         step()
     return gpu_time(capture(step).replay, _SAMPLES).us
+
+
+def _choose_experts(model: Any, implementation: str) -> None:
+    if getattr(model.config, "_experts_implementation", None) in ("grouped_mm", "batched_mm"):
+        model.set_experts_implementation(implementation)
 
 
 def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[float]]:
@@ -118,7 +134,8 @@ def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[floa
         ]
         config.save_pretrained(folder)
         for code in Path(source.location).glob("*.py"):
-            Path(folder, code.name).symlink_to(code.resolve())
+            if not Path(folder, code.name).exists():
+                Path(folder, code.name).symlink_to(code.resolve())
         environment = {**os.environ, **({"FUSION_PASSES_FORCE": "1"} if options.force else {})}
         for passes in (list[str](), options.passes.split(",")):
             progress(f"Starting vLLM {'with' if passes else 'without'} the passes")

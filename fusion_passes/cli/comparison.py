@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusion_passes.cli.models import Requests, experts_of, random_ids
-from fusion_passes.cli.outcome import progress
+from fusion_passes.cli.outcome import Failure, progress
 from fusion_passes.dry_run import compile_afresh
 from fusion_passes.origins import module_path, source_line
 from fusion_passes.pipeline import Pipeline
@@ -53,6 +53,9 @@ class Comparison:
         if self.precision == torch.float64 and experts_of(model.config):
             wide.set_experts_implementation("eager")  # The grouped product has no float64.
         self.exact, self.unfused = self._logits(wide, wide), self._logits(model, model)
+        for logits in (*self.exact.values(), *self.unfused.values()):
+            if not (logits < torch.inf).all():
+                raise Failure("even without the passes the logits hold NaN or inf")
 
     def _logits(self, model: Any, forward: Callable[..., Any]) -> dict[str, Tensor]:
         requests = Requests(model, self.ids.shape[1] + 8)
@@ -75,7 +78,7 @@ class Comparison:
 
     def _error(self, logits: Tensor, exact: Tensor) -> float:
         """A near tie gives a token other experts, so with those it is the median token's error."""
-        is_open = exact.isfinite()  # Some models rule tokens out with -inf.
+        is_open = ~exact.isneginf()  # Some models rule tokens out with -inf.
         logits, exact = (torch.where(is_open, each, 0) for each in (logits, exact))
         if experts_of(self.model.config) and logits.isfinite().all():
             return statistics.median(map(relative_error, logits, exact))
@@ -94,7 +97,7 @@ class Comparison:
         if agrees:
             return "the rewritten graphs are right op by op, so it arises in Inductor's code"
         limit = bisect.bisect(range(len(sites)), False, key=lambda n: not attempt(n)[0])
-        return sites[limit - 1] if limit else "the graphs are as far off without any rewrite"
+        return sites[limit - 1] if limit else "the compiled graphs are off before any site is fused"
 
 
 class _FirstSites(Pipeline):

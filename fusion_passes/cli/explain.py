@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusion_kernels.hardware import HOPPER, card_of
-from fusion_passes.cli.models import Source, chosen_passes
+from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes
 from fusion_passes.cli.outcome import Outcome, progress, require_writable
 from fusion_passes.cli.survey import Part, Site, Survey
 from fusion_passes.report import Report
@@ -61,8 +61,7 @@ def run(options: Any) -> Outcome:
 
     step = "a decode step" if options.tokens == 1 else f"a step of {options.tokens} tokens"
     notes = [f"For {step} at batch {options.batch}, in {options.dtype} on {card.arch}."]
-    if getattr(source.config, "quantization_config", None):
-        notes.append("The checkpoint is quantised; this is the model without its quantisation.")
+    notes += [UNQUANTISED] * source.is_quantised
     if survey.graphs > 1:
         notes.append(
             f"The model breaks into {survey.graphs} graphs. One that layers share is counted once, "

@@ -78,13 +78,15 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
-def _as_failure(error: Exception) -> Failure:
+def _as_failure(error: Exception, has_layers: bool) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, ModuleNotFoundError):
         return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return Failure("out of memory; --layers makes the model smaller", Exit.UNAVAILABLE)
+        return Failure(
+            "out of memory" + "; --layers makes the model smaller" * has_layers, Exit.UNAVAILABLE
+        )
     return Failure(f"{type(error).__name__}: {gist(error)} (--traceback has more)", Exit.FAILED)
 
 
@@ -100,7 +102,7 @@ def main(arguments: list[str] | None = None) -> int:
     except Exception as error:
         if options.traceback:
             raise
-        failure = _as_failure(error)
+        failure = _as_failure(error, "layers" in options)
         print(f"fusion-passes: {failure}", file=sys.stderr)
         if options.json:
             print(json.dumps({**header, "error": str(failure)}))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fusion_passes.cli.outcome import Failure, gist
 from fusion_passes.selection import select
 
+UNQUANTISED = "The checkpoint is quantised; this is the model without its quantisation."
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
@@ -29,6 +30,10 @@ class Source:
         elif name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
             raise Failure(f"{name} does not exist")
         self.config = self._read_config()
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(getattr(self.config, "quantization_config", None))
 
     def _mirror(self, file: Path) -> None:
         """transformers and vLLM want a folder with a `config.json` in plain UTF-8."""

@@ -8,7 +8,7 @@ import torch
 
 import fusion_passes
 from fusion_passes.cli.comparison import Comparison, Fault
-from fusion_passes.cli.models import Source, chosen_passes, vary_vectors
+from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes, vary_vectors
 from fusion_passes.cli.outcome import Exit, Outcome, columns, progress
 
 
@@ -20,12 +20,17 @@ def run(options: Any) -> Outcome:
     model = source.build(device, getattr(torch, options.dtype), options.layers, is_real)
     if not is_real:
         vary_vectors(model)
+        _scale_matrices(model)
     progress("Running without the passes, and in a higher precision")
     comparison, backend = Comparison(model), fusion_passes.backend(passes, force)
     progress("Compiling")
     errors = comparison.errors(backend)
     agrees = all(each.agrees for each in errors)
     fault = None if agrees else comparison.find_fault(passes, force)
+    raised = sorted(
+        {f"{s.pass_name}: {s.reason}" for s in backend.report.skipped if " raised " in s.reason}
+    )
+    is_tested = backend.report.counts.total() > 0
 
     exact = str(comparison.precision).removeprefix("torch.")
     rows = [[f"Error against {exact}", "fused", "unfused", "allowed"]]
@@ -33,11 +38,17 @@ def run(options: Any) -> Outcome:
     lines = [str(backend.report).partition("\n")[0], columns(rows)]
     if not on_gpu:
         lines.append("No GPU: every rewrite was forced, and the kernels ran as their references.")
+    lines += [UNQUANTISED] * (source.is_quantised and not is_real)
+    lines += [f"FAILED, in {each}" for each in raised]
     if isinstance(fault, Fault):
         place = ", ".join(filter(None, (fault.module, fault.source, f"node {fault.node}")))
         lines.append(f"MISMATCH, from the pass {fault.pass_name} at {place}")
+    elif not agrees:
+        lines.append(f"MISMATCH: {fault}")
     else:
-        lines.append("The results agree." if agrees else f"MISMATCH: {fault}")
+        lines.append(
+            "The results agree." if is_tested else "Nothing was fused, so nothing was tested."
+        )
     data = {
         "model": options.model,
         "device": device,
@@ -51,6 +62,15 @@ def run(options: Any) -> Outcome:
             for each in errors
         ],
         "agrees": agrees,
+        "raised": raised,
         "fault": asdict(fault) if isinstance(fault, Fault) else fault and {"reason": fault},
     }
-    return Outcome("\n".join(lines), data, Exit.OK if agrees else Exit.FAILED)
+    is_sound = agrees and is_tested and not raised
+    return Outcome("\n".join(lines), data, Exit.OK if is_sound else Exit.FAILED)
+
+
+def _scale_matrices(model: Any) -> None:
+    """Under the usual small weights, attention is nearly uniform, whatever q and k are."""
+    for parameter in model.parameters():
+        if parameter.dim() > 1:
+            parameter.data.normal_(0, parameter.shape[-1] ** -0.5)

@@ -33,6 +33,7 @@ _MIN_GAIN = 0.003  # Of the whole chain's time; less is noise.
 _GUESSES = 2
 _CHAIN_BYTES = 400e6  # Several times the size of L2.
 _MAX_DEPTH = 64
+_COMPILE_SECONDS = 120
 _MAX_WORKERS = 16  # Each has a CUDA context.
 
 
@@ -71,9 +72,16 @@ def _compile(candidate: tuple[Problem, LinearConfig]) -> bool:
     plan = _CompileOnly([t for _, t in call.tensors()], card_of(torch.device("cuda")), pdl=True)
     try:
         call.launch(plan, candidate[1])
-    except triton.OutOfResources:
+    except (triton.TritonError, RuntimeError):  # Mostly too little shared memory.
         return False
     return True
+
+
+def _has_compiled(job: Any) -> bool:
+    try:
+        return job.get(_COMPILE_SECONDS)
+    except multiprocessing.TimeoutError:  # A worker that was killed never answers.
+        return False
 
 
 def attention_step(heads: Heads, tokens: int) -> Callable[[], Any]:
@@ -176,7 +184,7 @@ def climb(
         queue = [(heads, group, submit(group)) for heads, group in groups]
         while queue and time.monotonic() < deadline:
             heads, group, compiling = queue.pop(0)
-            usable = {p: [c for c, done in compiling[p] if done.get()] for p in group}
+            usable = {p: [c for c, done in compiling[p] if _has_compiled(done)] for p in group}
             if not any(usable.values()):
                 continue
             chain = Chain(heads, group, best)

@@ -110,7 +110,10 @@ def users_tables() -> dict[str, dict[Problem, LinearConfig]]:
 
 
 def users_files() -> list[Path]:
-    return sorted(file for name in ("sm_*.json", "gfx*.json") for file in users_folder().glob(name))
+    try:
+        return sorted(x for name in ("sm_*.json", "gfx*.json") for x in users_folder().glob(name))
+    except OSError:  # Such as another user's home, in a container.
+        return []
 
 
 def read_table(file: Path) -> dict[Problem, LinearConfig]:
