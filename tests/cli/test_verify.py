@@ -26,9 +26,9 @@ def test_a_mismatch_is_traced_to_its_pass_and_site(config, command, monkeypatch)
         return replaced
 
     monkeypatch.setattr(AddRMSNormFusionPattern, "replacement", spoilt)
-    monkeypatch.setattr(torch.compiler.config, "force_disable_caches", True)
     passes = ("--passes", "qk_norm_rope,add_rms_norm", "--force")
-    result = command("verify", config(num_hidden_layers=1), *passes)
+    with torch.compiler.config.patch(force_disable_caches=True):  # No other test may find this.
+        result = command("verify", config(num_hidden_layers=1), *passes)
     place = "model.layers.0.post_attention_layernorm, modeling_qwen3.py:"
     assert result.code == 1 and f"MISMATCH, from the pass add_rms_norm at {place}" in result.out
 

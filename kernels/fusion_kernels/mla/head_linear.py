@@ -45,7 +45,14 @@ def head_linear_kernel(
     matrix = tl.load(weight, (k[:, None] < K) & (n < N), 0.0)
     wait_for_inputs(PDL and CONSTANT)
     x += token * x_strides[0] + head * x_strides[1] + k[None, :] * x_strides[2]
-    product = dot(tl.load(x, (token < tokens) & (k[None, :] < K), 0.0), matrix, None)
+    rows = tl.load(x, (token < tokens) & (k[None, :] < K), 0.0)
+    if rows.dtype == tl.float32 and K > 256:
+        # Two sums round less than one long one. Triton would join them again if they were added.
+        is_early = k[None, :] < K // 2
+        product = dot(tl.where(is_early, rows, 0.0), matrix, None)
+        product -= dot(tl.where(is_early, 0.0, -rows), matrix, None)
+    else:
+        product = dot(rows, matrix, None)
     out += token * out_strides[0] + head * out_strides[1] + n * out_strides[2]
     store(out, product, (token < tokens) & (n < N))
 
