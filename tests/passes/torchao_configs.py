@@ -3,8 +3,12 @@
 from unittest import mock
 
 from torchao import quantization as ao
+from torchao.kernel import intmm
 
 import tests.patterns.quant_spellings  # noqa: F401  It gives the CPU a `_scaled_mm` by rows.
+
+# On some CPUs torchao shifts x to uint8 and corrects the product. A GPU never gets that graph.
+intmm._cpu_is_vnni_supported = lambda: False
 
 CONFIGS = {
     "float8": lambda **more: ao.Float8DynamicActivationFloat8WeightConfig(

@@ -103,6 +103,7 @@ def test_explain_goes_on_past_the_branches_of_a_cond():
 
 def test_a_stage_that_raises_leaves_the_graph_unchanged(monkeypatch):
     monkeypatch.setattr(run.Rewriter, "lower", lambda self: 1 / 0)
-    backend = check(lambda x, weight: norm(x + x, weight), randn(3, 8), randn(8))
+    backend = RecordingBackend(strict=False)
+    check(lambda x, weight: norm(x + x, weight), randn(3, 8), randn(8), backend=backend)
     assert backend.after[0].code == backend.before[0].code
     assert not backend.report.counts and "raised ZeroDivisionError" in str(backend.report)

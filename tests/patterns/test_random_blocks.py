@@ -6,6 +6,7 @@ from tests.patterns.random_blocks import check_block
 
 
 @pytest.mark.slow
+@pytest.mark.oldest
 def test_two_dozen_blocks(subtests):
     sites = Counter()
     for seed in range(24):

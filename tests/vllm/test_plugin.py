@@ -43,6 +43,7 @@ def test_the_field(environment):
         def key(config):
             return (getattr(config, "compile_factors", None) or config.compute_hash)()
 
+        ours = {"custom_passes": [], "custom_overrides": []}
         unasked, stock = settled(), settled(CompilationConfig.__base__)
         loaded = [name for name in sys.modules if name.startswith(("fusion_kern", "fusion_patt"))]
         theirs = CallableInductorPass(print, uuid="theirs")
@@ -51,7 +52,7 @@ def test_the_field(environment):
         copy = pickle.loads(pickle.dumps(asked))
         say(
             loaded=loaded,
-            same_as_stock=vars(unasked) == {**vars(stock), "custom_passes": []},
+            same_as_stock=vars(unasked) == vars(stock) | ours,
             hashes=[repr(key(config)) for config in (stock, unasked, asked, copy)],
             chained=asked.inductor_compile_config[KEY].after is theirs,
             cuts=[WRITE in config.splitting_ops for config in (asked, own)],
