@@ -9,7 +9,7 @@ from fusion_kernels.moe.route import MoeRoute
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 ops = torch.ops.fusion
 
 

@@ -11,7 +11,7 @@ from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import NAN, starts
 from tests.kernels.helpers import DTYPES, check_op, far_apart
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 ops = torch.ops.fusion
 
 

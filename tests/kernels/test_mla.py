@@ -21,7 +21,7 @@ from tests.kernels.attention_cases import NAN, additive, causal_mask
 from tests.kernels.helpers import DTYPES, check_op, launch
 from tools.latent_caches import packed
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 ops = torch.ops.fusion
 SPLIT = AttentionConfig(16, 16, programs=24, merge_splits=4, merge_shares=1, merge_rows=8)
 BOTH_WAYS = pytest.mark.parametrize("config", [None, SPLIT], ids=["default", "split"])

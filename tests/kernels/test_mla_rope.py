@@ -6,7 +6,7 @@ from fusion_kernels.op import FP8
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 ops = torch.ops.fusion
 SENTINEL = 7.0
 

@@ -13,7 +13,7 @@ from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op, launch
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 ops = torch.ops.fusion
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "group_top": 2, "scale": 2.5}
 

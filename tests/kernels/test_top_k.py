@@ -5,7 +5,7 @@ from fusion_kernels.mla.top_k import TopKPerRow
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, far_apart
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 top_k = torch.ops.fusion.top_k_per_row
 
 

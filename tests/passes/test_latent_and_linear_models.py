@@ -75,7 +75,9 @@ def minimax(**changes):
     return tiny_model("minimax", layer_types=["full_attention", "linear_attention"], **changes)
 
 
-@pytest.mark.parametrize(("batch", "dynamic"), [(1, False), (3, True)])
+@pytest.mark.parametrize(
+    ("batch", "dynamic"), [(1, False), pytest.param(3, True, marks=pytest.mark.newest)]
+)
 def test_minimax(batch, dynamic):
     backend = RecordingBackend(["linear_attention"], force=False, card=HOPPER)
     check(minimax(), backend, (6, 1), batch, static=False, dynamic=dynamic)

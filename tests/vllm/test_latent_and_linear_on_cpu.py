@@ -18,6 +18,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.newest
 def test_deepseek_on_our_backend(tmp_path, environment):
     sizes = {
         **DEEPSEEK,

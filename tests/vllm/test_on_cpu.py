@@ -50,7 +50,12 @@ def assert_agrees(run, model, unfused=None):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "llama", pytest.param("gemma3_text", marks=pytest.mark.newest)]
+    "family",
+    [
+        "qwen3",
+        pytest.param("llama", marks=pytest.mark.oldest),
+        pytest.param("gemma3_text", marks=pytest.mark.newest),
+    ],
 )
 def test_custom_passes(family, tmp_path, environment):
     model, snapshots = saved_model(family, tmp_path), tmp_path / "snapshots"
