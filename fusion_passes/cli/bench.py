@@ -26,6 +26,7 @@ from fusion_passes.cli.outcome import (
     Exit,
     Failure,
     Outcome,
+    cause_of,
     columns,
     progress,
     require_gpu,
@@ -146,8 +147,6 @@ def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[floa
             if done.returncode:
                 if options.traceback:
                     progress(done.stdout + done.stderr)
-                causes = [line for line in done.stderr.splitlines() if "Error" in line]
-                cause = causes[-1] if causes else f"exit code {done.returncode}"
-                raise Failure(f"vLLM failed: {cause}", Exit.UNAVAILABLE)
+                raise Failure(f"vLLM failed: {cause_of(done)}", Exit.UNAVAILABLE)
             times.append(json.loads(Path(folder, "times").read_text()))
     return times

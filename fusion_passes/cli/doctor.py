@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from fusion_passes.cli.outcome import Exit, Outcome, columns, gist, progress
+from fusion_passes.cli.outcome import Exit, Outcome, cause_of, columns, gist, progress
 from fusion_passes.vllm import releases
 
 Finding = tuple[str, str]
@@ -69,11 +69,7 @@ def _vllm() -> Finding:
         [sys.executable, "-c", _HOOK], env=environment, capture_output=True, text=True
     )
     if done.returncode:
-        causes = [line for line in done.stderr.splitlines() if "Error" in line]
-        return (
-            "fault",
-            f"custom_passes is not accepted: {causes[-1] if causes else done.returncode}",
-        )
+        return "fault", f"custom_passes is not accepted: {cause_of(done)}"
     if not releases.is_supported():
         return (
             "note",

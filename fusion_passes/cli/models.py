@@ -163,11 +163,9 @@ class Requests:
         is_static = getattr(model, "_can_compile_fullgraph", False)
         self.cache = StaticCache(model.config, max_cache_len=slots) if is_static else None
 
-    def step(self, forward: Callable[..., Any], ids: Tensor, **options: Any) -> Tensor:
+    def step(self, forward: Callable[..., Any], ids: Tensor) -> Tensor:
         cache = {} if self.cache is None else {"past_key_values": self.cache}
-        result = forward(
-            ids.clone(memory_format=torch.contiguous_format), use_cache=True, **cache, **options
-        )
+        result = forward(ids.clone(memory_format=torch.contiguous_format), use_cache=True, **cache)
         self.cache = getattr(result, "past_key_values", None)
         return result.logits
 

@@ -4,6 +4,7 @@ import sys
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import Any
 
 
@@ -40,6 +41,12 @@ def gist(error: BaseException) -> str:
     """An exception's message as one line of a bounded length."""
     text = " ".join(str(error).split("\n\n")[0].split()) or type(error).__name__
     return text if len(text) <= 400 else text[:400] + "..."
+
+
+def cause_of(failed: CompletedProcess[str]) -> str:
+    """Why a Python process failed, in one line."""
+    causes = [line for line in failed.stderr.splitlines() if "Error" in line]
+    return causes[-1] if causes else f"exit code {failed.returncode}"
 
 
 def require_gpu(what: str) -> None:

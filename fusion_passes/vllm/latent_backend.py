@@ -18,9 +18,8 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
-from fusion_kernels.mla.rope import MlaWriteCache
-from fusion_kernels.op import FP8
 from fusion_passes.vllm.backend import refuse
+from fusion_passes.vllm.latent_cache import store_latents
 from fusion_passes.vllm.latent_decodes import attend
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
 
@@ -74,10 +73,7 @@ class FusionMlaImpl(MLACommonImpl):
     ) -> None:
         if cache.numel():
             is_fp8 = stored in FP8_CACHES
-            cache = cache.view(FP8) if is_fp8 else cache
-            MlaWriteCache.run(
-                latent, k_rope.squeeze(1), cache, slots.flatten(), scale if is_fp8 else None
-            )
+            store_latents(latent, k_rope.squeeze(1), cache, slots.flatten(), is_fp8, scale)
 
 
 class FusionMlaMetadataBuilder(MLACommonMetadataBuilder):

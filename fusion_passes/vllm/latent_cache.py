@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.mla.rope import OPTIONS_SCHEMA, MlaRope, MlaRopeCache
+from fusion_kernels.mla.rope import OPTIONS_SCHEMA, MlaRope, MlaRopeCache, MlaWriteCache
 from fusion_kernels.op import FP8
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
 from fusion_passes.vllm.paged_cache import LAYER_NAME, context_of, define, logger
@@ -27,6 +27,14 @@ _DEFAULTS = tuple(p.default_value for p in MlaRope.overload._schema.arguments[5:
 def is_local(layer: Any) -> bool:
     """Whether the layer keeps each of its tokens in its own cache, on this GPU."""
     return not layer.use_pcp and getattr(layer, "hisparse_cache", None) is None
+
+
+def store_latents(
+    latent: Tensor, k_rope: Tensor, cache: Tensor, slots: Tensor, is_fp8: bool, scale: Tensor
+) -> None:
+    """The write alone, into a cache as vLLM holds it."""
+    cache = cache.view(FP8) if is_fp8 else cache
+    MlaWriteCache.run(latent, k_rope, cache, slots, scale if is_fp8 else None)
 
 
 @functools.cache

@@ -1,15 +1,15 @@
 """Acting in each of vLLM's workers as it starts."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
 from fusion_passes.vllm import releases
 from fusion_passes.vllm.imports import after_import
 
-placed: list[Callable[[], None]] = []
-"""For each `stand_in` so far, what takes it away again."""
+_recordings: list[contextlib.ExitStack] = []
 
 
 def method(module: ModuleType, owner: str, name: str) -> Any:
@@ -56,7 +56,7 @@ def speaks(wrapper: Any) -> bool:
 
 
 def stand_in(owner: Any, name: str, replacement: Any) -> None:
-    """Set an attribute of one object or module, so that it can be undone."""
+    """Set an attribute of one object or module, so that `recording` can undo it."""
     own, earlier = vars(owner), {name: vars(owner)[name]} if name in vars(owner) else {}
     own[name] = replacement
 
@@ -64,4 +64,16 @@ def stand_in(owner: Any, name: str, replacement: Any) -> None:
         own.pop(name, None)
         own.update(earlier)
 
-    placed.append(remove)
+    if _recordings:
+        _recordings[-1].callback(remove)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[contextlib.ExitStack]:
+    """The stand-ins that are set inside are removed at the end, unless taken with `pop_all`."""
+    with contextlib.ExitStack() as stack:
+        _recordings.append(stack)
+        try:
+            yield stack
+        finally:
+            _recordings.pop()

@@ -13,13 +13,13 @@ from fusion_kernels.gated_activation import GatedActivation
 from fusion_kernels.hc_head import HcHead
 from fusion_kernels.linear.quant_config import ALIGNMENT
 from fusion_kernels.linear.quant_matmul import QuantMatmul
-from fusion_kernels.mla.rope import MlaWriteCache
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.weighted_sum import MoeSum
 from fusion_kernels.op import FP8, Op, require
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.rope.in_place import RopeInPlace
+from fusion_passes.vllm.latent_cache import store_latents
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
 
 
@@ -98,9 +98,7 @@ def write_latents(
     require(not skip_scale, "the values are scaled already")
     if tokens < latent.shape[0]:
         latent, k_rope = latent[:tokens], k_rope[:tokens]
-    MlaWriteCache.run(
-        latent, k_rope, cache.view(FP8) if is_fp8 else cache, slots, scale if is_fp8 else None
-    )
+    store_latents(latent, k_rope, cache, slots, is_fp8, scale)
 
 
 def vision_attention(
@@ -215,10 +213,6 @@ def moe_sum(x: Tensor, out: Tensor, ids: Tensor | None = None, expert_map: Any =
     MoeSum.run_into([out], x, None, ids, None, out.dtype)
 
 
-def hc_head(x: Tensor, *rest: Any) -> Tensor:
-    return HcHead.run(x, *rest)
-
-
 def hc_head_layer(layer: Any, x: Tensor, *rest: Any) -> Tensor:
-    out = hc_head(x.reshape(-1, *x.shape[-2:]), *rest)
+    out = HcHead.run(x.reshape(-1, *x.shape[-2:]), *rest)
     return out.view(*x.shape[:-2], x.shape[-1])

@@ -243,21 +243,13 @@ class Layers(Site):
     """Stand-ins in the loaded model's layers. `adapter` names the function that a pass uses."""
 
     def install(self, setting: Setting) -> Undo:
-        start, device = len(workers.placed), torch.device(setting.device_type)
-
-        def undo() -> None:
-            while mine:
-                mine.pop()()
-
-        try:
-            report = _find(self.adapter)(setting.config, device, setting.force)
-        except (ImportError, AttributeError) as error:
-            mine = workers.placed[start:]
-            undo()
-            raise Unfit(f"the layers are not as we know them: {error}") from None
-        mine = workers.placed[start:]
-        setting.layers = report
-        return undo
+        route, device = _find(self.adapter), torch.device(setting.device_type)
+        with workers.recording() as stand_ins:
+            try:
+                setting.layers = route(setting.config, device, setting.force)
+            except (ImportError, AttributeError) as error:
+                raise Unfit(f"the layers are not as we know them: {error}") from None
+            return stand_ins.pop_all().close
 
 
 class FirstOf(Site):

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from fusion_kernels.hc_head import HcHead
 from fusion_kernels.moe.align import FEW_CHOICES
 from fusion_kernels.penalties import RepetitionPenalties
 from fusion_passes.vllm import sparse
@@ -133,6 +134,6 @@ OVERRIDES = {
         OutOfTree(f"{_LAYERS}.mhc:HCHeadOp", ours.hc_head_layer,
                   "self, hidden_states, hc_fn, hc_scale, hc_base, rms_norm_eps, hc_eps"),
         Function("vllm.model_executor.kernels.mhc.tilelang:hc_head_fused_kernel_tilelang",
-                 ours.hc_head, "hs_flat, fn, hc_scale, hc_base, rms_eps, hc_eps")),
+                 HcHead.run, "hs_flat, fn, hc_scale, hc_base, rms_eps, hc_eps")),
 }
 # fmt: on

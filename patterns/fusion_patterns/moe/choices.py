@@ -26,6 +26,7 @@ from fusion_patterns.nodes import (
     shape,
     static,
     unwidened,
+    value,
     width,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
@@ -94,8 +95,10 @@ class Choices:
         if _of_sort(node, 0) is not None and operand(node) is operand(self.order):
             return self.ids
         found = as_lookup(node)
-        is_sorted = found and found[1] is self.order and same_size(_count(found[0]), _count(node))
-        return unreshaped(found[0]) if found and is_sorted else None
+        if found is None or found[1] is not self.order:
+            return None
+        is_whole = same_size(value(found[0]).numel(), value(node).numel())
+        return unreshaped(found[0]) if is_whole else None
 
     def tokens(self, rows: Node, tokens: Any, hidden: Any) -> Node | None:
         """x, if `rows` holds each choice's row of x."""
@@ -204,10 +207,6 @@ class Choices:
         if self.order is not None and not self.lookups and not any(fill for *_, fill in self.masks):
             return self.ids
         raise Refusal("the choices do not come straight from a top-k over the experts")
-
-
-def _count(node: Node) -> Any:
-    return node.meta["val"].numel()
 
 
 def _among(ids: Node) -> int | None:
