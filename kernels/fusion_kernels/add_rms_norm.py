@@ -17,6 +17,7 @@ from fusion_kernels.device_functions import (
 )
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.rows import RowConfig
 
 
 def rms_norm(
@@ -107,19 +108,15 @@ class RmsNorm(Op):
         return out
 
 
-@dataclass(frozen=True)
-class NormConfig:
-    block_rows: int
-    block_width: int
-    num_warps: int
+NormConfig = RowConfig
 
 
-def norm_config(count: int, width: int) -> NormConfig:
+def norm_config(count: int, width: int) -> RowConfig:
     block = min(next_power_of_2(width), 16384)
     if count <= 256:  # Too few rows to fill the card: more threads shorten each one.
-        return NormConfig(1, block, min(max(block // 256, 1), 16))
+        return RowConfig(1, block, min(max(block // 256, 1), 16))
     block_rows = max(1024 // block, 1)
-    return NormConfig(block_rows, block, min(max(block // 512, 4), 16))
+    return RowConfig(block_rows, block, min(max(block // 512, 4), 16))
 
 
 def launch_norm(
@@ -132,7 +129,7 @@ def launch_norm(
     weight_offset: float,
     out: Tensor,
     total: Tensor | None,
-    config: NormConfig | None = None,
+    config: RowConfig | None = None,
 ) -> None:
     """Normalise `x`, or `x + residual`, into `out`; the sum goes to `total`."""
     if x.numel() == 0:

@@ -20,9 +20,8 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
     """Two placeholders. The kernel plans its splits at each launch, so no plan can go stale."""
     tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
     device = tensors[0].device if tensors else None
-    return torch.empty(0, 8, dtype=torch.int32, device=device), torch.empty(
-        0, dtype=torch.int32, device=device
-    )
+    splits = torch.empty(0, dtype=torch.int32, device=device)
+    return splits.new_empty(0, 8), splits
 
 
 def flash_mla_with_kvcache(

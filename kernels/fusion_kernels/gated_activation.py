@@ -18,6 +18,7 @@ from fusion_kernels.device_functions import (
 )
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.rows import RowConfig
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
 NO_GATE = dict.fromkeys(("ACTIVATION", "LIMIT", "ALPHA", "UP_OFFSET"))
@@ -116,17 +117,13 @@ class GatedActivation(Op):
         return out
 
 
-@dataclass(frozen=True)
-class GateConfig:
-    block_rows: int
-    block_width: int
-    num_warps: int
+GateConfig = RowConfig
 
 
-def gate_config(count: int, width: int) -> GateConfig:
+def gate_config(count: int, width: int) -> RowConfig:
     block = 1024 if count <= 256 else 2048
     block_width = min(next_power_of_2(width), 1024 if width % block else block)
-    return GateConfig(block // block_width, block_width, 4)
+    return RowConfig(block // block_width, block_width, 4)
 
 
 def launch_gate(
@@ -135,7 +132,7 @@ def launch_gate(
     up: Tensor | None,
     function: Gate,
     out: Tensor,
-    config: GateConfig | None = None,
+    config: RowConfig | None = None,
 ) -> None:
     """Gate into `out`, which may be `gate` itself when `up` is separate."""
     if out.numel() == 0:

@@ -1,10 +1,28 @@
 """Addressing the rows of strided tensors without copying them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
 MAX_RANK = 4
+
+
+@dataclass(frozen=True)
+class RowConfig:
+    """The launch settings of a kernel whose programs each take a block of rows."""
+
+    block_rows: int
+    block_width: int
+    num_warps: int
+
+
+def strides_of(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
+    """The strides with which `tensor` broadcasts to `rank` dimensions."""
+    if tensor is None:
+        return (0,) * rank
+    own = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    return (0,) * (rank - len(own)) + tuple(own)
 
 
 def flatten(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...], list[tuple[int, ...]]]:

@@ -11,7 +11,7 @@ from fusion_kernels.device_functions import dot, start_successor, store, wait_fo
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.mla.config import MAX_LATENT
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
-from fusion_kernels.rope.qk_norm_rope import strides_of
+from fusion_kernels.rows import strides_of
 
 _SCHEMA = "Tensor x, Tensor weight, bool constant_weight=False"
 

@@ -11,7 +11,8 @@ from fusion_kernels.kv_cache import check_cache, check_slots, paged_places, plac
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.mla.rope_kernel import mla_rope_kernel
 from fusion_kernels.op import Empty, Op, register, require, require_float
-from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM, QKNormRope, strides_of
+from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM, QKNormRope
+from fusion_kernels.rows import strides_of
 
 OPTIONS_SCHEMA = (
     "Tensor? positions=None, Tensor? weight=None, float eps=1e-06, float weight_offset=0.0, "

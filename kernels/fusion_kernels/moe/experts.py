@@ -16,7 +16,7 @@ from fusion_kernels.moe.kernels import down_kernel, grouped_kernel, up_kernel
 from fusion_kernels.moe.route import MAX_CHOSEN, MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
 from fusion_kernels.op import FP8, Empty, Op, register, require, require_float, widen
-from fusion_kernels.rope.qk_norm_rope import strides_of
+from fusion_kernels.rows import strides_of
 
 
 class _Layer(NamedTuple):

@@ -20,7 +20,7 @@ from fusion_kernels.device_functions import (
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.linear.tiles import load_input
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
-from fusion_kernels.rope.qk_norm_rope import strides_of
+from fusion_kernels.rows import strides_of
 
 MAX_WIDTH = 16384
 

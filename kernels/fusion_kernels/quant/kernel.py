@@ -1,7 +1,5 @@
 """The kernel behind `quantize`, `norm_quant` and `activation_quant`, and its launch settings."""
 
-from dataclasses import dataclass
-
 import triton
 import triton.language as tl
 
@@ -16,13 +14,7 @@ from fusion_kernels.device_functions import (
 from fusion_kernels.gated_activation import apply_gate
 from fusion_kernels.launch import cdiv, next_power_of_2
 from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
-
-
-@dataclass(frozen=True)
-class RowConfig:
-    block_rows: int
-    block_width: int
-    num_warps: int
+from fusion_kernels.rows import RowConfig
 
 
 def row_config(count: int, width: int, whole_rows: bool) -> RowConfig:

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fusion_kernels import rows
-from fusion_kernels.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.add_rms_norm import AddRmsNorm, rms_norm
 from fusion_kernels.gated_activation import NO_GATE, GatedActivation
 from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.op import FP8, Empty, Op, register, require, require_float, widen
-from fusion_kernels.quant.kernel import RowConfig, quantize_kernel, row_config
+from fusion_kernels.quant.kernel import quantize_kernel, row_config
 from fusion_kernels.quant.quantiser import SCHEMA, Scheme, rounded
+from fusion_kernels.rows import RowConfig
 
 RESULT_SCHEMA = f"ScalarType? dtype=None, {SCHEMA}, bool column_major=False, int row_multiple=1"
 _NO_PROLOGUE: dict[str, Any] = {
@@ -136,10 +137,7 @@ class NormQuant(QuantisedResult, Op):
         x, residual = self.x, self.residual
         require_float(x=x, residual=residual, norm_dtype=self.norm_dtype)
         self.check_result(x.shape)
-        if residual is not None:
-            problem = "x is {} but residual is {}"
-            require(x.shape == residual.shape, problem, x.shape, residual.shape)
-        require_vector(x.shape[-1], weight=self.weight, bias=self.bias)
+        AddRmsNorm.bind(x, x if residual is None else residual, self.weight, bias=self.bias).check()
 
     def outputs(self, empty: Empty) -> list[Tensor]:
         return [*self.empty_result(empty, self.x.shape), *self._total(empty)]

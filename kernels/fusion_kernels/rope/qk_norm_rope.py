@@ -11,6 +11,7 @@ from fusion_kernels.kv_cache import INDEX_DTYPES
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_kernel
+from fusion_kernels.rows import strides_of
 
 NORMS = ("none", "head", "all_heads")
 MAX_NORM_WIDTH = 32768
@@ -233,14 +234,6 @@ class QKNormRope(Op):
 
     def _cache_arguments(self) -> dict[str, Any]:
         return NO_CACHE
-
-
-def strides_of(tensor: Tensor | None, rank: int) -> tuple[int, ...]:
-    """The strides with which `tensor` broadcasts to `rank` dimensions."""
-    if tensor is None:
-        return (0,) * rank
-    own = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return (0,) * (rank - len(own)) + tuple(own)
 
 
 def _broadcasts(shape: torch.Size, to: torch.Size) -> bool:

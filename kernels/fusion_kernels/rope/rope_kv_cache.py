@@ -9,12 +9,8 @@ from fusion_kernels.kv_cache import check_cache, check_slots, places_of, write
 from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
-from fusion_kernels.rope.qk_norm_rope import (
-    MAX_HEAD_DIM,
-    OPTIONS_SCHEMA,
-    QKNormRope,
-    strides_of,
-)
+from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM, OPTIONS_SCHEMA, QKNormRope
+from fusion_kernels.rows import strides_of
 
 
 @register
