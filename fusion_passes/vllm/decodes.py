@@ -16,6 +16,7 @@ from fusion_kernels.attention.config import NOT_TUNED, Problem, beats_flash_atte
 from fusion_kernels.hardware import card_of
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backend import FusionAttentionImpl
+from fusion_passes.vllm.known import known_name
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend
 from fusion_passes.vllm.workers import stand_in
 
@@ -86,8 +87,7 @@ def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
 
 
 def _obstacle(layer: Any, impl: Any) -> str | None:
-    forward = type(impl).forward
-    if not (forward.__module__.startswith("vllm.") and forward.__qualname__ in _KNOWN):
+    if known_name(type(impl).forward) not in _KNOWN:
         return f"it stands in only for FlashAttention and Triton, not for {type(impl).__name__}"
     if impl.attn_type != "decoder":
         return f"an {getattr(impl.attn_type, 'value', impl.attn_type)} layer is left to vLLM"

@@ -20,6 +20,7 @@ from fusion_kernels.moe.config import most_tokens, untuned
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import routers
+from fusion_passes.vllm.known import known_name
 from fusion_passes.vllm.workers import stand_in
 
 # They hand their arguments to the layer's kernel and do nothing else.
@@ -152,13 +153,11 @@ def _take_experts(layer: Any, force: bool) -> str | None:
 
 
 def _obstacle(layer: Any) -> str | None:
-    method, forward = type(layer.quant_method), type(layer).forward_modular
-    is_stock = forward.__qualname__ == "RoutedExperts.forward_modular"
-    if type(layer).__module__ != __name__ and not (
-        is_stock and forward.__module__.startswith("vllm.")
-    ):
-        return f"it does not know what {type(layer).__module__}.{type(layer).__name__} computes"
-    if method.__name__ not in _METHODS or not method.__module__.startswith("vllm."):
+    kind, method = type(layer), type(layer.quant_method)
+    is_stock = known_name(kind.forward_modular) == "RoutedExperts.forward_modular"
+    if not is_stock and kind.__module__ != __name__:
+        return f"it does not know what {kind.__module__}.{kind.__name__} computes"
+    if known_name(method) not in _METHODS:
         return f"our experts are 16-bit or FP8, and these are a {method.__name__}'s"
     kernel = layer.quant_method.moe_kernel
     if kernel is None or type(kernel.fused_experts).__name__ != "TritonExperts":

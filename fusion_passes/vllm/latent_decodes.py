@@ -13,6 +13,7 @@ from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.op import FP8
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import sparse
+from fusion_passes.vllm.known import known_name
 from fusion_passes.vllm.latent_cache import is_local
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
 from fusion_passes.vllm.workers import stand_in
@@ -75,9 +76,8 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
         if not hasattr(getattr(layer, "impl", None), "forward_mqa"):
             continue
         is_sparse = getattr(layer.impl, "is_sparse", False)
-        reason = (sparse.obstacle if is_sparse else _dense_obstacle)(layer) or _obstacle(
-            layer, config
-        )
+        reason = sparse.obstacle(layer) if is_sparse else _dense_obstacle(layer)
+        reason = reason or _shared_obstacle(layer, config)
         if not (reason or force):
             reason = sparse.SLOWER if is_sparse else _objection(layer, device)
         if reason:
@@ -92,8 +92,7 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
 
 
 def _name_of(impl: Any) -> str:
-    method = type(impl).forward_mqa
-    return method.__qualname__ if method.__module__.startswith(("vllm.", "fusion_passes.")) else ""
+    return known_name(type(impl).forward_mqa)
 
 
 def _dense_obstacle(layer: Any) -> str | None:
@@ -113,7 +112,7 @@ def _dense_obstacle(layer: Any) -> str | None:
     return None if layer.qk_nope_head_dim <= MAX_LATENT else f"its heads are above {MAX_LATENT}"
 
 
-def _obstacle(layer: Any, config: Any) -> str | None:
+def _shared_obstacle(layer: Any, config: Any) -> str | None:
     if config.parallel_config.decode_context_parallel_size > 1 or not is_local(layer):
         return "our kernel has no context parallelism, and no cache on the host"
     if envs.VLLM_BATCH_INVARIANT:

@@ -16,6 +16,8 @@ from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM, LightningAttention
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_passes.report import Report, Skip
+from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.workers import stand_in
 
 _KNOWN = "BailingMoELinearAttention._forward"
 # A batch that has either of these keeps more than one state for a request.
@@ -36,10 +38,8 @@ class _Router:
         if batch is None or any(getattr(batch, name, None) is not None for name in _EXTRAS):
             self.theirs(hidden_states=hidden_states, output=output, positions=positions)
             return
-        tokens, slots = (
-            batch.num_prefill_tokens + batch.num_decode_tokens,
-            batch.state_indices_tensor,
-        )
+        tokens = batch.num_prefill_tokens + batch.num_decode_tokens
+        slots = batch.state_indices_tensor
         x, requests = hidden_states[:tokens], slots.shape[0]
         qkv, gate = layer.query_key_value(x)[0], layer.g_proj(x)[0]
         folds_silu = layer.linear_silu and not (layer.use_qk_norm or layer.linear_rope)
@@ -84,21 +84,20 @@ def route_lightning(config: Any, device: torch.device, force: bool) -> Report:
             report.skipped.append(Skip("linear_attention", reason, name))
             continue
         if not isinstance(layer._forward, _Router):
-            layer._forward = _Router(layer, device)
+            stand_in(layer, "_forward", _Router(layer, device))
         report.counts["linear_attention"] += 1
     return report
 
 
 def _obstacle(layer: Any) -> str | None:
-    method: Any = getattr(type(layer), "_forward", None)
-    if getattr(method, "__qualname__", None) != _KNOWN or not method.__module__.startswith("vllm."):
+    if known_name(getattr(type(layer), "_forward", None)) != _KNOWN:
         return f"it does not know what {type(layer).__name__} computes"
     rope = type(layer.rotary_emb)
     if layer.linear_rope and rope.forward_native.__qualname__ != "RotaryEmbedding.forward_native":
         return f"it does not know how {rope.__name__} rotates"
-    return (
-        None if layer.head_dim <= MAX_HEAD_DIM else f"its heads are above {MAX_HEAD_DIM} channels"
-    )
+    if layer.head_dim > MAX_HEAD_DIM:
+        return f"its heads are above {MAX_HEAD_DIM} channels"
+    return None
 
 
 def _objection(layer: Any, config: Any, device: torch.device) -> str | None:

@@ -9,10 +9,11 @@ from fusion_kernels.moe.config import MAX_TOKENS, ROUTER_TOKENS
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
 from fusion_kernels.op import FLOATS
+from fusion_passes.vllm.known import known_name
 from fusion_passes.vllm.workers import stand_in
 
 _ROUTERS = ("FusedTopKRouter", "GroupedTopKRouter", "FusedTopKBiasRouter")
-_GATES = ("ReplicatedLinear.forward", "GateLinear.forward")
+_LINEARS = ("ReplicatedLinear.forward", "GateLinear.forward")
 _EXTRAS = ("_hash_indices_table", "bias_vl")
 
 
@@ -73,9 +74,8 @@ def route(runner: Any, force: bool) -> str | None:
     gate, router, experts = runner.gate, runner.router, runner.moe_config.num_logical_experts
     if gate is not None and not isinstance(gate.forward, Logits) and _is_plain(gate):
         stand_in(gate, "forward", Logits(gate))
-    kind = type(router)
-    if kind.__name__ not in _ROUTERS or not kind.__module__.startswith("vllm."):
-        return f"it does not know how a {kind.__name__} chooses experts"
+    if known_name(type(router)) not in _ROUTERS:
+        return f"it does not know how a {type(router).__name__} chooses experts"
     if any(getattr(router, name, None) is not None for name in _EXTRAS):
         return "the choice of experts depends on the tokens' ids"
     if getattr(router, "num_fused_shared_experts", 0):
@@ -94,8 +94,7 @@ def route(runner: Any, force: bool) -> str | None:
 
 
 def _is_plain(gate: Any) -> bool:
-    forward = type(gate).forward
-    if forward.__qualname__ not in _GATES or not forward.__module__.startswith("vllm."):
+    if known_name(type(gate).forward) not in _LINEARS:
         return False
     if type(gate.quant_method).__name__ != "UnquantizedLinearMethod" or gate.skip_bias_add:
         return False

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
+from fusion_passes.vllm.known import known_name
 from fusion_passes.vllm.workers import stand_in
 
 SLOWER = "vLLM's kernels for sparse attention and top-k are faster"
@@ -15,9 +16,8 @@ _PACKED = "fp8_ds_mla"
 
 
 def obstacle(layer: Any) -> str | None:
-    impl, method = layer.impl, type(layer.impl).forward_mqa
-    is_known = method.__module__.startswith("vllm.") and method.__qualname__ in _KNOWN
-    if not is_known or hasattr(impl, "index_group"):
+    impl = layer.impl
+    if known_name(type(impl).forward_mqa) not in _KNOWN or hasattr(impl, "index_group"):
         return f"it does not know how this {type(impl).__name__} finds the keys that were chosen"
     if layer.kv_cache_dtype not in ("auto", "bfloat16", "float16", _PACKED):
         return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"

@@ -154,11 +154,10 @@ def scaled_mm_pays(out: Tensor, a: Tensor, *rest: Any) -> bool:
 def scaled_mm(
     out: Tensor, a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, bias: Tensor | None
 ) -> None:
-    in_blocks = _in_blocks(a, b, a_scales, b_scales)
-    scales = (
-        (a_scales, b_scales.t()) if in_blocks else (x.view(-1, 1) for x in (a_scales, b_scales))
-    )
-    x_scales, weight_scales = scales
+    if _in_blocks(a, b, a_scales, b_scales):
+        x_scales, weight_scales = a_scales, b_scales.t()
+    else:
+        x_scales, weight_scales = a_scales.view(-1, 1), b_scales.view(-1, 1)
     QuantMatmul.run_into(
         [out], a, [b.t()], [weight_scales], [] if bias is None else [bias.view(-1)], x_scales,
         *_rest(QuantMatmul, 5, out_dtype=out.dtype),
