@@ -15,16 +15,15 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from fusion_patterns.layout import is_rearrangement, storage_owner
-from fusion_patterns.nodes import aten, operand, value
+from fusion_patterns.nodes import aten, called_op, named_arguments, operand, value
 
 _SHORT = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int64: "i64"}
 _SHORT |= {torch.float8_e4m3fn: "fp8", torch.int8: "i8"}
-_AUTO = torch.ops.higher_order.auto_functionalized
 _HOSTS = ("aten", "prims", "inductor", "transformers", "vllm", "vllm_ir", "_C", "_c10d_functional")
 
 
 def _op(node: Node) -> Any:
-    op: Any = node.args[0] if node.target is _AUTO else node.target
+    op = called_op(node)
     is_custom = isinstance(op, torch._ops.OpOverload) and op.namespace not in _HOSTS
     if op is aten.mm.default and str(value(operand(node)).shape[1]) == "1":
         return None  # RoPE's angles, which are such a product on CUDA only.
@@ -70,12 +69,10 @@ def snapshot(graph: Graph | GraphModule) -> str:
         for used in node.all_input_nodes:
             visit(used)
         if (op := _op(node)) is not None:
-            parameters = op._schema.arguments
-            given = dict(zip((p.name for p in parameters), node.args, strict=False))
-            given = node.kwargs if node.target is _AUTO else {**given, **node.kwargs}
+            given = named_arguments(node)
             shown = [
                 f"{p.name}={show(given[p.name])}"
-                for p in parameters
+                for p in op._schema.arguments
                 if p.name in given and given[p.name] not in (p.default_value, [])
             ]
             names[node] = f"%{len(lines)}"

@@ -17,7 +17,15 @@ from fusion_passes.vllm.paged_cache import LAYER_NAME, define
 from fusion_passes.vllm.routers import Logits
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.layout import consumers, same_rows
-from fusion_patterns.nodes import dtype, operand, outputs_of, shape, width
+from fusion_patterns.nodes import (
+    called_op,
+    dtype,
+    named_arguments,
+    operand,
+    outputs_of,
+    shape,
+    width,
+)
 from fusion_patterns.norms import norm_behind
 from fusion_patterns.rewriter import Rewriter
 from fusion_patterns.target import Target
@@ -74,13 +82,10 @@ class NormMoePattern(AddRMSNormFusionPattern):
         self.anchors = [auto_functionalized, *([shared.default] if shared else [])]  # type: ignore[assignment]
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        wrapped = node.target is auto_functionalized
-        op: Any = operand(node) if wrapped else node.target
-        if op.name() not in _OPS:
+        if (op := called_op(node).name()) not in _OPS:
             return None
-        names = (p.name for p in op._schema.arguments)
-        given: Any = dict(zip(names, () if wrapped else node.args, strict=False)) | node.kwargs
-        x, shared, results = given["hidden_states"], op.name() == _OPS[1], outputs_of(node)
+        given = named_arguments(node)
+        x, shared, results = given["hidden_states"], op == _OPS[1], outputs_of(node)
         rows = {given["router_logits"], given["shared_experts_input"] if shared else x}
         if {*map(same_rows, rows)} != {same_rows(x)} or set(consumers(same_rows(x))) != {node}:
             return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, TypeGuard
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -50,6 +51,20 @@ def argument(node: Node, index: int, name: str = "", default: Any = None) -> Any
 
 def operand(node: Node, index: int = 0) -> Any:
     return node.args[index]
+
+
+def called_op(node: Node) -> Any:
+    """A node's target, or the op that it wraps in `auto_functionalized`."""
+    return operand(node) if node.target is auto_functionalized else node.target
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """The arguments of `called_op` by name, with its defaults for those left out."""
+    parameters = called_op(node)._schema.arguments
+    given = {p.name: p.default_value for p in parameters if p.has_default_value()}
+    if node.target is not auto_functionalized:
+        given.update(zip((p.name for p in parameters), node.args, strict=False))
+    return given | node.kwargs
 
 
 def same_size(a: Any, b: Any) -> bool:

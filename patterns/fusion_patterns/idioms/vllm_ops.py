@@ -16,7 +16,7 @@ from fusion_patterns.base import GraphPattern
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom, emit_rms_norm
 from fusion_patterns.idioms.rope import RopeIdiom
-from fusion_patterns.nodes import aten, dtype, operand, outputs_of, shape, width
+from fusion_patterns.nodes import aten, called_op, dtype, named_arguments, outputs_of, shape, width
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import reshaped, sliced
 
@@ -32,19 +32,14 @@ class HostOp(GraphPattern):
         self.anchors = [auto_functionalized, *(p.default for p in packets if p is not None)]
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        wrapped = node.target is auto_functionalized
-        op: Any = operand(node) if wrapped else node.target
+        op, wrapped = called_op(node), node.target is auto_functionalized
         if op.name() not in self.ops or (op._schema.is_mutable and not wrapped):
             return None
-        parameters = op._schema.arguments
-        given = {p.name: p.default_value for p in parameters if p.has_default_value()}
-        given.update(zip((p.name for p in parameters), () if wrapped else node.args, strict=False))
-        given.update(node.kwargs)
         if wrapped:  # The op's `None` comes first, then what it wrote.
             results = {index - 1: result for index, result in outputs_of(node).items()}
         else:
             results = outputs_of(node) if len(op._schema.returns) > 1 else {0: node}
-        return self.raised(rewriter, op.name(), given, results)
+        return self.raised(rewriter, op.name(), named_arguments(node), results)
 
     @abstractmethod
     def raised(
@@ -105,8 +100,7 @@ class VllmRope(HostOp, RopeIdiom):
         tokens = shape(given["query"])[0]
         angles = rewriter.emit(aten.index.Tensor, table, [positions])
         angles = rewriter.emit(aten.unsqueeze.default, angles, 1)
-        half = range(rotary_dim)[: rotary_dim // 2], range(rotary_dim)[rotary_dim // 2 :]
-        cos, sin = (sliced(rewriter, angles, columns) for columns in half)
+        cos, sin = (sliced(rewriter, angles, half) for half in halves_of(table))
         replaced = {}
         for index, x in enumerate((given["query"], given["key"])):
             heads = torch.Size(shape(x)[1:]).numel() // head_dim

@@ -108,9 +108,10 @@ def _layout(scales: Node) -> dict[str, Any]:
     if same_size(table.stride(-1), 1) or static(table.shape[-1]) == 1:
         return {}
     rows = math.prod(table.shape[:-1])
+    padded = (rows + _TMA_ROWS - 1) // _TMA_ROWS * _TMA_ROWS
     if table.dim() == 2 and same_size(table.stride(1), rows):
         return {"column_major": True}
-    if table.dim() == 2 and same_size(table.stride(1), (rows + 3) // _TMA_ROWS * _TMA_ROWS):
+    if table.dim() == 2 and same_size(table.stride(1), padded):
         return {"column_major": True, "row_multiple": _TMA_ROWS}
     raise Refusal("the scales are neither row-major nor column-major")
 
