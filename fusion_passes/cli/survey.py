@@ -110,7 +110,8 @@ class Survey(Pipeline):
         self._list(graph, "after")
         for node in graph.find_nodes(op="call_function", target=FusedLinear.overload):
             args, kwargs = map_arg((node.args, node.kwargs), value)
-            self._place(node)[0].linears.append(FusedLinear.bind(*args, **kwargs).problem)
+            if not (call := FusedLinear.bind(*args, **kwargs)).by_columns:  # They have no table.
+                self._place(node)[0].linears.append(call.problem)
         return report
 
     def _list(self, graph: Graph, side: str) -> None:

@@ -17,7 +17,7 @@ from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionMetadataBuilder,
 )
 
-from fusion_kernels.attention.base import MAX_HEAD_DIM
+from fusion_kernels.attention.config import WIDE_HEAD
 from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.op import FP8
@@ -164,4 +164,4 @@ class FusionAttentionBackend(TritonAttentionBackend):
 
     @classmethod
     def supports_head_size(cls, head_size: int) -> bool:
-        return head_size <= MAX_HEAD_DIM
+        return head_size <= WIDE_HEAD

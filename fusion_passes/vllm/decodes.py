@@ -11,8 +11,13 @@ import torch
 from torch import Tensor
 from vllm import envs
 
-from fusion_kernels.attention.base import MAX_HEAD_DIM
-from fusion_kernels.attention.config import NOT_TUNED, Problem, beats_flash_attention, is_tuned
+from fusion_kernels.attention.config import (
+    NOT_TUNED,
+    WIDE_HEAD,
+    Problem,
+    beats_flash_attention,
+    is_tuned,
+)
 from fusion_kernels.hardware import card_of
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backend import FusionAttentionImpl
@@ -101,8 +106,8 @@ def _obstacle(layer: Any, impl: Any) -> str | None:
         return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"
     if layer.kv_cache_dtype not in ("auto", str(layer.dtype).removeprefix("torch."), *FP8_CACHES):
         return "the cache has another dtype than the model"
-    if impl.head_size > MAX_HEAD_DIM or layer.head_size_v != impl.head_size:
-        return f"its heads are above {MAX_HEAD_DIM} channels, or of two sizes"
+    if impl.head_size > WIDE_HEAD or layer.head_size_v != impl.head_size:
+        return f"its heads are above {WIDE_HEAD} channels, or of two sizes"
     return None
 
 

@@ -9,15 +9,18 @@ from collections import defaultdict
 
 from torch.fx import Graph, Node
 
+from fusion_kernels.mla.rope import MlaRopeCache
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_patterns.nodes import aten, is_call, operand, shape, value
+
+_WRITERS = (RopeKVCache.overload,), (MlaRopeCache.overload,)
 
 
 def batch_length_updates(graph: Graph) -> None:
     groups: dict[tuple[int, object], list[Node]] = defaultdict(list)
     for commit in graph.find_nodes(op="call_function", target=aten.copy_.default):
         length, update = commit.args[:2]
-        is_slot = any(user.args[:1] == (RopeKVCache.overload,) for user in length.users)
+        is_slot = any(user.args[:1] in _WRITERS for user in length.users)
         if is_slot and not shape(length) and is_call(update, aten.add.Tensor):
             step = operand(update, 1)
             plain = update.args == (length, step) and type(step) is int and not update.kwargs

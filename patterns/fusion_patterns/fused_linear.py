@@ -1,7 +1,7 @@
 """(add and) RMSNorm, then linear layers, then a gate or a residual add  ->  fusion.fused_linear"""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,6 @@ from fusion_kernels.linear.config import (
     TOKEN_BUCKETS,
     Problem,
     bucket,
-    linear_config,
 )
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.op import FLOATS
@@ -34,8 +33,15 @@ from fusion_patterns.nodes import (
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.target import Target
+from fusion_patterns.views import permuted
 
 PRODUCTS = (aten.mm.default, aten.addmm.default, canonical.matmul)
+
+
+class _Storage(NamedTuple):
+    is_transposed: bool
+    """Whether the product reads the transpose of `Linear.weight`, as `F.linear` does."""
+    input_stride: int | None
 
 
 class FusedLinearPattern(LinearPattern):
@@ -50,9 +56,11 @@ class FusedLinearPattern(LinearPattern):
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     def read(self, node: Node) -> Linear | None:
-        return read_linear(node)
+        return _read_in_any_storage(node)
 
     def emit(self, rewriter: Rewriter, group: list[Linear], options: dict[str, Any]) -> Node:
+        if not group[0].kind.is_transposed:
+            options["weights"] = [permuted(rewriter, each, [1, 0]) for each in options["weights"]]
         return rewriter.emit_op(FusedLinear, **options)
 
     def objection(self, node: Node, target: Target) -> str | None:
@@ -68,7 +76,7 @@ class FusedLinearPattern(LinearPattern):
             buckets = list(TOKEN_BUCKETS[1:])
         else:
             buckets = list(TOKEN_BUCKETS)
-        configs = [linear_config(replace(problem, tokens=size), target.card) for size in buckets]
+        configs = [call.config_for(replace(problem, tokens=size), target.card) for size in buckets]
         if not target.may_be_at_most(tokens, MAX_TOKENS):
             return f"above {MAX_TOKENS} tokens cuBLAS is as fast"
         if all(config == CUBLAS for config in configs):
@@ -77,19 +85,27 @@ class FusedLinearPattern(LinearPattern):
 
 
 def read_linear(node: Node) -> Linear | None:
+    """A layer whose weight is `[outputs, inputs]`, with dense rows."""
+    if (linear := _read_in_any_storage(node)) and linear.kind != _Storage(True, 1):
+        raise Refusal("the weight is stored as [inputs, outputs]")
+    return linear
+
+
+def _read_in_any_storage(node: Node) -> Linear | None:
     *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
     if dtype(node) not in FLOATS or node.kwargs:
         return None
-    if not is_call(matrix, PERMUTE) or permutation(matrix) != [1, 0]:
-        if matrix.op == "placeholder":
-            raise Refusal("the weight is stored as [inputs, outputs]")
+    is_transposed = is_call(matrix, PERMUTE) and permutation(matrix) == [1, 0]
+    if not is_transposed and matrix.op != "placeholder":
         return None
-    weight = operand(matrix)
     if not (width(x) and width(node)):
         raise Refusal("the weight's size is symbolic")
-    if static(value(weight).stride(1)) != 1:
-        raise Refusal("the weight's rows are not dense")
-    linear = Linear(node, node, x, weight, None, None)
+    along_inputs, along_outputs = map(static, value(matrix).stride())
+    if along_inputs != 1 and (along_outputs != 1 or along_inputs is None):
+        raise Refusal("neither the weight's rows nor its columns are dense")
+    weight = operand(matrix) if is_transposed else matrix
+    # The kernels take one pair of strides for all siblings.
+    linear = Linear(node, node, x, weight, None, None, kind=_Storage(is_transposed, along_inputs))
     if addend:
         linear.bias = as_bias(addend[0], node)
         if linear.bias is None and not same_shape(shape(addend[0]), shape(node)):

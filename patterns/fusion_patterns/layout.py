@@ -2,9 +2,11 @@
 
 import operator
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusion_patterns.nodes import (
     aten,
@@ -29,6 +31,13 @@ RESHAPES = (
 )
 COPIES = (aten.clone.default, aten.alias.default)
 PERMUTE = aten.permute.default
+_UPDATES = (
+    aten.copy.default,
+    aten.diagonal_scatter.default,
+    aten.index_put.default,
+    aten.select_scatter.default,
+    aten.slice_scatter.default,
+)
 
 
 def is_rearrangement(node: Any) -> bool:
@@ -47,6 +56,13 @@ def is_view(node: Any) -> bool:
 def storage_owner(node: Node) -> Node:
     """The node whose memory a view looks at."""
     while is_view(node):
+        node = operand(node)
+    return node
+
+
+def stride_owner(node: Node) -> Node:
+    """The node from whose strides `node`'s follow: a view's base, or what an update copies."""
+    while is_call(node := storage_owner(node), *_UPDATES):
         node = operand(node)
     return node
 
@@ -119,6 +135,16 @@ def same_strides(a: Node, b: Node) -> bool:
     return same_size(first.storage_offset(), second.storage_offset()) and all(
         same_size(first.stride(axis), second.stride(axis)) for axis in long_axes(a)
     )
+
+
+def same_order(a: Node, b: Node) -> bool:
+    """Whether both have their axes in memory from the first to the last, with or without gaps."""
+
+    def is_in_order(node: Node) -> bool:
+        strides = [*(value(node).stride(axis) for axis in long_axes(node)), 0]
+        return all(statically_known_true(x > y) for x, y in pairwise(strides))
+
+    return is_in_order(a) and is_in_order(b)
 
 
 def is_returned(node: Node) -> bool:

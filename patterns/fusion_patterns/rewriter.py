@@ -18,15 +18,28 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_map_only
 
 from fusion_kernels.op import Op
-from fusion_patterns.layout import is_returned, same_strides, storage_owner
-from fusion_patterns.nodes import aten, describe, dtype, same_shape, same_size, shape, value
-
-_STRIDE_READERS = (
-    aten.as_strided.default,
-    aten.as_strided_scatter.default,
-    aten.view.dtype,
-    aten.view_as_complex.default,
+from fusion_patterns.layout import (
+    is_returned,
+    same_order,
+    same_strides,
+    storage_owner,
+    stride_owner,
 )
+from fusion_patterns.nodes import (
+    aten,
+    describe,
+    dtype,
+    operand,
+    same_shape,
+    same_size,
+    shape,
+    value,
+)
+
+# These give other values for other strides.
+_STRIDE_READERS = (aten.as_strided.default, aten.as_strided_scatter.default)
+# These only need a dense last axis, and an offset and other strides that suit a wider dtype.
+_REINTERPRETERS = (aten.view.dtype, aten.view_as_complex.default)
 
 
 class Refusal(Exception):
@@ -62,6 +75,7 @@ class Rewriter:
         self._successor: dict[Node, Node] = {}
         self._pending: list[Node] = []
         self._reads_strides = any(node.target in _STRIDE_READERS for node in graph.nodes)
+        self._reinterprets = [node for node in graph.nodes if node.target in _REINTERPRETERS]
         self._mutations: dict[Node, Node] = {}
         for node in reversed(graph.nodes):
             if is_mutation_op(node):
@@ -191,12 +205,23 @@ class Rewriter:
         for old, new in replaced.items():
             if dtype(old) != dtype(new) or not same_shape(shape(old), shape(new)):
                 raise Refusal("the fused result would have another shape or dtype")
-            if self._reads_strides and not same_strides(old, new):
+            if not self._may_restride(old, new):
                 raise Refusal("the graph depends on strides, and the fused result has other ones")
         for used in inputs:
             mutation = self._mutations.get(storage_owner(used))
             if mutation is not None and mutation < max(replaced):
                 raise Refusal(f"{describe(mutation)} overwrites an input on the way")
+
+    def _may_restride(self, old: Node, new: Node) -> bool:
+        if not (self._reads_strides or self._reinterprets) or same_strides(old, new):
+            return True
+        if self._reads_strides or not same_order(old, new):
+            return False
+        # What is computed from either of them has the same strides. Only their views differ.
+        return all(
+            self.is_live(each) and stride_owner(operand(each)) is not stride_owner(old)
+            for each in self._reinterprets
+        )
 
     def _find_position(self, old: Iterable[Node], inputs: set[Node]) -> tuple[Node, list[Node]]:
         """Where new nodes can go, and the users of `old` that must move behind them."""

@@ -18,10 +18,10 @@ from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.gated_activation import GatedActivation
-from fusion_kernels.hardware import Card
+from fusion_kernels.hardware import HOPPER, Card
 from fusion_kernels.hc_head import HcHead
 from fusion_kernels.launch import Plan
-from fusion_kernels.linear.config import LinearConfig
+from fusion_kernels.linear.config import LinearConfig, columns_config
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
@@ -111,6 +111,8 @@ def cases(card):
     yield "gemv", FusedLinear.bind(x[:1], weights, biases, **norm), gemv
     call = FusedLinear.bind(x[:1], weights[:1], [], activation="silu", constant_weights=True)
     yield "gemv on constant weights", call, gemv
+    call = FusedLinear.bind(x[:1, :768], [empty(768, 256).t()], [])
+    yield "gemv by columns", call, columns_config(call.problem, HOPPER)
     sliced = LinearConfig("gemm", 16, 64, num_stages=3, slices=4, inline_norm=True, prefetch=1024)
     yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
     split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)
@@ -209,9 +211,10 @@ def attention_cases(cache_dtype, scale):
     x = empty(9000, 8, 80)
     yield "varlen", VarlenAttention.bind(x, x, x, starts, starts), None
     mask, ranges = empty(1, 1, 4096, 4096, dtype=torch.float32), empty(1, 1, 4096, 3).int()
-    for dim in (128, 256):
+    for dim in (128, 256, 512):
         q, k = empty(1, 4096, 8, dim), empty(1, 2, 4096, dim)
         yield "biased prefill", Attention.bind(q, k, k, mask, ranges=ranges), None
+    yield "widest decode", Attention.bind(q[:, :8], k, k, mask[:, :, :8]), None
     q, k = empty(1, 1, 8, 64, dtype=torch.float32), empty(1, 2, 4096, 64, dtype=torch.float32)
     yield "decode with its own scan", Attention.bind(q, k, k, mask[:, :, :1]), None
 

@@ -51,7 +51,7 @@ def test_the_definition_is_pytorchs(kind):
     torch.testing.assert_close(ours, theirs.transpose(1, 2))
 
 
-@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256, 512])
 @pytest.mark.parametrize("length", [1, 40])
 def test_head_sizes(dim, length):
     check(*dense(1, length, 100, dim=dim), causal_mask(length, 100, 70))
@@ -160,7 +160,7 @@ def test_ranges_that_are_passed_in_give_the_same_bits():
     [
         (lambda: {"q": randn(1, 2, 3, 64)}, "3 heads of q cannot be grouped over 2"),
         (lambda: {"q": randn(1, 2, 4, 32)}, "q's head size is 32 but the keys' is 64"),
-        (lambda: {"v": randn(1, 2, 8, 512)}, "head size 512 is not in 1..256"),
+        (lambda: {"v": randn(1, 2, 8, 528)}, "head size 528 is not in 1..512"),
         (lambda: {"v": randn(1, 2, 7, 64)}, r"k is \[1, 2, 8, 64\] but v is"),
         (lambda: {"k": randn(1, 2, 8, 64).half()}, "but k is torch.float16"),
         (lambda: {"mask": randn(1, 1, 3, 8)}, "does not broadcast"),

@@ -96,6 +96,19 @@ def test_weights_in_any_layout():
     check_op(FusedLinear, randn(1, 32), [randn(32, 16).t(), randn(8, 32)], [], norm=True)
 
 
+@pytest.mark.parametrize(
+    ("k", "widths", "activation"),
+    [(600, (48,), None), (40, (64,), "silu"), (33, (19, 19), None), (8, (16,) * 3, None)],
+)
+def test_weights_with_dense_columns(k, widths, activation):
+    weights, biases = layers(k, *widths)
+    check_op(
+        FusedLinear, randn(1, k), [w.t().contiguous().t() for w in weights], biases,
+        activation=activation, constant_weights=True, **prologue(1, k),
+        config=settings.columns_config(Problem(1, 16, k, False, True), HOPPER),
+    )  # fmt: skip
+
+
 def test_an_update_in_place_is_seen():
     x, (weights, _) = randn(1, 64), layers(64, 16, 8)
     (before,) = torch.ops.fusion.fused_linear(x, weights, [], constant_weights=True)

@@ -96,7 +96,7 @@ def test_without_a_cache(name):
     check(VarlenAttention, *packed([(40, 40), (0, 0), (3, 33), (70, 70)]), **options_of(name))
 
 
-@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256])
+@pytest.mark.parametrize("dim", [64, 80, 96, 128, 256, 512])
 def test_head_sizes(dim):
     check(PagedAttention, *paged([(1, 70), (36, 50)], dim=dim))
     check(VarlenAttention, *packed([(70, 70)], 2, 2, dim))

@@ -265,10 +265,41 @@ def test_a_softmax_over_queries_or_after_a_scaled_mask_stays():
     refused(function, q, k, v, randn(12, 12), reason="scaled after they are masked")
 
 
-def test_a_bias_inside_the_product_is_reported():
+def test_a_bias_inside_the_product():
+    def function(q, k, v, bias, beta=0.5):
+        return (bias.baddbmm(q, k.mT, beta=beta, alpha=0.125) * 2).softmax(-1) @ v
+
     flat = [x.flatten(0, 1) for x in inputs(kv_heads=4)[:3]]
-    function = lambda q, k, v, bias: bias.baddbmm(q, k.mT).softmax(-1) @ v  # noqa: E731
-    refused(function, *flat, randn(8, 1, 12), reason="acts on the scores")
+    assert fused(function, *flat, randn(8, 1, 12), kv_heads=8)[0].scale == 0.25
+    unread = randn(8, 3, 12)
+    assert fused(lambda *x: function(*x, beta=0), *flat, unread, kv_heads=8)[0].mask is None
+
+
+BIASED = {
+    "add": lambda q, k, bias, mask: q @ k.mT / 4 + bias + mask,
+    "fill": lambda q, k, bias, mask: (q @ k.mT / 4 + bias).where(mask, -math.inf),
+    "fill first": lambda q, k, bias, mask: (q @ k.mT / 4).where(mask, -1e9) + bias,
+    "baddbmm": lambda q, k, bias, mask: (
+        bias.flatten(0, 1)
+        .baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.25)
+        .unflatten(0, (2, 4))
+        .where(mask, -math.inf)
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", BIASED)
+def test_layers_share_the_sum_of_a_bias_and_a_mask(spelling):
+    def function(q, k, v, bias, mask):
+        mask = additive(mask) if spelling == "add" else mask
+        for _ in range(2):
+            q = BIASED[spelling](q, k, bias, mask).softmax(-1) @ v
+        return q
+
+    *qkv, mask = inputs(kv_heads=4)
+    backend = check(function, *qkv, randn(2, 4, 1, 12), mask, passes=["attention"])
+    assert len(backend.calls(ATTENTION)) == 2, str(backend.report)
+    assert len(backend.calls(RANGES)) == 1
 
 
 @pytest.mark.parametrize(("values", "dynamic"), [((12, 16), True), ((2, 4, 12, 16), None)])
@@ -284,8 +315,8 @@ def test_a_temperature_that_keeps_changing_stays_compiled(values, dynamic):
 
 
 def test_heads_that_are_too_wide_stay():
-    *qkv, mask = inputs(dim=272)
-    refused(eager, *qkv, additive(mask), reason="head size 272")
+    *qkv, mask = inputs(dim=528)
+    refused(eager, *qkv, additive(mask), reason="head size 528")
 
 
 @pytest.mark.parametrize(

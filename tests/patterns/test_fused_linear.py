@@ -113,9 +113,21 @@ def test_nothing_moves_across_an_opaque_op():
     assert "residual" not in first and second["x_residual"] is not None
 
 
-def test_a_transposed_weight_is_a_near_miss():
-    backend = check(F.linear, randn(1, 32), randn(32, 8).t(), passes=["all"])
-    assert backend.reasons == {("fused_linear", "the weight's rows are not dense")}
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_weights_stored_as_inputs_by_outputs(tokens):
+    def function(x, gain, bias, first, second, third):
+        normed = norm(x, gain)
+        return (torch.addmm(bias, normed, first) + x).tanh() @ second, F.linear(x, third)
+
+    layers = (randn(32, n, scale=0.2) for n in (32, 8, 16))
+    arguments = randn(tokens, 32), randn(32), randn(32), next(layers), next(layers)
+    (_, first), *others = fused(function, *arguments, next(layers).t())
+    assert first["norm"] and first["residual"] is not None and len(others) == 2
+
+
+def test_a_weight_with_gaps_both_ways_is_a_near_miss():
+    backend = check(F.linear, randn(1, 32), randn(8, 64)[:, ::2], passes=["all"])
+    assert ["nor its columns are dense" in reason for _, reason in backend.reasons] == [True]
 
 
 def gated(x, weight):

@@ -107,3 +107,14 @@ def test_a_stage_that_raises_leaves_the_graph_unchanged(monkeypatch):
     check(lambda x, weight: norm(x + x, weight), randn(3, 8), randn(8), backend=backend)
     assert backend.after[0].code == backend.before[0].code
     assert not backend.report.counts and "raised ZeroDivisionError" in str(backend.report)
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_slice_of_a_fused_result_is_read_as_complex_only_through_a_copy(copied):
+    def function(x, a, b):
+        first, second = F.linear(x, a), F.linear(x, b).view(3, 2, 2)
+        return first + 1, torch.view_as_complex(second.tanh() if copied else second).abs()
+
+    inputs = (randn(n, 8, dtype=torch.float32) for n in (3, 5, 4))
+    backend = check(function, *inputs, passes=["fused_linear"])
+    assert any("depends on strides" in reason for _, reason in backend.reasons) != copied

@@ -11,9 +11,9 @@ from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.kernel import STATE_PADDING, attention_kernel
 from fusion_kernels.launch import Plan, next_power_of_2
 from fusion_kernels.op import Op, require, require_float, widen
-from fusion_kernels.rope.qk_norm_rope import strides_of
+from fusion_kernels.rows import strides_of
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 UNLIMITED = 2**29
 """Further than any key is from a query, and safe to add to a position in 32 bits."""
 

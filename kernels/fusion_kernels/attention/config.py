@@ -9,6 +9,8 @@ from fusion_kernels.launch import next_power_of_2
 
 DECODE_ROWS = 64
 """Up to this many query rows (tokens times the heads of a group), a request is a decode."""
+WIDE_HEAD = 256
+"""Larger heads need small tiles to fit into shared memory, and are not offered to vLLM."""
 NOT_TUNED = (
     "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are multiples of 16"
 )
@@ -58,7 +60,7 @@ class AttentionConfig:
 
 def is_tuned(card: Card, dtype: torch.dtype, *head_sizes: int | None) -> bool:
     """Whether the settings for such a problem have been measured."""
-    sizes_fit = all(size and 64 <= size <= 256 and size % 16 == 0 for size in head_sizes)
+    sizes_fit = all(size and 64 <= size <= 512 and size % 16 == 0 for size in head_sizes)
     return card.capability == 90 and dtype.itemsize == 2 and sizes_fit
 
 
@@ -77,8 +79,19 @@ def attention_config(problem: Problem, card: Card) -> AttentionConfig:
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
         return AttentionConfig(min(rows, 128), 32, interior=not is_decode)
     if card.capability != 90 or problem.element_size > 2:
-        return AttentionConfig(min(rows, 32), 32, num_stages=1, programs=256, merge_splits=16)
+        tile = 32 if problem.head_dim <= WIDE_HEAD else 16
+        return AttentionConfig(min(rows, tile), tile, num_stages=1, programs=256, merge_splits=16)
+    if problem.head_dim > WIDE_HEAD:
+        return _widest(problem, rows)
     return _decode(problem, rows) if is_decode else _prefill(problem)
+
+
+def _widest(problem: Problem, rows: int) -> AttentionConfig:
+    if problem.rows <= DECODE_ROWS:
+        return AttentionConfig(min(rows, 32), 32, 8, 2, _SMS, merge_splits=16, merge_shares=4)
+    return AttentionConfig(
+        64, 32, 8, 2, _SMS, min_tiles=8, merge_rows=8, merge_splits=4, merge_warps=4, interior=True
+    )
 
 
 def _decode(problem: Problem, rows: int) -> AttentionConfig:

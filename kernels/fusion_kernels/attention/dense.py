@@ -14,7 +14,7 @@ from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Proble
 from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
 from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.op import Empty, register, require, require_float
-from fusion_kernels.rope.qk_norm_rope import strides_of
+from fusion_kernels.rows import strides_of
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, "

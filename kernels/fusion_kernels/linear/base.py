@@ -139,10 +139,10 @@ class LinearOp(Op):
             out = out + widen(self.residual)
         return out.to(self.dtype)
 
-    def _kernels_can_read(self) -> bool:
-        row_stride = self.weights[0].stride(0)
+    def _kernels_can_read(self, strides: tuple[int, int] | None = None) -> bool:
+        strides = strides or (self.weights[0].stride(0), 1)
         dense = all(bias.stride(0) == 1 for bias in self.biases)
-        return dense and all(weight.stride() == (row_stride, 1) for weight in self.weights)
+        return dense and all(weight.stride() == strides for weight in self.weights)
 
     def _without_prologue(self: LinearT, plan: Plan, total: Tensor | None) -> LinearT:
         """Run the prologue as a kernel of its own, and return what is left to do."""

@@ -66,6 +66,15 @@ def linear_config(problem: Problem, card: Card) -> LinearConfig:
     return table(card.arch).get(problem) or _safe_config(problem, card)
 
 
+def columns_config(problem: Problem, card: Card) -> LinearConfig:
+    """For weights whose columns are dense: the transpose of `[inputs, outputs]`, as in GPT-2."""
+    if problem.tokens == 1 and card.arch == "cpu":
+        return _interpreter_config(problem)
+    if problem.tokens > 1 or card.capability != 90 or problem.n % 16:
+        return CUBLAS
+    return LinearConfig("gemv", 16, 512, num_warps=8, num_stages=2, early_start=True)
+
+
 def _safe_config(problem: Problem, card: Card) -> LinearConfig:
     """For a problem that nobody has timed. Unaligned rows cannot be read at full speed."""
     if problem.tokens > 1 or problem.k % 8 or not card.capability:

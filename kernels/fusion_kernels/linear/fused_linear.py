@@ -7,9 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.gated_activation import launch_gate
+from fusion_kernels.hardware import Card
 from fusion_kernels.launch import Plan, next_power_of_2
 from fusion_kernels.linear.base import SCHEMA, LinearOp
-from fusion_kernels.linear.config import LinearConfig, bucket, linear_config
+from fusion_kernels.linear.config import (
+    LinearConfig,
+    Problem,
+    bucket,
+    columns_config,
+    linear_config,
+)
 from fusion_kernels.linear.kernels import gemm_kernel, gemv_kernel
 from fusion_kernels.op import register, require, require_float, widen
 
@@ -32,13 +39,21 @@ class FusedLinear(LinearOp):
         x, totals = self.prologue()
         return [self.epilogue([F.linear(x, widen(weight)) for weight in self.weights]), *totals]
 
+    @property
+    def by_columns(self) -> bool:
+        """Whether the weights are stored as `[inputs, outputs]`."""
+        return self.weights[0].stride(1) != 1
+
+    def config_for(self, problem: Problem, card: Card) -> LinearConfig:
+        return (columns_config if self.by_columns else linear_config)(problem, card)
+
     def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
-        config = config or linear_config(self.problem, plan.card)
+        config = config or self.config_for(self.problem, plan.card)
         totals = self._total(plan.empty)
         total = totals[0] if totals else None
-        if config.kernel == "cublas" or not self._kernels_can_read():
+        if config.kernel == "cublas" or not self._can_read(config):
             return [self._without_prologue(plan, total)._launch_cublas(plan, self.norm), *totals]
         # The kernels scale by the norm after the product. Tensor cores would then be fed the
         # unnormalised `x * gain`, which can overflow float16.
@@ -46,6 +61,13 @@ class FusedLinear(LinearOp):
         if config.kernel == "gemv" or inline:
             return [self._launch_triton(plan, config, total), *totals]
         return [self._without_prologue(plan, total)._launch_triton(plan, config, None), *totals]
+
+    def _can_read(self, config: LinearConfig) -> bool:
+        if not self.by_columns:
+            return self._kernels_can_read()
+        step = self.weights[0].stride(1)
+        fits = config.kernel == "gemv" and step * (self.x.shape[1] + config.block_k) < 2**31
+        return fits and self._kernels_can_read((1, step))
 
     def _launch_cublas(self, plan: Plan, x_is_scratch: bool) -> Tensor:
         layers = [(w, *self.biases[i : i + 1]) for i, w in enumerate(self.weights)]
@@ -83,8 +105,9 @@ class FusedLinear(LinearOp):
         if config.kernel == "gemv":
             held = min(config.num_stages * config.block_k, k)
             plan.kernel(
-                gemv_kernel, blocks + adders, CONSTANT=self.constant_weights, HELD=held, **shared
-            )
+                gemv_kernel, blocks + adders, COLUMN_STRIDE=self.weights[0].stride(1),
+                CONSTANT=self.constant_weights, HELD=held, **shared,
+            )  # fmt: skip
             return out
         partial = self._empty_partial(plan, config.splits)
         plan.kernel(

@@ -30,10 +30,11 @@ def _load_constants(
     K: tl.constexpr,
     EVEN: tl.constexpr,
     GATED: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """Columns `k` of the weights, the up weights and the norm's gain. Absent ones are stand-ins."""
-    tile = load_weights(rows[:, None], k, K, EVEN)
-    up_tile = load_weights(up_rows[:, None], k, K, EVEN) if GATED else tile
+    tile = load_weights(rows[:, None], k, K, EVEN, COLUMN_STRIDE)
+    up_tile = load_weights(up_rows[:, None], k, K, EVEN, COLUMN_STRIDE) if GATED else tile
     gains = tile if gain is None else tl.load(gain + k * gain_stride, k < K, 0.0)
     return tile, up_tile, gains
 
@@ -68,6 +69,7 @@ def gemv_kernel(
     N2: tl.constexpr,
     K: tl.constexpr,
     ROW_STRIDE: tl.constexpr,
+    COLUMN_STRIDE: tl.constexpr,
     CONSTANT: tl.constexpr,
     HELD: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -93,14 +95,21 @@ def gemv_kernel(
 
     place = locate(block, WIDTHS, BLOCK_N)
     rows, up_rows = choose(place[0], w0, w1, w2, N0 * ROW_STRIDE, GATED)
-    rows, up_rows = rows + place[1] * ROW_STRIDE, up_rows + place[1] * ROW_STRIDE
+    indices = place[1]
+    if ROW_STRIDE == 1 and N0 % BLOCK_N + N1 % BLOCK_N + N2 % BLOCK_N == 0:
+        # The same rows, in a form that shows Triton that they lie side by side.
+        indices = (place[3] - (place[0] > 0) * N0 - (place[0] > 1) * N1).to(tl.int64)
+    rows, up_rows = rows + indices * ROW_STRIDE, up_rows + indices * ROW_STRIDE
     lanes = tl.arange(0, BLOCK_K)[None, :]
     start_successor(PDL and EARLY_START)
     wait_for_inputs(PDL and not CONSTANT)
 
     held = ()
     for start in tl.static_range(0, HELD, BLOCK_K):
-        held += (_load_constants(rows, up_rows, gain, gain_stride, start + lanes, K, EVEN, GATED),)
+        k = start + lanes
+        held += (
+            _load_constants(rows, up_rows, gain, gain_stride, k, K, EVEN, GATED, COLUMN_STRIDE),
+        )
     if CONSTANT and K > HELD:
         prefetch_rows(rows, HELD, K, PREFETCH)
         prefetch_rows(up_rows, HELD, K, PREFETCH if GATED else 0)
@@ -116,7 +125,7 @@ def gemv_kernel(
             tile, up_tile, gains = held[start // BLOCK_K]
         else:
             tile, up_tile, gains = _load_constants(
-                rows, up_rows, gain, gain_stride, k, K, EVEN, GATED
+                rows, up_rows, gain, gain_stride, k, K, EVEN, GATED, COLUMN_STRIDE
             )
         values = load_input(x, x_residual, x_strides, x_residual_strides, 0, k, k < K)
         squares += values * values

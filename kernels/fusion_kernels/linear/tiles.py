@@ -1,8 +1,8 @@
 """What the kernels of all linear layers share: finding a program's rows, and the epilogue.
 
-x is [tokens, K]; each weight is [N, K] with dense rows; out is [tokens, N0 + N1 + N2]. A program
-takes `BLOCK_N` rows of one weight, and with a gate the same rows of the up projection. No sum uses
-atomics: the same call always gives the same bits.
+x is [tokens, K]; each weight is [N, K] with dense rows, or for the 16-bit `gemv` dense columns; out
+is [tokens, N0 + N1 + N2]. A program takes `BLOCK_N` rows of one weight, and with a gate the same
+rows of the up projection. No sum uses atomics: the same call always gives the same bits.
 """
 
 import triton
@@ -67,12 +67,14 @@ def prefetch_rows(rows: tl.tensor, first: tl.tensor, K: tl.constexpr, LINES: tl.
 
 
 @triton.jit
-def load_weights(rows: tl.tensor, k: tl.tensor, K: tl.constexpr, EVEN: tl.constexpr) -> tl.tensor:
+def load_weights(
+    rows: tl.tensor, k: tl.tensor, K: tl.constexpr, EVEN: tl.constexpr, STRIDE: tl.constexpr = 1
+) -> tl.tensor:
     """Each weight is read once in a step, so it should not push anything else out of L2."""
     if EVEN:
-        tile = tl.load(rows + k, eviction_policy="evict_first")
+        tile = tl.load(rows + k * STRIDE, eviction_policy="evict_first")
     else:
-        tile = tl.load(rows + k, k < K, 0.0, eviction_policy="evict_first")
+        tile = tl.load(rows + k * STRIDE, k < K, 0.0, eviction_policy="evict_first")
     return tile
 
 

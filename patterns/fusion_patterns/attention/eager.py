@@ -1,6 +1,6 @@
 """Reading attention that is spelled out, from the product with the values back to q and k.
 
-    softmax([softcap * tanh(]scale * q @ k.T[)] [+ mask] [, sinks]) @ v
+    softmax([softcap * tanh(]scale * q @ k.T[)] [+ masks] [, sinks]) @ v
 
 Each step may be followed by casts, and by reshapes that leave queries and keys where they are.
 """
@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from fusion_patterns.attention.biases import factor_of, inner_bias, summed
 from fusion_patterns.attention.operands import EXPAND, Found, shared, unpadded
 from fusion_patterns.attention.sdpa import filler
 from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
@@ -103,6 +104,8 @@ class _Reader:
         """The batch and the heads, once a step has shown them apart."""
         self.kept: Node | None = None
         """The slice that drops the sink's weight."""
+        self.masked: Node | None = None
+        """The earliest scores so far that have a mask on them."""
 
     def move(self, node: Node) -> Node:
         """Go to `node`, and on through whatever changes no value."""
@@ -142,25 +145,31 @@ class _Reader:
     def scores(self, second: Node, values: Node, result: Node) -> Found:
         scale = self.factor(_unshifted)
         sinks = self.sinks()
-        mask = self.mask()
-        if scale != 1 and (mask or sinks):
+        masks = list(iter(self.mask, None))
+        if scale != 1 and (masks or sinks):
             raise Refusal("the scores are scaled after they are masked")
         scale, softcap = scale * self.factor(), None
         if is_call(self.node, aten.tanh.default):
             self.move(operand(self.node))
             scale, softcap = scale * self.factor(), scale
         first = self.node
-        if (operands := as_batched_product(first)) is None:
+        leading = self.leading or (1, *shape(first)[:1])
+        operands: tuple[Node, Node] | None
+        if is_call(first, aten.baddbmm.default) and softcap is None:
+            operands = operand(first, 1), operand(first, 2)
+            masks += inner_bias(self.rewriter, first, leading, scale)
+            scale *= factor_of(first, "alpha")
+        elif (operands := as_batched_product(first)) is None:
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
-        if not _readers(first, second).isdisjoint((mask, sinks)):
+        if not _readers(first, second).isdisjoint((*masks, sinks)):
             raise Refusal("the mask or the sinks are computed from the scores")
+        mask = summed(self.rewriter, masks, dtype(self.masked or first))
 
         if is_call(user := sole_user(result), *RESHAPES):
             result = user
         result = narrowed(result)
         if not self.roundings <= {torch.float32, dtype(result)}:
             raise Refusal("the scores or weights are rounded to a dtype of their own")
-        leading = self.leading or (1, shape(first)[0])
 
         def in_4d(x: Node) -> Node:
             if is_call(x, PERMUTE) and list(operand(x, 1)) == [0, 2, 1]:
@@ -218,6 +227,9 @@ class _Reader:
         if not same_shape(shape(scores), shape(node)):
             raise Refusal("the mask is larger than the scores")
         self.check_axes(node)
+        if self.masked is not None and not same_shape(shape(node), shape(self.masked)):
+            raise Refusal("the scores are reshaped between two masks")
+        self.masked = node
         self.move(scores)
         return mask
 
