@@ -12,8 +12,10 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import OPTIONS_SCHEMA, MlaRope, MlaRopeCache, MlaWriteCache
 from fusion_kernels.op import FP8
+from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.layer_ops import LAYER_NAME, context_of, define
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
-from fusion_passes.vllm.paged_cache import LAYER_NAME, context_of, define, logger
+from fusion_passes.vllm.paged_cache import logger
 from fusion_patterns.layout import consumers, unreshaped
 from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.nodes import argument, is_call, outputs_of, shape
@@ -39,9 +41,7 @@ def store_latents(
 
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, fits: bool) -> bool:
-    writer = backend.do_kv_cache_update
-    known = writer.__module__.startswith(("vllm.", "fusion_passes."))
-    if known and writer.__qualname__ in _PLAIN_WRITES and fits:
+    if known_name(backend.do_kv_cache_update) in _PLAIN_WRITES and fits:
         return True
     logger.warning(
         "fusion-passes: mla leaves the write to %s, because it does not know how that stores a "

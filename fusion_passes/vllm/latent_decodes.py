@@ -97,7 +97,7 @@ def _name_of(impl: Any) -> str:
 
 def _dense_obstacle(layer: Any) -> str | None:
     impl, method = layer.impl, getattr(type(layer), "forward_impl", None)
-    if getattr(method, "__qualname__", None) != "MLAAttention.forward_impl":
+    if known_name(method) != "MLAAttention.forward_impl":
         return f"it does not know what {type(layer).__name__} does around its attention"
     if _name_of(impl) not in _VENDORS + _TRITONS:
         return (

@@ -93,7 +93,7 @@ def _obstacle(layer: Any) -> str | None:
     if known_name(getattr(type(layer), "_forward", None)) != _KNOWN:
         return f"it does not know what {type(layer).__name__} computes"
     rope = type(layer.rotary_emb)
-    if layer.linear_rope and rope.forward_native.__qualname__ != "RotaryEmbedding.forward_native":
+    if layer.linear_rope and known_name(rope.forward_native) != "RotaryEmbedding.forward_native":
         return f"it does not know how {rope.__name__} rotates"
     if layer.head_dim > MAX_HEAD_DIM:
         return f"its heads are above {MAX_HEAD_DIM} channels"

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fusion_kernels.add_rms_norm import AddRmsNorm
 from fusion_kernels.moe.config import MAX_TOKENS, untuned
-from fusion_passes.vllm.paged_cache import LAYER_NAME, define
+from fusion_passes.vllm.layer_ops import LAYER_NAME, define
 from fusion_passes.vllm.routers import Logits
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.layout import consumers, same_rows
@@ -108,5 +108,5 @@ class NormMoePattern(AddRMSNormFusionPattern):
     def objection(self, node: Node, target: Target) -> str | None:
         x = operand(node)
         if not target.is_at_most(shape(x)[0], MAX_TOKENS):
-            return f"above {MAX_TOKENS} tokens the router's linear layer stays with cuBLAS"
+            return f"in a graph for more than {MAX_TOKENS} tokens the router stays with cuBLAS"
         return untuned(target.card, dtype(x), width(x) or 0, 0)

@@ -5,18 +5,17 @@ finds them at run time, and returns an empty tensor for attention to depend on.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.opaque_object import get_opaque_type_name
 from torch.fx import Node
 from vllm.logger import init_logger
-from vllm.utils.torch_utils import LayerName, LayerNameType
 
 from fusion_kernels.rope.qk_norm_rope import OPTIONS_SCHEMA, QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
+from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.layer_ops import LAYER_NAME, context_of, define
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, open_cache
 from fusion_patterns.layout import consumers, unreshaped
 from fusion_patterns.nodes import argument, is_call, outputs_of, same_shape, shape
@@ -34,19 +33,11 @@ _PLAIN_WRITES = (
     "FusionAttentionImpl",
 )
 _DEFAULTS = tuple(p.default_value for p in QKNormRope.overload._schema.arguments[4:])
-_LIBRARY = torch.library.Library("fusion_vllm", "FRAGMENT")
-LAYER_NAME = (
-    f"{get_opaque_type_name(LayerName) if LayerNameType is LayerName else 'str'} layer_name"
-)
-"""The parameter of a schema."""
 
 
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> bool:
-    writer = backend.do_kv_cache_update
-    known = writer.__module__.startswith(
-        ("vllm.", "fusion_passes.")
-    ) and writer.__qualname__.startswith(tuple(f"{name}." for name in _PLAIN_WRITES))
+    known = known_name(backend.do_kv_cache_update).partition(".")[0] in _PLAIN_WRITES
     is_fp8 = cache_dtype in FP8_CACHES
     if known and fits and is_decoder and (is_fp8 or cache_dtype in PLAIN_CACHES):
         return True
@@ -55,19 +46,6 @@ def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> 
         "stores a cache of dtype %r for this layer", backend.__name__, cache_dtype,
     )  # fmt: skip
     return False
-
-
-@functools.cache
-def _attention_context() -> Any:
-    """Imported late: a config is built, and our ops defined, before vLLM's layers are loaded."""
-    from vllm.model_executor.layers.attention.attention import get_attention_context
-
-    return get_attention_context
-
-
-def context_of(layer_name: Any) -> tuple[Any, ...]:
-    """The batch's metadata, the layer, its cache and the slots."""
-    return _attention_context()(getattr(layer_name, "value", layer_name))
 
 
 def _rope_kv_cache(
@@ -92,14 +70,6 @@ def _rope_kv_cache(
 
 def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs: Any) -> Any:
     return *QKNormRope.overload(q, k, *args, **kwargs), q.new_empty(0)
-
-
-def define(schema: str, function: Callable[..., Any], fake: Callable[..., Any]) -> None:
-    """Add an op to `torch.ops.fusion_vllm`."""
-    name = _LIBRARY.define(schema, tags=[torch.Tag.flexible_layout])
-    for device in ("CUDA", "CPU"):
-        _LIBRARY.impl(name, function, device)
-    torch.library.register_fake(f"fusion_vllm::{name}", fake, lib=_LIBRARY)
 
 
 define(

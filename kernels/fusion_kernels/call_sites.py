@@ -106,3 +106,20 @@ def install(*ops: type[Op]) -> None:
         op.overload.at_site = _caller(op)  # type: ignore[attr-defined]
         codegen = CustomCodegen(python=functools.partial(_write_call, op))
         CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op.overload}"] = codegen
+
+
+def install_function(overload: Any, function: Callable[..., Any]) -> None:
+    """For an op that is a plain function: skip the dispatcher, and give it every argument."""
+
+    def write_call(node: Any, writeline: Callable[[Any], None]) -> None:
+        if V.graph.cpp_wrapper or V.graph.fx_wrapper:
+            writeline(ExternKernelAllocLine(V.graph.wrapper_code, node))
+            return
+        given = node.codegen_args()  # This also completes `node.kwargs`.
+        others = overload._schema.arguments[len(given) :]
+        values = (node.kwargs.get(each.name, each.default_value) for each in others)
+        arguments = ", ".join([*given, *map(V.graph.wrapper_code.val_to_arg_str, values)])
+        writeline(f"{node.get_name()} = {node.python_kernel_name}.function({arguments})")
+
+    overload.function = function
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{overload}"] = CustomCodegen(python=write_call)

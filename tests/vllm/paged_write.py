@@ -10,7 +10,7 @@ from vllm.utils.torch_utils import LayerName
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 from fusion_passes.testing import RecordingBackend
-from fusion_passes.vllm import VllmPass, paged_cache
+from fusion_passes.vllm import VllmPass, layer_ops
 from tests.harness import indices, randn
 from tests.patterns.spellings import rope
 
@@ -25,7 +25,7 @@ def run(impl, slots):
     q, k, v = randn(8, 4, 16), *randn(2, 8, 2, 16)
     angles, cache = randn(2, 8, 8), torch.zeros_like(randn(3, 4, 2, 32)).transpose(1, 2)
     layer = SimpleNamespace(impl=impl, kv_cache_dtype="auto", attn_type="decoder")
-    paged_cache._attention_context = lambda: lambda name: (None, layer, cache, slots)
+    layer_ops._attention_context = lambda: lambda name: (None, layer, cache, slots)
     *rotated, _ = torch.ops.fusion_vllm.rope_kv_cache(q, k, v, LayerName("layer"), *angles)
     torch.testing.assert_close(rotated, list(torch.ops.fusion.qk_norm_rope(q, k, *angles)))
     return rotated[1], v, cache.transpose(1, 2).flatten(0, 1)
