@@ -66,6 +66,7 @@ class Pipeline(CustomGraphPass):
         self.card = card
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
+        """The CPU time that the passes have taken."""
         """The time spent rewriting."""
         self._report = Report()
         self._own_keys = [identify(own) for own in self.selection.own]
@@ -112,11 +113,11 @@ class Pipeline(CustomGraphPass):
         """Told of each site that was fused, and of each near miss with its reason."""
 
     def __call__(self, graph: Graph) -> None:
-        started = time.perf_counter()
+        started = time.thread_time()
         # On a cache hit no pass runs. But Inductor stores the counters that moved during a compile
         # with the result, and moves them again on a hit: so the report travels as a counter's name.
         counters["inductor"][self._counter_prefix() + self.rewrite(graph).to_json()] += 1
-        self.seconds += time.perf_counter() - started
+        self.seconds += time.thread_time() - started
 
     @property
     def report(self) -> Report:

@@ -69,14 +69,18 @@ def gpu_time(work: Callable[[], Any], samples: int = 21) -> Timing:
 
 
 def wall_time(work: Callable[[], Any], samples: int = 11) -> Timing:
+    return Timing.of_host(wall_samples(work, samples + 1)[1:])
+
+
+def wall_samples(work: Callable[[], Any], count: int) -> list[float]:
     times = []
-    for _ in range(samples + 1):
+    for _ in range(count):
         torch.cuda.synchronize()
         started = time.perf_counter()
         work()
         torch.cuda.synchronize()
         times.append(1e6 * (time.perf_counter() - started))
-    return Timing.of_host(times[1:])
+    return times
 
 
 def copy_bandwidth() -> float:

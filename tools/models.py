@@ -34,6 +34,13 @@ MOE_SHAPES: dict[str, dict[str, Any]] = {
         "layer_types": ["full_attention"],  # The benchmarks cannot rewind a sliding cache.
     },
 }  # fmt: skip
+OTHER_SHAPES: dict[str, dict[str, Any]] = {
+    "gpt2": {"model_type": "gpt2"},
+    "bloom-1b7": {"model_type": "bloom", "hidden_size": 2048, "n_head": 16},
+    "gemma-4": {"model_type": "gemma4_text", "layer_types": ["full_attention"] * 2},
+}
+"""Weights stored as [inputs, outputs], ALiBi beside a mask, and heads of 512."""
+_MIXTURE_GIGABYTES = {"deepseek-v2-lite": 31.5, "qwen3-30b-a3b": 16.5}
 HEADLINE = ("qwen3-0.6b", "llama-3.2-1b", "qwen3-8b")
 
 
@@ -58,6 +65,11 @@ def weight_bytes(model: str) -> int:
     return head + SHAPES[model]["num_hidden_layers"] * sum(sizes.values())
 
 
+def gigabytes(model: str) -> float:
+    """About the size of the weights, in 16 bits."""
+    return _MIXTURE_GIGABYTES.get(model) or 1.1 * weight_bytes(model) / 1e9
+
+
 def cache_bytes(model: str) -> int:
     """For one token, in 16 bits."""
     if model in LATENT_SHAPES:
@@ -70,5 +82,6 @@ def cache_bytes(model: str) -> int:
 def config(model: str, layers: int | None = None) -> Any:
     from transformers import AutoConfig
 
-    shape = {**(SHAPES | LATENT_SHAPES | MOE_SHAPES)[model], "max_position_embeddings": 16384}
+    known = SHAPES | LATENT_SHAPES | MOE_SHAPES | OTHER_SHAPES
+    shape = {**known[model], "max_position_embeddings": 16384}
     return AutoConfig.for_model(**shape | ({"num_hidden_layers": layers} if layers else {}))

@@ -83,5 +83,8 @@ class StepTimer:
         return Timing.of([1000 * s[2].elapsed_time(s[3]) for s in self.steps if s[0] == tokens])
 
     def wall_time(self, tokens: int) -> Timing:
+        return Timing.of_host(self.wall_samples(tokens))
+
+    def wall_samples(self, tokens: int) -> list[float]:
         pairs = [(a, b) for a, b in pairwise(self.steps) if a[0] == b[0] == tokens]
-        return Timing.of_host([1e6 * (b[1] - a[1]) for a, b in pairs])
+        return [1e6 * (b[1] - a[1]) for a, b in pairs]

@@ -3,6 +3,7 @@
 import argparse
 import datetime
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from tools.bench import jobs
+from tools.bench.runner import Runner
 
 SUITES = (
     "kernels",
@@ -23,6 +25,8 @@ SUITES = (
     "vllm",
 )
 RESULTS = Path(__file__).parents[1] / "results"
+_TIMING_GIGABYTES = 18
+"""Kept free for the job that is being timed."""
 
 
 def _output(*command: str) -> str:
@@ -37,7 +41,9 @@ def main() -> None:
     parser.add_argument("suites", nargs="+", choices=SUITES)
     parser.add_argument("--only", default="", help="a regular expression that job names must match")
     parser.add_argument("--list", action="store_true", help="print the job names and stop")
-    parser.add_argument("--at-once", type=int, default=8, help="jobs that share the GPU's memory")
+    parser.add_argument(
+        "--at-once", type=int, default=os.cpu_count(), help="jobs that prepare together"
+    )
     parser.add_argument("--prepare-seconds", type=float, default=900)
     parser.add_argument("--commit", default=_output("git", "rev-parse", "--short", "HEAD"))
     parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
@@ -48,7 +54,8 @@ def main() -> None:
     if options.list:
         print(*(job.name for job in chosen), sep="\n")
         return
-    card = _output("nvidia-smi", "--query-gpu=name", "--format=csv,noheader").partition("\n")[0]
+    facts = _output("nvidia-smi", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits")
+    card, _, mebibytes = facts.partition("\n")[0].partition(", ")
     if not card or not chosen:
         sys.exit("no job matches --only" if card else "the benchmarks need an NVIDIA GPU")
 
@@ -62,10 +69,8 @@ def main() -> None:
         rows.append(row | context)
         jobs.save(path, rows)
 
-    failed = []
-    for start in range(0, len(chosen), options.at_once):
-        failed += jobs.run(chosen[start : start + options.at_once], options.prepare_seconds, emit)
-    if failed:
+    room = int(mebibytes) * 2**20 / 1e9 - _TIMING_GIGABYTES
+    if failed := Runner(emit, options.at_once, room, options.prepare_seconds).run(chosen):
         sys.exit(f"failed: {', '.join(failed)}")
 
 

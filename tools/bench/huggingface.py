@@ -1,7 +1,6 @@
 """Whole transformers models: one step as a CUDA graph, and `generate()` from end to end."""
 
 import statistics
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ import fusion_passes
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import capture, gpu_time, wall_time
 from tools import models
-from tools.bench.jobs import Job, Measurements, row
+from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import randn
 
 PROMPT, NEW_TOKENS = 128, 128
@@ -38,7 +37,6 @@ def _compile(function: Any, implementation: str) -> tuple[Any, Any]:
     options: dict[str, Any] = {"triton.enable_pdl": implementation.endswith("with PDL")}
     if implementation.startswith("max-autotune"):
         options |= torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
-        torch._inductor.config.compile_threads = 4
     return torch.compile(function, options=options, dynamic=False, fullgraph=True), None
 
 
@@ -52,8 +50,11 @@ def _step(
     slots = prompt + tokens if tokens > 1 else max(1024 if batch <= 8 else 256, prompt + 128)
     cache = StaticCache(model.config, max_cache_len=slots)
     ids = torch.randint(1000, (batch, prompt + tokens), device="cuda")
+    given = {"past_key_values": cache, "logits_to_keep": 1}
+    if model.config.model_type == "bloom":  # Its ALiBi has as many keys as the mask.
+        given["attention_mask"] = ids.new_ones(batch, slots)
     for piece in ids[:, :prompt].split(1024, 1):
-        model(piece, past_key_values=cache, logits_to_keep=1)
+        model(piece, **given)
     ids = ids[:, prompt:].clone()
     lengths = [layer.cumulative_length for layer in cache.layers]
 
@@ -62,7 +63,7 @@ def _step(
         torch._foreach_add_(lengths, prompt)
 
     def forward(ids: Tensor) -> Tensor:
-        return model(ids, past_key_values=cache, logits_to_keep=1).logits
+        return model(ids, **given).logits
 
     def run() -> Tensor:
         if tokens > 1:
@@ -72,9 +73,9 @@ def _step(
     expected = forward(ids)
     rewind()
     compiled, backend = _compile(forward, implementation)
-    started = time.perf_counter()
+    started = cpu_seconds()
     logits = run()
-    compile_seconds = time.perf_counter() - started
+    compile_seconds = cpu_seconds() - started
     error = relative_error(logits, expected)
     # A near tie in a router gives a token other experts, so there only a majority can be judged.
     is_routed = model.config.model_type in (
@@ -103,6 +104,8 @@ def _step(
 
 
 def decode(name: str, implementation: str) -> Measurements:
+    if implementation in ("inductor", "ours"):
+        forget_kernels()
     yield from _step(_model(name, None), name, implementation, batch=1, tokens=1)
 
 
@@ -117,6 +120,12 @@ def _together(steps: list[Measurements]) -> Measurements:
 def other_shapes(name: str, implementation: str) -> Measurements:
     model, label = _model(name, FEW_LAYERS), f"{name} ({FEW_LAYERS} layers)"
     shapes = [(8, 1), (64, 1), (256, 1), (1, 2048), (1, 1, 8192), (8, 1, 8192)]
+    return _together([_step(model, label, implementation, *shape) for shape in shapes])
+
+
+def other_families(name: str, implementation: str) -> Measurements:
+    model = _model(name, 2, vocab_size=1024, vocab_size_per_layer_input=1024)
+    shapes, label = [(1, 1), (8, 1), (1, 512)], f"{name} (2 layers)"
     return _together([_step(model, label, implementation, *shape) for shape in shapes])
 
 
@@ -208,27 +217,17 @@ def generate(name: str, implementation: str) -> Measurements:
 
 
 def jobs() -> list[Job]:
-    suites = [
-        (
-            decode,
-            ("max-autotune", "max-autotune with PDL", "inductor", "ours", "ours -fused_linear"),
-        ),
-        (other_shapes, ("inductor", "ours")),
-        (generate, ("inductor", "ours")),
-    ]
-    others = [
-        Job(function, {"implementation": implementation})
-        for function in (latent_layers, lightning_layer)
-        for implementation in ("inductor", "ours")
-    ]
-    others += [
-        Job(mixture_layers, {"name": name, "implementation": implementation})
-        for name in ("qwen3-30b-a3b", "gpt-oss-20b")
-        for implementation in ("inductor", "ours")
-    ]
-    return others + [
-        Job(function, {"name": name, "implementation": implementation})
-        for function, implementations in suites
-        for name in models.HEADLINE
-        for implementation in implementations
-    ]
+    def each_side(function: Any, gigabytes: float, *others: str, **given: str) -> list[Job]:
+        sides = (*others, "inductor", "ours")
+        return [Job(function, given | {"implementation": side}, gigabytes) for side in sides]
+
+    found = each_side(latent_layers, 12) + each_side(lightning_layer, 3)
+    for name in models.HEADLINE:
+        whole = models.gigabytes(name) + 1.5
+        found += each_side(decode, whole, "max-autotune", "max-autotune with PDL", name=name)
+        found += each_side(other_shapes, 9, name=name) + each_side(generate, whole, name=name)
+    for name in ("qwen3-30b-a3b", "gpt-oss-20b"):
+        found += each_side(mixture_layers, 8, name=name)
+    for name in models.OTHER_SHAPES:
+        found += each_side(other_families, 2, name=name)
+    return found

@@ -142,7 +142,7 @@ def jobs() -> list[Job]:
     sizes["qk_norm_rope"] = [(1, 512, LARGE)]
     sizes["rope_kv_cache"] = [TOKENS[:3], TOKENS[3:5], (TOKENS[5], LARGE)]
     return [
-        Job(kernel, {"name": name, "token_counts": counts})
+        Job(kernel, {"name": name, "token_counts": counts}, gigabytes=5)
         for name, parts in sizes.items()
         for counts in parts
     ]

@@ -263,5 +263,5 @@ def latent_write() -> Measurements:
 
 def jobs() -> list[Job]:
     found = [Job(latent_decode, {"heads": heads}) for heads in DENSE]
-    found += [Job(sparse, {"heads": heads}) for heads in (16, 64, 128)]
+    found += [Job(sparse, {"heads": heads}, 6) for heads in (16, 64, 128)]
     return [*found, Job(top_k), Job(latent_write)]

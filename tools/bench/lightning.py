@@ -140,4 +140,4 @@ def gated_norm() -> Measurements:
 
 
 def jobs() -> list[Job]:
-    return [*(Job(lightning, {"heads": heads}) for heads in (8, 64)), Job(gated_norm)]
+    return [*(Job(lightning, {"heads": heads}, 8) for heads in (8, 64)), Job(gated_norm)]

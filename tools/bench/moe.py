@@ -92,4 +92,7 @@ def mixture(name: str, stored: str = "") -> Measurements:
 
 def jobs() -> list[Job]:
     quantised = [{"name": "qwen3-30b-a3b", "stored": stored} for stored in ("FP8", "block FP8")]
-    return [Job(mixture, given) for given in (*({"name": name} for name in SHAPES), *quantised)]
+    return [
+        Job(mixture, given, gigabytes=5)
+        for given in (*({"name": name} for name in SHAPES), *quantised)
+    ]

@@ -121,5 +121,5 @@ def eager_model(name: str) -> Measurements:
 
 
 def jobs() -> list[Job]:
-    parts = [Job(eager_ops, {"part": part, "parts": 2}) for part in range(2)]
-    return parts + [Job(eager_model, {"name": name}) for name in _LAYERS]
+    parts = [Job(eager_ops, {"part": part, "parts": 2}, 8) for part in range(2)]
+    return parts + [Job(eager_model, {"name": name}, 9) for name in _LAYERS]

@@ -212,7 +212,7 @@ def weight_only(scheme: str) -> Measurements:
 
 def jobs() -> list[Job]:
     names = ("norm_quant", "activation_quant")
-    found = [Job(producer, {"op": op, "group": group}) for op in names for group in (0, 128)]
+    found = [Job(producer, {"op": op, "group": group}, 6) for op in names for group in (0, 128)]
     found += [Job(weight_only, {"scheme": scheme}) for scheme in ("FP8", "INT8")]
     for name in models.HEADLINE:
         found += [Job(matmul, {"name": name, "scheme": scheme}) for scheme in SCHEMES]

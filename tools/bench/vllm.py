@@ -4,27 +4,29 @@ import functools
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import fusion_kernels
-from fusion_passes.timing import copy_bandwidth, wall_time
+from fusion_passes.timing import Timing, copy_bandwidth, wall_samples
 from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
 from tools import checkpoints, models
-from tools.bench.jobs import Job, Measurements, row
+from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
 LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
 QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8")]
 QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
-PASSES = {"default": [], "ours": ["all"], "ours -fused_linear": ["all", "-fused_linear"]}
+PASSES = {"default": [], "ours": ["all"]}
+ROUNDS = 5
+"""Of wall times, for each of which the two sides take a turn."""
 
 
 def engine_options(
@@ -48,6 +50,14 @@ def engine_options(
     }
 
 
+def _cache_plan(name: str, stored: str) -> tuple[list[int], int]:
+    """The batches of long prompts to time, and the bytes of KV cache that all steps need."""
+    request_bytes = models.cache_bytes(name) * (LONG_PROMPT + 256)
+    room = 12e9 if name in models.SHAPES else 3e9  # Two such engines fit into 80 GB.
+    batches = [] if stored else [each for each in LONG_BATCHES if each * request_bytes < room]
+    return batches, max([8, *batches]) * request_bytes
+
+
 def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     """`stored` is one of the 8-bit formats in `checkpoints`, or nothing for bfloat16."""
     options, label = engine_options(name, implementation, stored), f"vLLM {name} {stored}".strip()
@@ -56,26 +66,19 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     if name not in models.SHAPES:
         randomise_weights()
     options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
-    request_bytes = models.cache_bytes(name) * options["max_model_len"]
-    room = 24e9 if name in models.SHAPES else 3e9  # Two such engines fit into 80 GB.
-    long_batches = [batch for batch in LONG_BATCHES if batch * request_bytes < room]
-    cache_bytes = (6 if stored else long_batches[-1]) * request_bytes
+    long_batches, cache_bytes = _cache_plan(name, stored)
     llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
     (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
     generate = generator(llm)
     for batch, length in [*((b, PROMPT) for b in BATCHES), *((1, n) for n in PREFILLS)]:
         generate(batch, length, 3)
+    torch.cuda.empty_cache()
     yield None
 
     for batch in BATCHES:
         case = f"{label}, batch {batch}"
-        timer.start(head_start=16_000_000)
-        generate(batch, PROMPT, 16)
-        yield row(case, "GPU us", implementation, timer.gpu_time(batch))
-        timer.start()
-        generate(batch, PROMPT, 48)
-        yield row(case, "wall us", implementation, timer.wall_time(batch))
-    for batch in [] if stored else long_batches:
+        yield from _decode_rows(llm, timer, case, implementation, batch)
+    for batch in long_batches:
         timer.start(head_start=16_000_000)
         generate(batch, LONG_PROMPT, 16 + batch)
         case = f"{label}, batch {batch} at {LONG_PROMPT}"
@@ -83,10 +86,13 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     for length in PREFILLS:
         case = f"{label}, prefill {length}"
         timer.start()
-        wall = wall_time(functools.partial(generate, 1, length, 1), 9)
-        yield row(case, "wall us", implementation, wall)
+        samples = []
+        for _ in range(ROUNDS):
+            yield None
+            samples += wall_samples(functools.partial(generate, 1, length, 1), 2)
+        yield row(case, "wall us", implementation, wall := Timing.of_host(samples))
         timer.start(head_start=int(4000 * wall.us))  # In cycles: twice the host's time.
-        for _ in range(5):
+        for _ in range(4):
             generate(1, length, 1)
         yield row(case, "GPU us", implementation, timer.gpu_time(length))
     # The largest batch that vLLM schedules is what it sizes the KV cache by.
@@ -96,15 +102,45 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     yield row(f"{label}, prefill 4096", "peak MB", implementation, peak / 1e6)
 
 
+def _decode_rows(
+    llm: Any, timer: StepTimer, case: str, implementation: str, batch: int
+) -> Measurements:
+    """One batch of requests, stepped by hand: first for the wall time, then for the GPU's."""
+    from vllm import SamplingParams
+
+    def steps(count: int, head_start: int = 0) -> None:
+        timer.start(head_start)
+        for _ in range(count):
+            llm.llm_engine.step()
+        torch.cuda.synchronize()
+
+    sampling = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True, detokenize=False)
+    prompts = torch.randint(1000, (batch, PROMPT)).tolist()
+    add = llm.llm_engine.add_request
+    names = [add(f"{batch}-{i}", {"prompt_token_ids": x}, sampling) for i, x in enumerate(prompts)]
+    steps(3 + batch * PROMPT // 4096)
+    steps(14, head_start=16_000_000)
+    yield row(case, "GPU us", implementation, timer.gpu_time(batch))
+    samples = []
+    for _ in range(ROUNDS):
+        yield None
+        steps(14)
+        samples.append(statistics.mean(timer.wall_samples(batch)[3:]))  # The queue is full by then.
+    yield row(case, "wall us", implementation, Timing.of_host(samples))
+    llm.llm_engine.abort_request(names, internal=True)
+    steps(2)
+
+
 def start_up(name: str, implementation: str) -> Measurements:
-    """With vLLM's default CUDA-graph sizes. The cold start shares the CPUs with other jobs."""
+    """With vLLM's default CUDA-graph sizes, in CPU time."""
+    forget_kernels()
 
     def start(**memory: Any) -> tuple[float, str]:
         program = "import json, os, sys, vllm; vllm.LLM(**json.loads(sys.argv[1])); os._exit(0)"
         command = [sys.executable, "-c", program, json.dumps(options | memory)]
-        started = time.perf_counter()
+        started = cpu_seconds()
         done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-        return time.perf_counter() - started, done.stdout
+        return cpu_seconds() - started, done.stdout
 
     options = engine_options(name, implementation)
     cold, _ = start(kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.01)
@@ -195,19 +231,15 @@ def paged_kernel() -> Measurements:
 
 
 def jobs() -> list[Job]:
+    plain = [(name, "") for name in (*models.HEADLINE, "deepseek-v2-lite", "qwen3-30b-a3b")]
+    found = []
+    for name, stored in plain + QUANTISED:
+        weights = models.gigabytes(name) * (0.6 if stored else 1)
+        gigabytes = weights + _cache_plan(name, stored)[1] / 1e9 + 3
+        for implementation in PASSES:
+            given = {"name": name, "implementation": implementation}
+            given |= {"stored": stored} if stored else {}
+            found.append(Job(engine, given, gigabytes, rivalry=f"{name} {stored}"))
     small = models.HEADLINE[0]
-    found = [
-        Job(paged_kernel),
-        Job(engine, {"name": small, "implementation": "ours -fused_linear"}),
-    ]
-    for implementation in ("default", "ours"):
-        found.append(Job(start_up, {"name": small, "implementation": implementation}))
-        found += [
-            Job(engine, {"name": name, "implementation": implementation})
-            for name in (*models.HEADLINE, "deepseek-v2-lite", "qwen3-30b-a3b")
-        ]
-        found += [
-            Job(engine, {"name": name, "implementation": implementation, "stored": stored})
-            for name, stored in QUANTISED
-        ]
-    return found
+    found += [Job(start_up, {"name": small, "implementation": each}, 5) for each in PASSES]
+    return [*found, Job(paged_kernel)]

@@ -1,0 +1,49 @@
+import time
+from pathlib import Path
+
+import pytest
+
+from tools.bench import runner
+from tools.bench.jobs import Job, row
+
+
+def rival(name):
+    yield None
+    for turn in range(2):
+        yield row(name, "turn", "", turn)
+        yield None
+
+
+def watcher(path):
+    while not Path(path).exists():
+        time.sleep(0.01)
+    yield None
+    before = Path(path).stat().st_size
+    time.sleep(0.2)
+    yield row("ticks", "during a timing", "", Path(path).stat().st_size - before)
+    Path(path).with_suffix(".seen").touch()
+
+
+def ticker(path):
+    with open(path, "ab", buffering=0) as file:
+        while not Path(path).with_suffix(".seen").exists():
+            file.write(b".")
+            time.sleep(0.001)
+    raise ValueError("the ticker broke")
+    yield
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_rivals_take_turns_while_the_others_are_paused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(runner, "_PRELOADED", [])
+    monkeypatch.setattr(runner.os, "environ", dict(runner.os.environ))
+    rows, given = [], {"path": str(tmp_path / "ticks")}
+    jobs = [Job(ticker, given), Job(watcher, given)]
+    jobs += [Job(rival, {"name": name}, gigabytes=9, rivalry="pair") for name in "ab"]
+    assert runner.Runner(rows.append, 2, 5, 60).run(jobs) == [jobs[0].name]
+    assert [(each["case"], each["value"]) for each in rows] == [
+        *((name, turn) for turn in range(2) for name in "ab"),
+        ("ticks", 0),
+    ]
+    assert "the ticker broke" in capsys.readouterr().out

@@ -1,0 +1,167 @@
+"""Running jobs: they prepare side by side, and are paused while one that is ready is timed."""
+
+import contextlib
+import importlib
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+from tools.bench.jobs import Job, Row
+
+# Imported once for all jobs. vLLM is left out, because it patches Inductor.
+_PRELOADED = ["torch._inductor.compile_fx", "triton", "transformers.modeling_utils"]
+_ROW_SECONDS = 120
+_DRAIN_SECONDS = 0.2
+"""For the GPU to finish what the paused jobs had queued."""
+
+
+def _work(job: Job, parent: Connection, scratch: Path) -> None:
+    os.setpgid(0, 0)  # A pause must reach its compilers too.
+    log = os.open(scratch / "log", os.O_WRONLY | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    for variable in ("TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
+        os.environ[variable] = str(scratch / variable)
+    os.environ.setdefault("TRITON_CACHE_DIR", str(scratch.parent / "triton"))
+    os.environ["TMPDIR"] = str(scratch)
+    try:
+        importlib.import_module("torch").set_grad_enabled(False)
+        for measurement in job.function(**job.arguments):
+            parent.send(measurement)
+            if measurement is None:
+                parent.recv()
+        parent.send("done")
+        parent.recv()  # Its exit would disturb its rivals.
+    except Exception:
+        traceback.print_exc()
+        sys.stdout.flush()
+        parent.send("failed")
+
+
+class _Worker:
+    """A job in a process of its own."""
+
+    def __init__(self, job: Job, folder: str) -> None:
+        self.job, self.preparing, self.timing = job, 0.0, 0.0
+        self.scratch = Path(tempfile.mkdtemp(dir=folder))
+        self.state: Any = "preparing"
+        """Then `None` while it has more to measure, and at last how it ended."""
+        context = multiprocessing.get_context("forkserver")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(job, theirs, self.scratch))
+        self.process.start()
+        theirs.close()
+
+    def receive(self, seconds: float) -> Any:
+        try:
+            return self.pipe.recv() if self.pipe.poll(seconds) else "timed out"
+        except (EOFError, ConnectionError):
+            return "failed"
+
+    def take_turn(self, emit: Callable[[Row], None]) -> None:
+        started = time.monotonic()
+        with contextlib.suppress(ConnectionError):
+            self.pipe.send("go")
+        while isinstance(message := self.receive(_ROW_SECONDS), dict):
+            emit(message)
+        self.state = message
+        self.timing += time.monotonic() - started
+
+    def signal(self, number: int) -> None:
+        for send in (os.killpg, os.kill):  # At first it has no group of its own.
+            with contextlib.suppress(ProcessLookupError):
+                return send(self.process.pid or 0, number)
+
+
+class Runner:
+    """`at_once` jobs prepare together, if they and the ready ones fit into `gigabytes`."""
+
+    def __init__(
+        self, emit: Callable[[Row], None], at_once: int, gigabytes: float, prepare_seconds: float
+    ) -> None:
+        self.emit, self.at_once, self.gigabytes = emit, at_once, gigabytes
+        self.prepare_seconds = prepare_seconds
+        self.workers: list[_Worker] = []
+        self.failed: list[str] = []
+
+    def run(self, jobs: list[Job]) -> list[str]:
+        """Pass every job's rows to `emit`, and return the names of the jobs that failed."""
+        os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The other check cannot be forked.
+        multiprocessing.set_forkserver_preload(_PRELOADED)
+        groups: dict[str, list[Job]] = {}
+        for job in jobs:
+            groups.setdefault(job.rivalry or job.name, []).append(job)
+        waiting = sorted(groups.values(), key=lambda group: -sum(job.gigabytes for job in group))
+        started: list[list[_Worker]] = []
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            try:
+                while waiting or self.workers:
+                    while group := next(filter(self._has_room, waiting), None):
+                        waiting.remove(group)
+                        started.append([_Worker(job, folder) for job in group])
+                        self.workers += started[-1]
+                    self._await_preparation()
+                    for rivals in [x for x in started if set(x).isdisjoint(self._preparing())]:
+                        started.remove(rivals)
+                        self._time([worker for worker in rivals if worker.state is None])
+            finally:
+                for worker in self.workers:
+                    worker.signal(signal.SIGKILL)
+        return self.failed
+
+    def _preparing(self) -> list[_Worker]:
+        return [worker for worker in self.workers if worker.state == "preparing"]
+
+    def _has_room(self, group: list[Job]) -> bool:
+        held = sum(job.gigabytes for job in (*group, *(worker.job for worker in self.workers)))
+        free = self.at_once - len(self._preparing())
+        for_small_jobs = Job.gigabytes * max(free - len(group), 0)  # So that no CPU is left idle.
+        return not self.workers or (free > 0 and held + for_small_jobs <= self.gigabytes)
+
+    def _await_preparation(self) -> None:
+        preparing, started = self._preparing(), time.monotonic()
+        left = self.prepare_seconds - max(worker.preparing for worker in preparing)
+        pipes = wait([worker.pipe for worker in preparing], left)
+        for worker in preparing:
+            worker.preparing += time.monotonic() - started
+            if worker.pipe in pipes or worker.preparing >= self.prepare_seconds:
+                worker.state = worker.receive(0)
+                if worker.state is not None:
+                    self._end(worker)
+
+    def _time(self, rivals: list[_Worker]) -> None:
+        with self._others_paused():
+            while turns := [worker for worker in rivals if worker.state is None]:
+                for worker in turns:
+                    worker.take_turn(self.emit)
+        for worker in rivals:
+            self._end(worker)
+
+    @contextlib.contextmanager
+    def _others_paused(self) -> Iterator[None]:
+        for worker in self._preparing():
+            worker.signal(signal.SIGSTOP)
+        time.sleep(_DRAIN_SECONDS)
+        yield
+        for worker in self._preparing():
+            worker.signal(signal.SIGCONT)
+
+    def _end(self, worker: _Worker) -> None:
+        worker.signal(signal.SIGKILL)
+        worker.process.join()
+        self.workers.remove(worker)
+        spent = f"prepared for {worker.preparing:.0f} s, timed for {worker.timing:.0f} s"
+        print(f"{worker.job.name}: {worker.state} ({spent})", flush=True)
+        if worker.state != "done":
+            self.failed.append(worker.job.name)
+            log = worker.scratch / "log"
+            print(log.read_text(errors="replace")[-3000:] if log.exists() else "", flush=True)
