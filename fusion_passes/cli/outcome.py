@@ -45,8 +45,10 @@ def gist(error: BaseException) -> str:
 
 def cause_of(failed: CompletedProcess[str]) -> str:
     """Why a Python process failed, in one line."""
-    causes = [line for line in failed.stderr.splitlines() if "Error" in line]
-    return causes[-1] if causes else f"exit code {failed.returncode}"
+    lines = failed.stderr.strip().splitlines()
+    if causes := [line for line in lines if "Error" in line]:
+        return causes[-1]
+    return ": ".join([f"exit code {failed.returncode}", *lines[-1:]])
 
 
 def require_gpu(what: str) -> None:

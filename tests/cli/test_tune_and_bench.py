@@ -144,8 +144,9 @@ def test_what_tune_makes_of_its_search(imagined_gpu, config, file, command, monk
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("host", ["transformers", "vllm"])
-def test_bench(host, config, tmp_path, command):
+def test_bench(host, config, tmp_path, command, capfd):
     pytest.importorskip(host)
+    capfd.readouterr()  # vLLM logs as it is imported.
     path = config(hidden_size=1024, intermediate_size=3072, num_hidden_layers=2)
     result = command(
         "bench", path, "--host", host, "--batch", 1, 4, "--json", "--plot", tmp_path / "p.svg"

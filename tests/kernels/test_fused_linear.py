@@ -98,7 +98,7 @@ def test_weights_in_any_layout():
 
 @pytest.mark.parametrize(
     ("k", "widths", "activation"),
-    [(600, (48,), None), (40, (64,), "silu"), (33, (19, 19), None), (8, (16,) * 3, None)],
+    [(1100, (24,), None), (40, (64,), "silu"), (33, (19, 19), None), (8, (16,) * 3, None)],
 )
 def test_weights_with_dense_columns(k, widths, activation):
     weights, biases = layers(k, *widths)

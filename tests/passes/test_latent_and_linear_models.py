@@ -29,7 +29,7 @@ def check(model, backend, lengths, batch=2, static=True, dynamic=False):
 def test_deepseek_with_a_static_cache():
     backend = check(tiny_model("deepseek_v3"), RecordingBackend(), (5, 1))
     assert backend.report.counts["mla"] == 3 * 2 * 2 and not backend.report.skipped
-    assert len(backend.calls(torch.ops.aten._foreach_add.Scalar)) == 2  # The lengths, in each step.
+    assert len(backend.calls(torch.ops.aten._foreach_add.Scalar)) == 1  # For the layers' lengths.
     assert_snapshot(SNAPSHOTS / "deepseek_v3_decode.txt", snapshot(backend.after[1].graph))
 
 

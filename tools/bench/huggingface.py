@@ -9,10 +9,11 @@ from torch import Tensor
 
 import fusion_passes
 from fusion_passes.testing.accuracy import relative_error
-from fusion_passes.timing import capture, gpu_time, wall_time
+from fusion_passes.timing import capture, gpu_time
 from tools import models
 from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import randn
+from tools.bench.wall import wall_time_in_turns
 
 PROMPT, NEW_TOKENS = 128, 128
 FEW_LAYERS = 4
@@ -95,7 +96,8 @@ def _step(
     case += f" at {prompt}" * (prompt != PROMPT)
     yield row(case, "GPU us", implementation, gpu_time(graph.replay, samples=41))
     rewind()
-    yield row(case, "wall us without CUDA graphs", implementation, wall_time(run, samples=41))
+    wall = yield from wall_time_in_turns(run, samples=4)
+    yield row(case, "wall us without CUDA graphs", implementation, wall)
     yield row(case, "peak MB", implementation, peak / 1e6)
     yield row(case, "error against eager", implementation, error)
     yield row(case, "compile s", implementation, compile_seconds)
@@ -149,12 +151,10 @@ def mixture_layers(name: str, implementation: str) -> Measurements:
 
 
 def _with_experts(model: Any, spelling: str, step: Measurements) -> Measurements:
-    for _ in range(2):  # While it prepares, and while it measures.
-        model.set_experts_implementation(spelling)
-        for measurement in step:
-            yield measurement
-            if measurement is None:
-                break
+    model.set_experts_implementation(spelling)
+    for measurement in step:
+        yield measurement
+        model.set_experts_implementation(spelling)  # Other steps share the model.
 
 
 @dataclass
@@ -212,14 +212,17 @@ def generate(name: str, implementation: str) -> Measurements:
     run()
     assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
     yield None
-    timing = wall_time(run, samples=3).per(NEW_TOKENS)
+    timing = (yield from wall_time_in_turns(run, samples=1, rounds=5)).per(NEW_TOKENS)
     yield row(f"transformers {name}, generate()", "wall us a token", implementation, timing)
 
 
 def jobs() -> list[Job]:
     def each_side(function: Any, gigabytes: float, *others: str, **given: str) -> list[Job]:
-        sides = (*others, "inductor", "ours")
-        return [Job(function, given | {"implementation": side}, gigabytes) for side in sides]
+        rivalry = " ".join([function.__name__, *given.values()])
+        return [
+            Job(function, given | {"implementation": side}, gigabytes, rivalry)
+            for side in (*others, "inductor", "ours")
+        ]
 
     found = each_side(latent_layers, 12) + each_side(lightning_layer, 3)
     for name in models.HEADLINE:

@@ -14,19 +14,18 @@ import torch
 from torch import Tensor
 
 import fusion_kernels
-from fusion_passes.timing import Timing, copy_bandwidth, wall_samples
+from fusion_passes.timing import Timing, copy_bandwidth
 from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
 from tools import checkpoints, models
 from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
+from tools.bench.wall import in_turns, wall_time_in_turns
 
 BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
 LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
 QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8")]
 QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
 PASSES = {"default": [], "ours": ["all"]}
-ROUNDS = 5
-"""Of wall times, for each of which the two sides take a turn."""
 
 
 def engine_options(
@@ -86,11 +85,9 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
     for length in PREFILLS:
         case = f"{label}, prefill {length}"
         timer.start()
-        samples = []
-        for _ in range(ROUNDS):
-            yield None
-            samples += wall_samples(functools.partial(generate, 1, length, 1), 2)
-        yield row(case, "wall us", implementation, wall := Timing.of_host(samples))
+        prefill = functools.partial(generate, 1, length, 1)
+        wall = yield from wall_time_in_turns(prefill, samples=2, rounds=16)
+        yield row(case, "wall us", implementation, wall)
         timer.start(head_start=int(4000 * wall.us))  # In cycles: twice the host's time.
         for _ in range(4):
             generate(1, length, 1)
@@ -114,6 +111,10 @@ def _decode_rows(
             llm.llm_engine.step()
         torch.cuda.synchronize()
 
+    def mean_step() -> float:
+        steps(12)
+        return statistics.mean(timer.wall_samples(batch)[3:])  # The queue is full by then.
+
     sampling = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True, detokenize=False)
     prompts = torch.randint(1000, (batch, PROMPT)).tolist()
     add = llm.llm_engine.add_request
@@ -121,12 +122,7 @@ def _decode_rows(
     steps(3 + batch * PROMPT // 4096)
     steps(14, head_start=16_000_000)
     yield row(case, "GPU us", implementation, timer.gpu_time(batch))
-    samples = []
-    for _ in range(ROUNDS):
-        yield None
-        steps(14)
-        samples.append(statistics.mean(timer.wall_samples(batch)[3:]))  # The queue is full by then.
-    yield row(case, "wall us", implementation, Timing.of_host(samples))
+    yield row(case, "wall us", implementation, Timing.of((yield from in_turns(mean_step))))
     llm.llm_engine.abort_request(names, internal=True)
     steps(2)
 

@@ -87,8 +87,10 @@ def attention_config(problem: Problem, card: Card) -> AttentionConfig:
 
 
 def _widest(problem: Problem, rows: int) -> AttentionConfig:
+    if rows == 16:
+        return AttentionConfig(16, 32, 4, 2, 2 * _SMS, merge_splits=16, merge_shares=4)
     if problem.rows <= DECODE_ROWS:
-        return AttentionConfig(min(rows, 32), 32, 8, 2, _SMS, merge_splits=16, merge_shares=4)
+        return AttentionConfig(32, 32, 8, 2, _SMS, merge_splits=16, merge_shares=4)
     return AttentionConfig(
         64, 32, 8, 2, _SMS, min_tiles=8, merge_rows=8, merge_splits=4, merge_warps=4, interior=True
     )

@@ -70,9 +70,12 @@ def columns_config(problem: Problem, card: Card) -> LinearConfig:
     """For weights whose columns are dense: the transpose of `[inputs, outputs]`, as in GPT-2."""
     if problem.tokens == 1 and card.arch == "cpu":
         return _interpreter_config(problem)
-    if problem.tokens > 1 or card.capability != 90 or problem.n % 16:
+    # A program reads 16 bytes of each line, which beats cuBLAS only on small layers.
+    is_small = problem.n % 8 == 0 and problem.n <= 1024 and problem.k <= 3072 and not problem.gated
+    if problem.tokens > 1 or card.capability != 90 or not is_small:
         return CUBLAS
-    return LinearConfig("gemv", 16, 512, num_warps=8, num_stages=2, early_start=True)
+    block_k = min(next_power_of_2(problem.k), 1024)
+    return LinearConfig("gemv", 8, block_k, num_warps=8, num_stages=2, early_start=True)
 
 
 def _safe_config(problem: Problem, card: Card) -> LinearConfig:
