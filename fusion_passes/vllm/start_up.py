@@ -18,7 +18,7 @@ from vllm import envs
 
 from fusion_passes.cache_key import cache_key
 from fusion_passes.report import Report
-from fusion_passes.vllm import releases, workers
+from fusion_passes.vllm import releases, stack, warm_up, workers
 from fusion_passes.vllm.configure import cut_at_remote_writes
 from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
@@ -91,9 +91,16 @@ def _start_worker(wrapper: Any) -> None:
             wrapper, "load_model", lambda: _call("moe", "fusion_passes.vllm.experts:offer_layer"),
             lambda: _route(config, wrapper.worker.device, ["moe"]),
         )  # fmt: skip
+
+    def before_warm_up() -> None:
+        worker = wrapper.worker
+        routed.append(_route(config, worker.device, _ROUTES))
+        if not _why_not_compiled(config):
+            warm_up.limit(worker.model_runner, config)
+            worker.execute_model = stack.with_room(worker.execute_model)
+
     workers.around(
-        wrapper, "compile_or_warm_up_model",
-        lambda: routed.append(_route(config, wrapper.worker.device, _ROUTES)),
+        wrapper, "compile_or_warm_up_model", before_warm_up,
         lambda: _summarise(config, routed.pop(), workers.speaks(wrapper)),
     )  # fmt: skip
 
