@@ -74,6 +74,15 @@ def test_a_sibling_that_inductor_has_padded_joins_the_others():
     assert count == 2
 
 
+@pytest.mark.parametrize("kept", [5, 6])
+def test_a_weight_that_inductor_has_padded(kept):
+    def function(x, weight):
+        return (F.pad(x, (0, 2, 0, 5)) @ F.pad(weight.t(), (0, 3, 0, 2)))[:-5][:, :kept]
+
+    backend = check(function, randn(3, 30), randn(5, 30), passes=["fused_linear"])
+    assert backend.report.counts["fused_linear"] == (kept == 5)
+
+
 def test_only_inputs_that_nothing_writes_are_read_early():
     def computed(x, gain, weight):
         return F.linear(x, weight * 2)

@@ -149,3 +149,17 @@ def test_ids_of_any_origin_wrap_as_indices_do():
 def test_experts_behind_a_router_that_is_no_top_k(implementation):
     backend = check_block("phimoe", implementation, 3, RecordingBackend(["moe"]))
     assert backend.report.counts == {"moe": 1} and backend.calls(ops.moe_experts.default)
+
+
+def test_one_token_and_one_expert_as_a_gpu_spells_them():
+    def product(matrices, rows):
+        return (matrices.squeeze(0) @ rows[..., None].squeeze(0))[None].squeeze(2)
+
+    def function(x, scores, gate_up, down):
+        weights, ids = scores.topk(1)
+        gate, up = product(gate_up[ids.flatten()], x).chunk(2, 1)
+        parts = product(down[ids.flatten()], F.silu(gate) * up) * weights
+        return parts.view(1, 1, 16).sum(1)
+
+    inputs = [randn(*size) for size in ((1, 16), (1, 4), (4, 48, 16), (4, 16, 24))]
+    assert check(function, *inputs, passes=["moe"]).calls(ops.moe_experts.default)

@@ -11,7 +11,7 @@ def as_batched_product(node: Node) -> tuple[Node, Node] | None:
     while is_call(whole, aten.slice.Tensor) and starts_at(whole, 0):
         whole = operand(whole)
     if is_call(whole, aten.bmm.default):
-        a, b = (_before_padding(operand(whole, i)) for i in (0, 1))
+        a, b = (before_padding(operand(whole, i)) for i in (0, 1))
         (batch, rows, inner), columns = shape(a), shape(b)[2]
         fits = same_shape(shape(b), (batch, inner, columns))
         return (a, b) if fits and same_shape(shape(node), (batch, rows, columns)) else None
@@ -30,9 +30,22 @@ def as_batched_product(node: Node) -> tuple[Node, Node] | None:
     return (operand(a), operand(b)) if fits else None
 
 
-def _before_padding(node: Node) -> Node:
+def as_batch_of_one(node: Node) -> tuple[Node, Node] | None:
+    """The operands of a `bmm` of one pair of matrices, which on a GPU Inductor makes an `mm`."""
+    if not is_call(node, aten.mm.default):
+        return None
+    a, b = operand(node), operand(node, 1)
+    if all(
+        is_call(x, aten.squeeze.dim) and same_shape(shape(operand(x)), (1, *shape(x)))
+        for x in (a, b)
+    ):
+        return operand(a), operand(b)
+    return None
+
+
+def before_padding(node: Node) -> Node:
     if is_call(node, aten.constant_pad_nd.default) and not argument(node, 2, "value"):
         sizes = operand(node, 1)
         if all(isinstance(n, int) and n >= 0 for n in sizes) and not any(sizes[::2]):
-            return _before_padding(operand(node))
+            return before_padding(operand(node))
     return node

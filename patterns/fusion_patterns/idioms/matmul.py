@@ -6,6 +6,7 @@ from torch.fx import Node
 
 from fusion_patterns import canonical
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.bmm import before_padding
 from fusion_patterns.layout import RESHAPES
 from fusion_patterns.nodes import (
     argument,
@@ -16,6 +17,7 @@ from fusion_patterns.nodes import (
     narrowed,
     operand,
     same_shape,
+    same_size,
     shape,
     sole_user,
     static,
@@ -55,7 +57,7 @@ class MatmulIdiom(GraphPattern):
 
 
 class PaddedMatmulIdiom(GraphPattern):
-    """Where it timed that as faster, Inductor pads the tokens to a multiple of 8."""
+    """Where it timed that as faster, Inductor pads a product's sizes to multiples of 8."""
 
     name = "fused_linear"
     anchors = (aten.mm.default, aten.addmm.default)
@@ -67,13 +69,19 @@ class PaddedMatmulIdiom(GraphPattern):
         return (torch.nn.functional.pad(x, (0, 0, 0, 5)) @ weight.t())[:-5]
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        *bias, padded, matrix = (operand(node, i) for i in range(len(node.args)))
-        if not is_call(padded, aten.constant_pad_nd.default) or node.kwargs:
+        *bias, left, right = (operand(node, i) for i in range(len(node.args)))
+        x, matrix = before_padding(left), before_padding(right)
+        if (
+            (x, matrix) == (left, right)
+            or node.kwargs
+            or not same_size(shape(x)[1], shape(matrix)[0])
+        ):
             return None
-        x, root = operand(padded), sole_user(node)
-        rows = range(static(shape(x)[0]) or 0)
-        if list(operand(padded, 1)[:3]) != [0, 0, 0] or as_slice(root) != (node, 0, rows):
-            return None
-        if root is None or any(len(shape(each)) != 1 for each in bias):
+        root: Node | None = node
+        for axis, size in enumerate((shape(x)[0], shape(matrix)[1])):
+            if root is not None and not same_size(shape(node)[axis], size):
+                piece = sole_user(root)
+                root = piece if as_slice(piece) == (root, axis, range(static(size) or 0)) else None
+        if root is None or not all(same_shape(shape(each), shape(root)[1:]) for each in bias):
             return None
         return {root: rewriter.emit(canonical.matmul, *bias, x, matrix, like=root)}

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from fusion_kernels.moe.route import MoeRoute
 from fusion_patterns.idioms.arithmetic import is_plain_add
-from fusion_patterns.idioms.bmm import as_batched_product
+from fusion_patterns.idioms.bmm import as_batch_of_one, as_batched_product
 from fusion_patterns.layout import PERMUTE, permutation, same_rows, unreshaped
 from fusion_patterns.nodes import (
     CAST,
@@ -140,7 +140,7 @@ class Choices:
             flips = is_call(weight, PERMUTE) and permutation(weight) == [0, 2, 1]
             return Layer(node, x, operand(weight) if flips else weight, not flips)
         product = operand(node) if is_float_cast(node) else node
-        pair = [unwidened(x) for x in as_batched_product(product) or ()]
+        pair = [unwidened(x) for x in as_batched_product(product) or as_batch_of_one(product) or ()]
         for side, matrices in enumerate(pair):
             flips = is_call(matrices, PERMUTE) and permutation(matrices) == [0, 2, 1]
             found, x = as_lookup(operand(matrices) if flips else matrices), pair[1 - side]
