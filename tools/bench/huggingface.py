@@ -38,6 +38,7 @@ def _compile(function: Any, implementation: str) -> tuple[Any, Any]:
     options: dict[str, Any] = {"triton.enable_pdl": implementation.endswith("with PDL")}
     if implementation.startswith("max-autotune"):
         options |= torch._inductor.list_mode_options("max-autotune-no-cudagraphs")
+        torch._inductor.config.compile_threads = 4
     return torch.compile(function, options=options, dynamic=False, fullgraph=True), None
 
 
