@@ -67,7 +67,6 @@ class Pipeline(CustomGraphPass):
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
         """The CPU time that the passes have taken."""
-        """The time spent rewriting."""
         self._report = Report()
         self._own_keys = [identify(own) for own in self.selection.own]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -60,11 +61,14 @@ def storage_owner(node: Node) -> Node:
     return node
 
 
-def stride_owner(node: Node) -> Node:
-    """The node from whose strides `node`'s follow: a view's base, or what an update copies."""
-    while is_call(node := storage_owner(node), *_UPDATES):
-        node = operand(node)
-    return node
+def stride_owners(node: Node) -> Iterator[Node]:
+    """The nodes whose strides `node` may have: a view's base, and what an update copies."""
+    yield (node := storage_owner(node))
+    if is_call(node, *_UPDATES):
+        yield from stride_owners(operand(node))
+    elif is_call(node, operator.getitem) and isinstance(operand(node).target, HigherOrderOperator):
+        for each in operand(node).all_input_nodes:
+            yield from stride_owners(each)
 
 
 def long_axes(node: Node) -> list[int]:

@@ -23,7 +23,7 @@ from fusion_patterns.layout import (
     same_order,
     same_strides,
     storage_owner,
-    stride_owner,
+    stride_owners,
 )
 from fusion_patterns.nodes import (
     aten,
@@ -219,7 +219,7 @@ class Rewriter:
             return False
         # What is computed from either of them has the same strides. Only their views differ.
         return all(
-            self.is_live(each) and stride_owner(operand(each)) is not stride_owner(old)
+            self.is_live(each) and storage_owner(old) not in stride_owners(operand(each))
             for each in self._reinterprets
         )
 

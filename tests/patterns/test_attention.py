@@ -278,7 +278,7 @@ def test_a_bias_inside_the_product():
 BIASED = {
     "add": lambda q, k, bias, mask: q @ k.mT / 4 + bias + mask,
     "fill": lambda q, k, bias, mask: (q @ k.mT / 4 + bias).where(mask, -math.inf),
-    "fill first": lambda q, k, bias, mask: (q @ k.mT / 4).where(mask, -1e9) + bias,
+    "fill first": lambda q, k, bias, mask: (q @ k.mT / 4).where(mask, -3e38) + bias,
     "baddbmm": lambda q, k, bias, mask: (
         bias.flatten(0, 1)
         .baddbmm(q.flatten(0, 1), k.flatten(0, 1).mT, alpha=0.25)
@@ -300,6 +300,28 @@ def test_layers_share_the_sum_of_a_bias_and_a_mask(spelling):
     backend = check(function, *qkv, randn(2, 4, 1, 12), mask, passes=["attention"])
     assert len(backend.calls(ATTENTION)) == 2, str(backend.report)
     assert len(backend.calls(RANGES)) == 1
+
+
+@pytest.mark.parametrize(
+    ("scores", "reason"),
+    [
+        (lambda s, seen, real, _: s.masked_fill(~seen, -3e38).masked_fill(~real, -3e38), ""),
+        (lambda s, seen, real, _: s.where(seen, -math.inf).where(real, -3e38), ""),
+        (lambda s, seen, real, _: s.where(seen, -3e38) + ~real * -2e38, ""),
+        (lambda s, seen, _, distance: (s + -distance.log1p()).where(seen, -math.inf), ""),
+        (lambda s, seen, real, _: s.where(seen, -1e9).where(real, -1e9), "too small to outweigh"),
+    ],
+    ids=["two fills", "a later fill wins", "fill and add", "hidden NaN", "small fills"],
+)
+def test_masks_act_in_their_order_also_on_rows_of_padding(scores, reason):
+    def function(q, k, v, places):
+        distance = (places[:, None] - places).to(q.dtype)
+        return scores(q @ k.mT, distance >= 0, places >= 4, distance).softmax(-1) @ v
+
+    *qkv, mask = inputs(12, dtype=torch.float32, kv_heads=4)
+    places = torch.arange(12, device=mask.device)
+    backend = check(function, *qkv, places, passes=["attention"])
+    assert bool(backend.report.counts) != bool(reason) and reason in str(backend.report)
 
 
 @pytest.mark.parametrize(("values", "dynamic"), [((12, 16), True), ((2, 4, 12, 16), None)])

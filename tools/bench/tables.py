@@ -104,7 +104,7 @@ def _share_of_floor(results: Results, label: str, values: dict[str, float]) -> s
 def compile_times(results: Results) -> Iterator[str]:
     rows = []
     for case, metric in sorted(results, key=_natural):
-        if metric == "s in our passes" and re.search(r"batch [18]$", case):
+        if metric == "s in our passes" and re.fullmatch(r"\S+ \S+, batch 1", case):
             passes, whole = results[case, metric]["ours"], results[case, "compile s"]
             cells = [_number(value) for value in (whole.get("inductor"), whole["ours"], passes)]
             rows.append(

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusion_patterns.attention.biases import factor_of, inner_bias, summed
-from fusion_patterns.attention.operands import EXPAND, Found, shared, unpadded
+from fusion_patterns.attention.masks import Mask, combined, factor_of, inner_bias
+from fusion_patterns.attention.operands import EXPAND, Found, unpadded
 from fusion_patterns.attention.sdpa import filler
 from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
 from fusion_patterns.idioms.bmm import as_batched_product
 from fusion_patterns.idioms.softmax import is_shift, softmax_exponent
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
 from fusion_patterns.nodes import (
-    CAST,
     DIV,
     argument,
     aten,
@@ -44,8 +43,6 @@ from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped
 
 PRODUCTS = (aten.bmm.default, aten.sum.dim_IntList)
-_SURELY_HIDDEN = -1e8
-"""A score that is filled in to hide a key, whatever the dtype."""
 
 
 def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
@@ -161,9 +158,9 @@ class _Reader:
             scale *= factor_of(first, "alpha")
         elif (operands := as_batched_product(first)) is None:
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
-        if not _readers(first, second).isdisjoint((*masks, sinks)):
+        if not _readers(first, second).isdisjoint((*(each.values for each in masks), sinks)):
             raise Refusal("the mask or the sinks are computed from the scores")
-        mask = summed(self.rewriter, masks, dtype(self.masked or first))
+        mask = combined(self.rewriter, masks[::-1])
 
         if is_call(user := sole_user(result), *RESHAPES):
             result = user
@@ -209,19 +206,20 @@ class _Reader:
             raise Refusal("the sinks are not one value for each head")
         return reshaped(self.rewriter, unreshaped(sinks), (heads,))
 
-    def mask(self) -> Node | None:
+    def mask(self) -> Mask | None:
         node = self.node
         if is_plain_add(node) and all(map(is_tensor, node.args)):
-            scores, mask = sorted(
+            scores, added = sorted(
                 (operand(node), operand(node, 1)), key=lambda x: not _comes_from_product(x)
             )
-            mask = unpadded(unwidened(mask))
-            if not dtype(mask).is_floating_point:
-                raise Refusal(f"a tensor of {dtype(mask)} is added to the scores")
+            mask = Mask(unpadded(unwidened(added)), dtype(node))
+            if not dtype(mask.values).is_floating_point:
+                raise Refusal(f"a tensor of {dtype(mask.values)} is added to the scores")
         elif is_call(node, aten.where.self):
             fills_true = filler(operand(node, 1)) is not None
             scores, fill = (operand(node, i) for i in ((2, 1) if fills_true else (1, 2)))
-            mask = self.filled(unpadded(operand(node)), fills_true, filler(fill), dtype(node))
+            mask = Mask(unpadded(operand(node)), dtype(node), fill, fills_true)
+            mask.check_fill()
         else:
             return None
         if not same_shape(shape(scores), shape(node)):
@@ -232,21 +230,6 @@ class _Reader:
         self.masked = node
         self.move(scores)
         return mask
-
-    def filled(self, where: Node, hides: bool, fill: float | None, precision: torch.dtype) -> Node:
-        """The mask for `masked_fill`. `hides` says whether it is True that hides a key."""
-        if fill is None or fill > max(_SURELY_HIDDEN, torch.finfo(precision).min):
-            raise Refusal("scores are replaced by something that does not hide their keys")
-        if hides == (fill == -math.inf):
-            is_not = is_call(where, aten.bitwise_not.default)
-            where = (
-                operand(where) if is_not else shared(self.rewriter, aten.logical_not.default, where)
-            )
-        if fill == -math.inf:
-            return where
-        # Additive, so that a row in which everything is filled keeps its equal weights.
-        ones = shared(self.rewriter, CAST, where, torch.bfloat16)
-        return shared(self.rewriter, aten.mul.Tensor, ones, torch.finfo(torch.bfloat16).min)
 
 
 def _is_safe_softmax(node: Node) -> bool:
