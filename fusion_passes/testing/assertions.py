@@ -35,9 +35,12 @@ def assert_same_results(
         arguments = copy.deepcopy(arguments)
         with torch.no_grad():
             runs.append(tree_leaves((run(*arguments), arguments)))
-    for fused, unfused, exact in zip(*runs, strict=True):
+    results = len(runs[0]) - len(tree_leaves(inputs))
+    for index, (fused, unfused, exact) in enumerate(zip(*runs, strict=True)):
         if not isinstance(fused, Tensor):
             assert fused == unfused, f"{fused!r} is not {unfused!r}"
+        elif index >= results and fused.double().allclose(unfused.double(), 0, 0, equal_nan=True):
+            continue  # An input may hold infinities, as a mask does.
         elif fused.is_floating_point():
             assert_accurate(fused, unfused, exact)
         else:

@@ -271,7 +271,7 @@ def test_a_bias_inside_the_product():
 
     flat = [x.flatten(0, 1) for x in inputs(kv_heads=4)[:3]]
     assert fused(function, *flat, randn(8, 1, 12), kv_heads=8)[0].scale == 0.25
-    unread = randn(8, 3, 12)
+    unread = torch.full_like(randn(8, 3, 12), math.nan)
     assert fused(lambda *x: function(*x, beta=0), *flat, unread, kv_heads=8)[0].mask is None
 
 
