@@ -7,7 +7,7 @@ from tools.bench.tables import CARDS, RESULTS, ROOT
 
 PLOT = ROOT / "docs/headline.svg"
 _STEPS = ("batch 1", "batch 8", "batch 32", "batch 256", "prefill 1024", "prefill 4096")
-_MODELS = {"H200": models.HEADLINE, "H100": ("qwen3-30b-a3b", "deepseek-v2-lite")}
+_MODELS = {"H200": (*models.HEADLINE, "deepseek-v2-lite"), "H100": ("qwen3-30b-a3b",)}
 
 
 def gains(metric: str) -> plot.Panel:
