@@ -1,7 +1,7 @@
 """Keeping a step's Python frames in one chunk of CPython's stack.
 
 A call that crosses the end of a 16 KiB chunk maps the next one and unmaps it on return. Where that
-end falls inside a layer, a prefill does so hundreds of times. Our stand-ins add frames and so move
+end falls inside a layer, a prefill does so many times over. Our stand-ins add frames and so move
 it, which can cost more than they save.
 """
 

@@ -55,7 +55,7 @@ def test_a_hit_runs_no_rule_and_keeps_the_report_and_a_changed_kernel_misses(pac
     assert json.loads(run(PROGRAM, packages)) == [True, cold]
 
 
-@pytest.mark.oldest
+@pytest.mark.newest
 def test_every_source_file_enters_the_key(packages):
     program = "from fusion_passes.cache_key import cache_key; print(cache_key())"
     keys = [run(program, packages)]

@@ -56,7 +56,7 @@ def times(counts, graphs):
     return {name: count * graphs for name, count in counts.items()}
 
 
-@each_family()
+@each_family(pytest.mark.oldest)
 def test_prefill_and_decode_at_static_shapes(family):
     backend = RecordingBackend()
     check_model(tiny_model(family), backend, 1, (5, 1), dynamic=False, fullgraph=True)
@@ -73,6 +73,7 @@ def test_prefill_and_decode_at_dynamic_shapes(family):
 
 
 @pytest.mark.slow
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("family", "implementation", "changes"),
     [

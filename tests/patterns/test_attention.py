@@ -288,6 +288,7 @@ BIASED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spelling", BIASED)
 def test_layers_share_the_sum_of_a_bias_and_a_mask(spelling):
     def function(q, k, v, bias, mask):
@@ -302,6 +303,7 @@ def test_layers_share_the_sum_of_a_bias_and_a_mask(spelling):
     assert len(backend.calls(RANGES)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scores", "reason"),
     [
