@@ -141,14 +141,10 @@ def same_strides(a: Node, b: Node) -> bool:
     )
 
 
-def same_order(a: Node, b: Node) -> bool:
-    """Whether both have their axes in memory from the first to the last, with or without gaps."""
-
-    def is_in_order(node: Node) -> bool:
-        strides = [*(value(node).stride(axis) for axis in long_axes(node)), 0]
-        return all(statically_known_true(x > y) for x, y in pairwise(strides))
-
-    return is_in_order(a) and is_in_order(b)
+def is_row_major(node: Node) -> bool:
+    """Whether its axes lie in memory from the first to the last, with or without gaps."""
+    strides = [*(value(node).stride(axis) for axis in long_axes(node)), 0]
+    return all(statically_known_true(x > y) for x, y in pairwise(strides))
 
 
 def is_returned(node: Node) -> bool:

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 from fusion_kernels.op import Op
 from fusion_patterns.layout import (
     is_returned,
-    same_order,
+    is_row_major,
     same_strides,
     storage_owner,
     stride_owners,
@@ -215,7 +215,7 @@ class Rewriter:
     def _may_restride(self, old: Node, new: Node) -> bool:
         if not (self._reads_strides or self._reinterprets) or same_strides(old, new):
             return True
-        if self._reads_strides or not same_order(old, new):
+        if self._reads_strides or not (is_row_major(old) and is_row_major(new)):
             return False
         # What is computed from either of them has the same strides. Only their views differ.
         return all(

@@ -102,7 +102,7 @@ def engine(name: str, implementation: str, stored: str = "") -> Measurements:
 def _decode_rows(
     llm: Any, timer: StepTimer, case: str, implementation: str, batch: int
 ) -> Measurements:
-    """One batch of requests, stepped by hand: first for the wall time, then for the GPU's."""
+    """One batch of requests, stepped by hand: first for the GPU's time, then for the wall time."""
     from vllm import SamplingParams
 
     def steps(count: int, head_start: int = 0) -> None:
