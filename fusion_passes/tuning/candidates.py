@@ -14,7 +14,8 @@ def seeds(problem: Problem) -> list[LinearConfig]:
         whole = min(next_power_of_2(problem.k), 4096)
         tiles = [(2, 1024, 4, 1), (4, 1024, 4, 1), (8, 1024, 8, 1), (2, whole, 8, 1)]
         tiles += [(4, 512, 2, 1), (8, 512, 4, 1)]
-        tiles += [(rows, 1024, 4, min(cdiv(problem.k, 1024), 4)) for rows in (2, 4)]
+        for most in (2, 4, 8):
+            tiles += [(rows, 1024, 4, min(cdiv(problem.k, 1024), most)) for rows in (2, 4)]
         return [LinearConfig("gemv", *tile, prefetch=4096, early_start=True) for tile in tiles]
     splits = min(max(128 // cdiv(problem.n, 64), 2), 8)
     found = [
@@ -95,7 +96,7 @@ def is_sensible(config: LinearConfig, problem: Problem) -> bool:
         per_thread = rows * step // (32 * config.num_warps)
         held = per_thread * config.num_stages
         useful = 1 <= config.num_stages <= cdiv(problem.k, step) <= 32
-        return useful and per_thread >= 8 and held <= 128
+        return useful and per_thread >= 8 and held <= 256
     shared_memory = 2 * config.num_stages * step * (rows + problem.tokens)
     fits = config.num_stages >= 2 and shared_memory <= 220_000 and min(config.block_n, step) >= 16
     accumulators = rows * problem.tokens * config.slices // (32 * config.num_warps)

@@ -124,6 +124,19 @@ def test_a_problem_without_an_entry_gets_a_safe_choice():
     assert kernel(1, 1000, HOPPER) == kernel(1, 1000, Card("sm_80")) == "gemv"
     assert kernel(1, 1001, HOPPER) == kernel(16, 1000, Card("sm_80")) == "cublas"
     assert kernel(65, 1024, HOPPER) == kernel(1, 1024, Card("gfx942")) == "cublas"
+    assert kernel(1, 8200, HOPPER) == "cublas"
+
+
+@pytest.mark.parametrize(
+    ("k", "gated", "norm"), [(5376, True, True), (5376, False, False), (8200, False, False)]
+)
+def test_untuned_settings_for_long_rows(k, gated, norm):
+    config = settings.untuned_config(Problem(1, 6, k, gated, norm), HOPPER)
+    assert config.kernel == "gemv" and (config.num_stages * config.block_k >= k) == norm
+    check_op(
+        FusedLinear, randn(1, k), *layers(k, 12), activation="silu" if gated else None,
+        constant_weights=True, config=config, **(prologue(1, k) if norm else {}),
+    )  # fmt: skip
 
 
 def test_the_table_format():

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from fusion_kernels.hardware import Card
-from fusion_kernels.launch import next_power_of_2
+from fusion_kernels.launch import cdiv, next_power_of_2
 
 TABLE_VERSION = 1
 TOKEN_BUCKETS = (1, 16, 32, 64)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
+_MAX_HELD = 8192
+"""The longest rows that fit into the registers of an untuned `gemv` program."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def linear_config(problem: Problem, card: Card) -> LinearConfig:
         return CUBLAS
     if card.arch == "cpu":
         return _interpreter_config(problem)
-    return table(card.arch).get(problem) or _safe_config(problem, card)
+    return table(card.arch).get(problem) or untuned_config(problem, card)
 
 
 def columns_config(problem: Problem, card: Card) -> LinearConfig:
@@ -78,12 +80,19 @@ def columns_config(problem: Problem, card: Card) -> LinearConfig:
     return LinearConfig("gemv", 8, block_k, num_warps=8, num_stages=2, early_start=True)
 
 
-def _safe_config(problem: Problem, card: Card) -> LinearConfig:
+def untuned_config(problem: Problem, card: Card) -> LinearConfig:
     """For a problem that nobody has timed. Unaligned rows cannot be read at full speed."""
     if problem.tokens > 1 or problem.k % 8 or not card.capability:
         return CUBLAS
-    block_k = min(next_power_of_2(problem.k), 1024)
-    return LinearConfig("gemv", 2 if problem.gated else 4, block_k, early_start=True)
+    rows, block_k = 2 if problem.gated else 4, min(next_power_of_2(problem.k), 1024)
+    if problem.k > _MAX_HELD:
+        if problem.norm or problem.gated:
+            return CUBLAS
+        return LinearConfig("gemv", rows, block_k, num_stages=2, prefetch=2048, early_start=True)
+    # A program that also norms its input keeps up with memory only if it holds its whole rows.
+    tiles = cdiv(problem.k, block_k)
+    held = tiles if problem.norm else min(tiles, 4)
+    return LinearConfig("gemv", rows, block_k, num_stages=held, prefetch=4096, early_start=True)
 
 
 def _interpreter_config(problem: Problem) -> LinearConfig:
