@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.bench import runner
+from tools.bench import runner, wall
 from tools.bench.jobs import Job, row
 
 
@@ -43,7 +43,19 @@ def test_rivals_take_turns_while_the_others_are_paused(tmp_path, monkeypatch, ca
     jobs += [Job(rival, {"name": name}, gigabytes=9, rivalry="pair") for name in "ab"]
     assert runner.Runner(rows.append, 2, 5, 60).run(jobs) == [jobs[0].name]
     assert [(each["case"], each["value"]) for each in rows] == [
-        *((name, turn) for turn in range(2) for name in "ab"),
+        *zip("abba", (0, 0, 1, 1), strict=True),
         ("ticks", 0),
     ]
     assert "the ticker broke" in capsys.readouterr().out
+
+
+def test_the_sides_of_one_process_take_turns():
+    order = []
+
+    def measure(side):
+        order.append(side)
+        return {"a": 10, "b": 20}[side] + (900 if len(order) < 3 else 0)
+
+    timings = wall.side_by_side(measure, "ab", rounds=5)
+    assert "".join(order) == "abbaabbaab"
+    assert {side: timing.us for side, timing in timings.items()} == {"a": 10, "b": 20}

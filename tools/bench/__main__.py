@@ -15,6 +15,7 @@ from tools.bench.runner import Runner
 
 SUITES = (
     "kernels",
+    "linear",
     "attention",
     "quant",
     "latent",

@@ -8,25 +8,26 @@ from typing import Any
 import torch
 
 import fusion_kernels
-from fusion_passes.timing import Timing, wall_time
+from fusion_passes.timing import wall_samples
 from fusion_passes.vllm.timing import generator, randomise_weights
 from tools import models
 from tools.bench.jobs import Job, Measurements, Row, row
 from tools.bench.kernels import time_calls
 from tools.bench.vllm import PROMPT, engine_options
+from tools.bench.wall import side_by_side
 from tools.vllm_ops import Case, Cases, assert_same, outcome
 
 TOKENS = (1, 32, 512, 4096)
-_CALLS = 50
+_SIDES, _CALLS = ("vLLM", "ours"), 25
 _LAYERS = {
     "qwen3-30b-a3b": {"attention": "Attention", "moe": "MoERunner"},
     "deepseek-v2-lite": {"mla_decode": "MLAAttention"},
 }
 
 
-def _eagerly(call: Callable[[], Any]) -> Timing:
+def _eagerly(call: Callable[[], Any]) -> float:
     """The longer of the host's time and the GPU's, for each of a run of calls."""
-    return wall_time(lambda: all(call() is not ... for _ in range(_CALLS))).per(_CALLS)
+    return min(wall_samples(lambda: all(call() is not ... for _ in range(_CALLS)), 2)) / _CALLS
 
 
 @contextlib.contextmanager
@@ -37,6 +38,16 @@ def _implementation(name: str, override: str) -> Iterator[None]:
         assert overrides.apply([override], force=True).replaced
     yield
     overrides.undo()
+
+
+def _wall_rows(label: str, measure: Callable[[str], float], rounds: int = 8) -> list[Row]:
+    return [row(label, "wall us", *each) for each in side_by_side(measure, _SIDES, rounds).items()]
+
+
+def _time_case(pair: dict[str, Case], implementation: str) -> float:
+    case = pair[implementation]
+    with _implementation(implementation, case.override):
+        return _eagerly(functools.partial(case.call, *case.inputs))
 
 
 def eager_ops(part: int, parts: int) -> Measurements:
@@ -51,20 +62,20 @@ def eager_ops(part: int, parts: int) -> Measurements:
     for name in Cases.names()[part::parts]:
         for tokens in TOKENS:
             pair, results = dict[str, Case](), []
-            for implementation in ("vLLM", "ours"):
+            for implementation in _SIDES:
                 override = pair["vLLM"].override if pair else ""
                 with _implementation(implementation, override), set_current_vllm_config(config):
                     case = pair[implementation] = getattr(Cases(tokens, "cuda"), name)()
                     results.append(outcome(case, case.call) if tokens <= 512 else [])
                     case.call(*case.inputs)
             assert_same(results[1], results[0], f"{name} at {tokens} tokens")
-            work += [(f"override {name}, {tokens} tokens", *each) for each in pair.items()]
+            work.append((f"override {name}, {tokens} tokens", pair))
     yield None
-    for label, implementation, case in work:
-        with _implementation(implementation, case.override):
-            yield row(label, "GPU us", implementation, time_calls(case.call, [case.inputs]))
-            call = functools.partial(case.call, *case.inputs)
-            yield row(label, "wall us", implementation, _eagerly(call))
+    for label, pair in work:
+        for implementation, case in pair.items():
+            with _implementation(implementation, case.override):
+                yield row(label, "GPU us", implementation, time_calls(case.call, [case.inputs]))
+        yield from _wall_rows(label, functools.partial(_time_case, pair))
 
 
 def eager_model(name: str) -> Measurements:
@@ -87,7 +98,7 @@ def eager_model(name: str) -> Measurements:
         overrides.undo()
         overrides.apply(names if implementation == "ours" else [], config=config)
 
-    for implementation in ("vLLM", "ours"):
+    for implementation in _SIDES:
         choose(implementation, ["all"])
         for batch in (1, 32):
             generate(batch, PROMPT, 3)
@@ -96,13 +107,17 @@ def eager_model(name: str) -> Measurements:
     rows: list[Row] = []
 
     def time_layer(override: str, batch: int, layer: Any, args: Any, kwargs: Any) -> None:
-        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-        for implementation in ("vLLM", "ours") if len(tensors[0]) == batch and not rows else ():
+        def measure(implementation: str) -> float:
             choose(implementation, [override])
-            timing = _eagerly(functools.partial(layer.forward, *args, **kwargs))
-            rows.append(
-                row(f"override {override}, {batch} tokens", "wall us", implementation, timing)
-            )
+            return _eagerly(functools.partial(layer.forward, *args, **kwargs))
+
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        if len(tensors[0]) == batch and not rows:
+            rows.extend(_wall_rows(f"override {override}, {batch} tokens", measure))
+
+    def time_step(batch: int, implementation: str) -> float:
+        choose(implementation, ["all"])
+        return min(wall_samples(functools.partial(generate, batch, 4, 12), 2)) / 12
 
     for batch in (1, 32):
         for override, kind in _LAYERS[name].items():
@@ -112,12 +127,8 @@ def eager_model(name: str) -> Measurements:
                 generate(batch, PROMPT, 4)
             yield from rows
             rows.clear()
-        for implementation in ("vLLM", "ours"):
-            choose(implementation, ["all"])
-            timing = wall_time(functools.partial(generate, batch, 4, 24), 5).per(24)
-            yield row(
-                f"eager {name} ({depth} layers), batch {batch}", "wall us", implementation, timing
-            )
+        label = f"eager {name} ({depth} layers), batch {batch}"
+        yield from _wall_rows(label, functools.partial(time_step, batch), rounds=6)
 
 
 def jobs() -> list[Job]:

@@ -123,9 +123,8 @@ class Runner:
 
     def _has_room(self, group: list[Job]) -> bool:
         held = sum(job.gigabytes for job in (*group, *(worker.job for worker in self.workers)))
-        free = self.at_once - len(self._preparing())
-        for_small_jobs = Job.gigabytes * max(free - len(group), 0)  # So that no CPU is left idle.
-        return not self.workers or (free > 0 and held + for_small_jobs <= self.gigabytes)
+        has_cpu = len(self._preparing()) < self.at_once
+        return not self.workers or (has_cpu and held <= self.gigabytes)
 
     def _await_preparation(self) -> None:
         preparing, started = self._preparing(), time.monotonic()
@@ -143,6 +142,7 @@ class Runner:
             while turns := [worker for worker in rivals if worker.state is None]:
                 for worker in turns:
                     worker.take_turn(self.emit)
+                rivals = rivals[::-1]  # So that neither side is always the later one.
         for worker in rivals:
             self._end(worker)
 

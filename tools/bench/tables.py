@@ -42,6 +42,7 @@ TABLES = {
     "paged-prefill": (r"paged prefill", "GPU us", False),
     "dense-attention": (r"dense ", "GPU us", False),
     "pointwise": (r"(add_rms|gated_|qk_norm).*, ", "GPU us", False),
+    "untuned": (r"untuned ", "GPU us", False),
     "latent-decode": (r"latent decode", "GPU us", False),
     "latent-sparse": (r"sparse ", "GPU us", False),
     "latent-others": (r"top-k|latent write", "GPU us", False),
@@ -80,9 +81,9 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
         if baselines and (ours := values.get("ours")):
             gains.append(ours / max(baselines) if more_is_better else min(baselines) / ours)
             gain = f"**{gains[-1]:.2f}x**"
-        label = re.sub(r"^(transformers|vLLM|placement|weight-only|mixture|eager) ", "", case) + (
-            f", {metric}" if "|" in metrics else ""
-        )
+        label = re.sub(
+            r"^(transformers|vLLM|placement|weight-only|mixture|eager|untuned) ", "", case
+        ) + (f", {metric}" if "|" in metrics else "")
         rows.append([label, *(_number(values.get(name)) for name in names), gain])
         floors.append(_share_of_floor(results, label, values) if metric == "GPU us" else "")
     header = ["", *names, "Gain"]

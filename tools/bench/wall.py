@@ -1,6 +1,7 @@
-"""Wall times that two processes can be compared by, on a host whose speed drifts."""
+"""Wall times that two sides can be compared by, on a host whose speed drifts."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from typing import Any
 
 from fusion_passes.timing import Timing, wall_samples
@@ -34,3 +35,14 @@ def wall_time_in_turns(
 ) -> Generator[None, None, Timing]:
     """The median over the rounds of each round's fastest sample."""
     return Timing.of((yield from in_turns(lambda: min(wall_samples(work, samples)), rounds)))
+
+
+def side_by_side(
+    measure: Callable[[str], float], sides: Sequence[str], rounds: int = ROUNDS
+) -> dict[str, Timing]:
+    """The same turns for sides that share a process: each one's median over the rounds."""
+    results: dict[str, list[float]] = {side: [] for side in sides}
+    for index in range(rounds):
+        for side in reversed(sides) if index % 2 else sides:
+            results[side].append(_deeper(index * _CHUNK_FRAMES // rounds, partial(measure, side)))
+    return {side: Timing.of(samples) for side, samples in results.items()}
