@@ -96,7 +96,7 @@ def is_sensible(config: LinearConfig, problem: Problem) -> bool:
         per_thread = rows * step // (32 * config.num_warps)
         held = per_thread * config.num_stages
         useful = 1 <= config.num_stages <= cdiv(problem.k, step) <= 32
-        return useful and per_thread >= 8 and held <= 256
+        return useful and 8 <= per_thread <= 128 and held <= 256
     shared_memory = 2 * config.num_stages * step * (rows + problem.tokens)
     fits = config.num_stages >= 2 and shared_memory <= 220_000 and min(config.block_n, step) >= 16
     accumulators = rows * problem.tokens * config.slices // (32 * config.num_warps)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fusion_kernels.hardware import card_of
 from fusion_kernels.launch import Plan
-from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem, untuned_config
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import capture, gpu_time
@@ -162,8 +162,12 @@ def climb(
     deadline, rng = time.monotonic() + seconds, random.Random()
     tried: set[tuple[Problem, LinearConfig]] = set()
 
+    def in_use(problem: Problem) -> LinearConfig:
+        """What a new setting has to beat."""
+        return best.get(problem) or untuned_config(problem, card_of(torch.device("cuda")))
+
     def untried(problem: Problem) -> list[LinearConfig]:
-        current = best.get(problem, CUBLAS)
+        current = in_use(problem)
         near = seeds(problem) + (
             [] if current == CUBLAS else [current, *neighbours(current, problem)]
         )
@@ -187,10 +191,10 @@ def climb(
             usable = {p: [c for c, done in compiling[p] if _has_compiled(done)] for p in group}
             if not any(usable.values()):
                 continue
+            best |= {problem: in_use(problem) for problem in group}
             chain = Chain(heads, group, best)
             for problem in sorted(group, key=lambda p: -p.n * p.k):
                 chain.improve(problem, [*usable[problem], CUBLAS])
-                best.setdefault(problem, CUBLAS)
             yield Round(group, chain.time({}), chain.time(dict.fromkeys(group, CUBLAS)))
             queue.append((heads, group, submit(group)))
             del chain

@@ -125,6 +125,7 @@ def test_a_problem_without_an_entry_gets_a_safe_choice():
     assert kernel(1, 1001, HOPPER) == kernel(16, 1000, Card("sm_80")) == "cublas"
     assert kernel(65, 1024, HOPPER) == kernel(1, 1024, Card("gfx942")) == "cublas"
     assert kernel(1, 8200, HOPPER) == "cublas"
+    assert settings.linear_config(Problem(1, 1000, 53248, False, False), HOPPER) == CUBLAS
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,8 @@ from fusion_kernels.launch import cdiv, next_power_of_2
 TABLE_VERSION = 1
 TOKEN_BUCKETS = (1, 16, 32, 64)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
+_MAX_ROW = 32768
+"""`gemv` unrolls its loop along a row. Longer ones have not been timed."""
 _MAX_HELD = 8192
 """The longest rows that fit into the registers of an untuned `gemv` program."""
 
@@ -82,7 +84,7 @@ def columns_config(problem: Problem, card: Card) -> LinearConfig:
 
 def untuned_config(problem: Problem, card: Card) -> LinearConfig:
     """For a problem that nobody has timed. Unaligned rows cannot be read at full speed."""
-    if problem.tokens > 1 or problem.k % 8 or not card.capability:
+    if problem.tokens > 1 or problem.k % 8 or problem.k > _MAX_ROW or not card.capability:
         return CUBLAS
     rows, block_k = 2 if problem.gated else 4, min(next_power_of_2(problem.k), 1024)
     if problem.k > _MAX_HELD:
