@@ -35,6 +35,8 @@ class Job:
     """The GPU memory that it holds until it is timed."""
     rivalry: str = ""
     """Jobs that share one take turns, so that a slow spell of the host meets them all."""
+    is_long: bool = False
+    """Whether it starts before the larger jobs, so that the run does not end by waiting for it."""
 
     @property
     def name(self) -> str:

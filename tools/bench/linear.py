@@ -1,5 +1,7 @@
 """`fused_linear` at one token on models that the launch table does not know, against cuBLAS."""
 
+import torch
+
 from fusion_kernels.hardware import HOPPER
 from fusion_kernels.linear.config import CUBLAS, Problem, untuned_config
 from fusion_passes.tuning.search import Chain
@@ -29,6 +31,7 @@ def untuned(name: str) -> Measurements:
     for part, problems in (("layer", layer), ("head", head)):
         ours = {problem: untuned_config(problem, HOPPER) for problem in problems}
         chain = Chain((q_heads, kv_heads, head_dim), problems, {})
+        torch.cuda.empty_cache()
         for side, configs in (("cuBLAS", dict.fromkeys(problems, CUBLAS)), ("ours", ours)):
             chain.time(configs)  # The first use of a setting compiles and checks it.
             work.append((f"untuned {name}, {part}", side, chain, configs))
@@ -39,4 +42,4 @@ def untuned(name: str) -> Measurements:
 
 def jobs() -> list[Job]:
     """The float32 reference of a head takes twice its bytes, beside two copies of it."""
-    return [Job(untuned, {"name": n}, 4 + 8 * s[0] * s[-1] / 1e9) for n, s in _SIZES.items()]
+    return [Job(untuned, {"name": n}, 5 + 8 * s[0] * s[-1] / 1e9) for n, s in _SIZES.items()]

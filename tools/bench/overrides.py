@@ -117,7 +117,7 @@ def eager_model(name: str) -> Measurements:
 
     def time_step(batch: int, implementation: str) -> float:
         choose(implementation, ["all"])
-        return min(wall_samples(functools.partial(generate, batch, 4, 12), 2)) / 12
+        return wall_samples(functools.partial(generate, batch, 4, 24), 1)[0] / 24
 
     for batch in (1, 32):
         for override, kind in _LAYERS[name].items():

@@ -81,6 +81,10 @@ class _Worker:
                 return send(self.process.pid or 0, number)
 
 
+def _urgency(group: list[Job]) -> tuple[bool, float]:
+    return any(job.is_long for job in group), sum(job.gigabytes for job in group)
+
+
 class Runner:
     """`at_once` jobs prepare together, if they and the ready ones fit into `gigabytes`."""
 
@@ -100,7 +104,7 @@ class Runner:
         groups: dict[str, list[Job]] = {}
         for job in jobs:
             groups.setdefault(job.rivalry or job.name, []).append(job)
-        waiting = sorted(groups.values(), key=lambda group: -sum(job.gigabytes for job in group))
+        waiting = sorted(groups.values(), key=_urgency, reverse=True)
         started: list[list[_Worker]] = []
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             try:

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from typing import Any
 
 import torch
@@ -128,24 +129,27 @@ def _decode_rows(
 
 
 def start_up(name: str, implementation: str) -> Measurements:
-    """With vLLM's default CUDA-graph sizes, in CPU time."""
+    """With vLLM's default CUDA-graph sizes. Only the warm start has the machine to itself."""
     forget_kernels()
 
-    def start(**memory: Any) -> tuple[float, str]:
+    def start(**memory: Any) -> str:
         program = "import json, os, sys, vllm; vllm.LLM(**json.loads(sys.argv[1])); os._exit(0)"
         command = [sys.executable, "-c", program, json.dumps(options | memory)]
-        started = cpu_seconds()
-        done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True)
-        return cpu_seconds() - started, done.stdout
+        done = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        assert done.returncode == 0, done.stdout
+        return done.stdout
 
-    options = engine_options(name, implementation)
-    cold, _ = start(kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.01)
+    options, case = engine_options(name, implementation), f"vLLM {name}, start-up"
+    started = cpu_seconds()
+    start(kv_cache_memory_bytes=2**30, gpu_memory_utilization=0.01)
+    cold = cpu_seconds() - started
     yield None
-    warm, log = start(gpu_memory_utilization=0.1)
+    yield row(case, "cold s", implementation, cold)
+    started = time.monotonic()
+    log = start(gpu_memory_utilization=0.1)
+    warm = time.monotonic() - started
     assert "Directly load" in log, "the second start did not find the cache"
     capacity = re.findall(r"KV cache size: ([\d,]+) tokens", log)[0].replace(",", "")
-    case = f"vLLM {name}, start-up"
-    yield row(case, "cold s", implementation, cold)
     yield row(case, "warm s", implementation, warm)
     yield row(case, "KV-cache tokens", implementation, int(capacity))
 
@@ -237,5 +241,7 @@ def jobs() -> list[Job]:
             given |= {"stored": stored} if stored else {}
             found.append(Job(engine, given, gigabytes, rivalry=f"{name} {stored}"))
     small = models.HEADLINE[0]
-    found += [Job(start_up, {"name": small, "implementation": each}, 5) for each in PASSES]
+    for implementation in PASSES:
+        given = {"name": small, "implementation": implementation}
+        found.append(Job(start_up, given, 4, rivalry="start-up", is_long=True))
     return [*found, Job(paged_kernel)]
