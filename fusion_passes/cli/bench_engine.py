@@ -6,9 +6,27 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
 
 _STEPS = 16
+
+
+def limit_cache(requests: int) -> dict[str, Any]:
+    """The engine options for a KV cache of so many requests, instead of nearly the whole card."""
+    from vllm.v1.executor.abstract import Executor
+
+    def available(executor: Any, compile_model: Any = Executor.determine_available_memory) -> Any:
+        compile_model(executor)
+        older = getattr(executor, "get_kv_cache_specs", None)
+        (layers,) = (older or executor.get_kv_cache_layer_configs)()
+        request = sum(each.max_memory_usage_bytes(executor.vllm_config) for each in layers.values())
+        # vLLM keeps one block back, and pads the groups of layers of a hybrid model.
+        return [min(2 * (requests + 1) * request, int(0.9 * torch.cuda.mem_get_info()[0]))]
+
+    Executor.determine_available_memory = available
+    return {"kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.01}  # Nothing is profiled.
 
 
 def measure(given: dict[str, Any], passes: list[str], batches: list[int], context: int) -> Any:
@@ -23,7 +41,7 @@ def measure(given: dict[str, Any], passes: list[str], batches: list[int], contex
     llm = LLM(
         **given, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
         max_model_len=length, max_num_seqs=batches[-1], max_num_batched_tokens=8192,
-        compilation_config=compilation,
+        compilation_config=compilation, **limit_cache(batches[-1]),
     )  # fmt: skip
     (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
     generate, times = generator(llm, llm.model_config.get_vocab_size()), []
