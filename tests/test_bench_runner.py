@@ -1,4 +1,5 @@
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -33,11 +34,38 @@ def ticker(path):
     yield
 
 
-@pytest.mark.slow
-@pytest.mark.newest
-def test_rivals_take_turns_while_the_others_are_paused(tmp_path, monkeypatch, capsys):
+def holder(path):
+    while not Path(path).exists():
+        time.sleep(0.01)
+    yield None
+    yield row("holder", "", "", Path(path).with_suffix(".started").exists())
+
+
+def successor(path):
+    Path(path).with_suffix(".started").touch()
+    yield None
+    yield row("successor", "", "", 1)
+
+
+@pytest.fixture
+def isolated(monkeypatch):
     monkeypatch.setattr(runner, "_PRELOADED", [])
     monkeypatch.setattr(runner.os, "environ", dict(runner.os.environ))
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_only_the_preamble_runs_while_a_job_waits_for_memory(tmp_path, isolated):
+    rows, path = [], tmp_path / "preamble"
+    given = {"path": str(path)}
+    jobs = [Job(holder, given, 5), Job(successor, given, 4, preamble=partial(Path.touch, path))]
+    assert runner.Runner(rows.append, 2, 5, 60).run(jobs) == []
+    assert [(each["case"], each["value"]) for each in rows] == [("holder", 0), ("successor", 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_rivals_take_turns_while_the_others_are_paused(tmp_path, isolated, capsys):
     rows, given = [], {"path": str(tmp_path / "ticks")}
     jobs = [Job(ticker, given), Job(watcher, given)]
     jobs += [Job(rival, {"name": name}, gigabytes=9, rivalry="pair") for name in "ab"]

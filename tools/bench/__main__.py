@@ -68,10 +68,10 @@ def main() -> None:
     def emit(row: jobs.Row) -> None:
         print(*row.values(), sep=" | ", flush=True)
         rows.append(row | context)
-        jobs.save(path, rows)
 
     room = int(mebibytes) * 2**20 / 1e9 - _TIMING_GIGABYTES
-    if failed := Runner(emit, options.at_once, room, options.prepare_seconds).run(chosen):
+    runner = Runner(emit, options.at_once, room, options.prepare_seconds)
+    if failed := runner.run(chosen, after_timing=lambda: jobs.save(path, rows)):
         sys.exit(f"failed: {', '.join(failed)}")
 
 

@@ -37,6 +37,8 @@ class Job:
     """Jobs that share one take turns, so that a slow spell of the host meets them all."""
     is_long: bool = False
     """Whether it starts before the larger jobs, so that the run does not end by waiting for it."""
+    preamble: Callable[[], None] | None = None
+    """Work that needs no GPU memory, which its process does while it waits for some."""
 
     @property
     def name(self) -> str:

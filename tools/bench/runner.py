@@ -1,6 +1,7 @@
 """Running jobs: they prepare side by side, and are paused while one that is ready is timed."""
 
 import contextlib
+import gc
 import importlib
 import multiprocessing
 import os
@@ -21,10 +22,13 @@ _PRELOADED = ["torch._inductor.compile_fx", "triton", "transformers.modeling_uti
 _ROW_SECONDS = 120
 _DRAIN_SECONDS = 0.2
 """For the GPU to finish what the paused jobs had queued."""
+_GROUPS_AHEAD = 3
+"""So many groups run their preambles before it is their turn."""
 
 
 def _work(job: Job, parent: Connection, scratch: Path) -> None:
     os.setpgid(0, 0)  # A pause must reach its compilers too.
+    gc.freeze()  # Collections would copy the pages of the preloaded modules.
     log = os.open(scratch / "log", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)
@@ -34,6 +38,9 @@ def _work(job: Job, parent: Connection, scratch: Path) -> None:
     os.environ["TMPDIR"] = str(scratch)
     try:
         importlib.import_module("torch").set_grad_enabled(False)
+        if job.preamble:
+            job.preamble()
+        parent.recv()
         for measurement in job.function(**job.arguments):
             parent.send(measurement)
             if measurement is None:
@@ -66,10 +73,13 @@ class _Worker:
         except (EOFError, ConnectionError):
             return "failed"
 
-    def take_turn(self, emit: Callable[[Row], None]) -> None:
-        started = time.monotonic()
+    def go(self) -> None:
         with contextlib.suppress(ConnectionError):
             self.pipe.send("go")
+
+    def take_turn(self, emit: Callable[[Row], None]) -> None:
+        started = time.monotonic()
+        self.go()
         while isinstance(message := self.receive(_ROW_SECONDS), dict):
             emit(message)
         self.state = message
@@ -94,9 +104,11 @@ class Runner:
         self.emit, self.at_once, self.gigabytes = emit, at_once, gigabytes
         self.prepare_seconds = prepare_seconds
         self.workers: list[_Worker] = []
+        self.early: dict[str, _Worker] = {}
+        """By job name, the workers that have been given no memory yet."""
         self.failed: list[str] = []
 
-    def run(self, jobs: list[Job]) -> list[str]:
+    def run(self, jobs: list[Job], after_timing: Callable[[], None] = lambda: None) -> list[str]:
         """Pass every job's rows to `emit`, and return the names of the jobs that failed."""
         os.environ.update(TORCHINDUCTOR_COMPILE_THREADS="1", OMP_NUM_THREADS="1")
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The other check cannot be forked.
@@ -111,16 +123,27 @@ class Runner:
                 while waiting or self.workers:
                     while group := next(filter(self._has_room, waiting), None):
                         waiting.remove(group)
-                        started.append([_Worker(job, folder) for job in group])
-                        self.workers += started[-1]
+                        started.append([self._start(job, folder) for job in group])
+                    self._start_preambles(waiting, folder)
                     self._await_preparation()
                     for rivals in [x for x in started if set(x).isdisjoint(self._preparing())]:
                         started.remove(rivals)
                         self._time([worker for worker in rivals if worker.state is None])
+                        after_timing()
             finally:
-                for worker in self.workers:
+                for worker in (*self.workers, *self.early.values()):
                     worker.signal(signal.SIGKILL)
         return self.failed
+
+    def _start(self, job: Job, folder: str) -> _Worker:
+        worker = self.early.pop(job.name, None) or _Worker(job, folder)
+        worker.go()
+        self.workers.append(worker)
+        return worker
+
+    def _start_preambles(self, waiting: list[list[Job]], folder: str) -> None:
+        for group in [each for each in waiting if each[0].preamble][:_GROUPS_AHEAD]:
+            self.early |= {j.name: _Worker(j, folder) for j in group if j.name not in self.early}
 
     def _preparing(self) -> list[_Worker]:
         return [worker for worker in self.workers if worker.state == "preparing"]
@@ -152,11 +175,12 @@ class Runner:
 
     @contextlib.contextmanager
     def _others_paused(self) -> Iterator[None]:
-        for worker in self._preparing():
+        others = [*self._preparing(), *self.early.values()]
+        for worker in others:
             worker.signal(signal.SIGSTOP)
         time.sleep(_DRAIN_SECONDS)
         yield
-        for worker in self._preparing():
+        for worker in others:
             worker.signal(signal.SIGCONT)
 
     def _end(self, worker: _Worker) -> None:

@@ -29,12 +29,24 @@ QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
 PASSES = {"default": [], "ours": ["all"]}
 
 
+def _architecture(name: str) -> str:
+    return type(models.config(name)).__name__.replace("Config", "ForCausalLM")
+
+
+def import_engine(name: str) -> None:
+    """vLLM inspects a model's class in another process, and stores what it finds."""
+    os.environ.update(ENVIRONMENT)
+    from vllm import LLM, ModelRegistry  # noqa: F401
+
+    ModelRegistry.models[_architecture(name)].inspect_model_cls()
+
+
 def engine_options(
     name: str, implementation: str, stored: str = "", layers: int | None = None
 ) -> dict[str, Any]:
     os.environ.update(ENVIRONMENT)
     folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name, layers)
-    config.architectures = [type(config).__name__.replace("Config", "ForCausalLM")]
+    config.architectures = [_architecture(name)]
     quantisation = checkpoints.configure(config, stored) if stored else {}
     config.save_pretrained(folder)
     return {
@@ -239,7 +251,8 @@ def jobs() -> list[Job]:
         for implementation in PASSES:
             given = {"name": name, "implementation": implementation}
             given |= {"stored": stored} if stored else {}
-            found.append(Job(engine, given, gigabytes, rivalry=f"{name} {stored}"))
+            preamble = functools.partial(import_engine, name)
+            found.append(Job(engine, given, gigabytes, f"{name} {stored}", preamble=preamble))
     small = models.HEADLINE[0]
     for implementation in PASSES:
         given = {"name": small, "implementation": implementation}
