@@ -10,9 +10,7 @@ from tools import models
 from tools.bench import jobs
 
 ROOT = Path(__file__).parents[2]
-RESULTS, PAGE = ROOT / "tools/results", ROOT / "docs/benchmarks.md"
-CARDS = {"H200": "nvidia-h200.jsonl", "H100": "nvidia-h100-80gb-hbm3.jsonl"}
-"""A table's marker may name its card. The first is the default."""
+RESULTS, PAGE = ROOT / "tools/results/nvidia-h200.jsonl", ROOT / "docs/benchmarks.md"
 
 Results = dict[tuple[str, str], dict[str, float]]
 """By case and metric, each implementation's value."""
@@ -147,18 +145,22 @@ def overrides(results: Results) -> Iterator[str]:
 _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overrides": overrides}
 
 
+def load() -> Results:
+    results: Results = defaultdict(dict)
+    for row in jobs.load(RESULTS):
+        results[row["case"], row["metric"]][row["implementation"]] = row["value"]
+    return results
+
+
 def render(page: str) -> str:
-    by_card: dict[str, Results] = {card: defaultdict(dict) for card in CARDS}
-    for card, file in CARDS.items():
-        for row in jobs.load(RESULTS / file):
-            by_card[card][row["case"], row["metric"]][row["implementation"]] = row["value"]
+    results = load()
 
     def fill(match: re.Match[str]) -> str:
-        name, results = match[2], by_card[match[3] or next(iter(CARDS))]
+        name = match[2]
         lines = comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
         return "\n".join([match[1], *lines, "<!-- end -->"])
 
-    return re.sub(r"(<!-- table: (\S+) (?:on (\S+) )?-->).*?<!-- end -->", fill, page, flags=re.S)
+    return re.sub(r"(<!-- table: (\S+) -->).*?<!-- end -->", fill, page, flags=re.S)
 
 
 if __name__ == "__main__":
