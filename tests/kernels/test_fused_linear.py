@@ -126,6 +126,8 @@ def test_a_problem_without_an_entry_gets_a_safe_choice():
     assert kernel(65, 1024, HOPPER) == kernel(1, 1024, Card("gfx942")) == "cublas"
     assert kernel(1, 8200, HOPPER) == "cublas"
     assert settings.linear_config(Problem(1, 1000, 53248, False, False), HOPPER) == CUBLAS
+    heads = [Problem(1, 151936, k, False, True) for k in (896, 1024, 3072)]  # The second has one.
+    assert [settings.linear_config(x, HOPPER).kernel for x in heads] == ["cublas", "gemv", "gemv"]
 
 
 @pytest.mark.parametrize(

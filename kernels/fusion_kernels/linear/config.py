@@ -86,6 +86,8 @@ def untuned_config(problem: Problem, card: Card) -> LinearConfig:
     """For a problem that nobody has timed. Unaligned rows cannot be read at full speed."""
     if problem.tokens > 1 or problem.k % 8 or problem.k > _MAX_ROW or not card.capability:
         return CUBLAS
+    if problem.k < 2048 and problem.n > 32768:  # A narrow model's head: 0.93x at 151936 x 896.
+        return CUBLAS
     rows, block_k = 2 if problem.gated else 4, min(next_power_of_2(problem.k), 1024)
     if problem.k > _MAX_HELD:
         if problem.norm or problem.gated:
