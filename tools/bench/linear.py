@@ -10,6 +10,7 @@ from tools.bench.jobs import Job, Measurements, row
 # The hidden and inner widths, the query and KV heads and their size, and the vocabulary.
 _SIZES = {
     "qwen2.5-0.5b": (896, 4864, 14, 2, 64, 151936),
+    "qwen2.5-1.5b": (1536, 8960, 12, 2, 128, 151936),
     "llama-3.2-3b": (3072, 8192, 24, 8, 128, 128256),
     "yi-34b": (7168, 20480, 56, 8, 128, 64000),
     "phi-4": (5120, 17920, 40, 10, 128, 100352),
