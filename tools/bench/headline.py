@@ -22,5 +22,5 @@ def gains(metric: str) -> plot.Panel:
 if __name__ == "__main__":
     plot.draw(PLOT, {
         "GPU time of a step on an H200, against vLLM's default": gains("GPU us"),
-        "Wall time of the same steps, on slow and noisy hosts": gains("wall us"),
+        "Wall time of the same steps, on a slow and noisy host": gains("wall us"),
     })  # fmt: skip
