@@ -42,11 +42,13 @@ class _Router:
         slots = batch.state_indices_tensor
         x, requests = hidden_states[:tokens], slots.shape[0]
         qkv, gate = layer.query_key_value(x)[0], layer.g_proj(x)[0]
-        folds_silu = layer.linear_silu and not (layer.use_qk_norm or layer.linear_rope)
+        is_decode = not batch.num_prefills and tokens == requests
+        # With SiLU inside it, the prefill kernel takes about twice as long.
+        can_fold = is_decode and not (layer.use_qk_norm or layer.linear_rope)
+        folds_silu = layer.linear_silu and can_fold
         if layer.linear_silu and not folds_silu:
             qkv = F.silu(qkv)
         q, k, v = qkv.view(tokens, 3, layer.tp_heads, layer.head_dim).unbind(1)
-        is_decode = not batch.num_prefills and tokens == requests
         out = LightningAttention.run(
             *self._norm_and_rotate(q, k, positions[:tokens]), v, self.slopes, layer.kv_cache[0],
             slots, None if is_decode else batch.query_start_loc[: requests + 1],
