@@ -142,8 +142,9 @@ def test_untuned_settings_for_long_rows(k, gated, norm):
     )  # fmt: skip
 
 
-def test_the_table_can_take_a_shape_from_the_untuned_kernel():
-    head = Problem(1, 262144, 5376, gated=False, norm=True)
+@pytest.mark.parametrize("vocabulary", [262144, 262208])
+def test_the_table_can_take_a_shape_from_the_untuned_kernel(vocabulary):
+    head = Problem(1, vocabulary, 5376, gated=False, norm=True)
     assert settings.untuned_config(head, HOPPER).kernel == "gemv"
     assert settings.linear_config(head, HOPPER) == CUBLAS
 
