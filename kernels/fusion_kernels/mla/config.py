@@ -31,7 +31,10 @@ def is_tuned(card: Card, dtype: torch.dtype, latent: int | None, rope: int | Non
 
 
 def beats_vendors(rows: int) -> bool:
-    """Whether a dense decode keeps up with FlashAttention-3 and FlashMLA at any context length."""
+    """Whether to prefer our dense decode to FlashAttention-3 and FlashMLA.
+
+    A CUDA graph serves every context length, so this accepts a loss on many long requests.
+    """
     return rows <= 16
 
 
