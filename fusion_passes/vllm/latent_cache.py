@@ -12,10 +12,11 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import OPTIONS_SCHEMA, MlaRope, MlaRopeCache, MlaWriteCache
 from fusion_kernels.op import FP8
-from fusion_passes.vllm.known import known_name
+from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA
+from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.layer_ops import LAYER_NAME, context_of, define
-from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
-from fusion_passes.vllm.paged_cache import logger
+from fusion_passes.vllm.paged_attention import FP8_CACHES
+from fusion_passes.vllm.paged_cache import leave_write, write_obstacle
 from fusion_patterns.layout import consumers, unreshaped
 from fusion_patterns.mla.cache import MlaCachePattern
 from fusion_patterns.nodes import argument, is_call, outputs_of, shape
@@ -40,14 +41,11 @@ def store_latents(
 
 
 @functools.cache
-def _can_store(backend: Any, cache_dtype: str, fits: bool) -> bool:
-    if known_name(backend.do_kv_cache_update) in _PLAIN_WRITES and fits:
-        return True
-    logger.warning(
-        "fusion-passes: mla leaves the write to %s, because it does not know how that stores a "
-        "cache of dtype %r for this layer", backend.__name__, cache_dtype,
-    )  # fmt: skip
-    return False
+def _can_store(backend: Any, cache_dtype: str, fits: bool, device: torch.device) -> bool:
+    known = known_name(backend.do_kv_cache_update) in _PLAIN_WRITES
+    if reason := write_obstacle(known and fits, cache_dtype, device):
+        leave_write("mla", backend.__name__, reason)
+    return reason is None
 
 
 def _mla_rope_cache(
@@ -58,12 +56,15 @@ def _mla_rope_cache(
     widths = latent.shape[-1], k_rope.shape[-1]
     if slots is not None and cache.numel():  # A profiling run has no cache yet.
         fits = cache.dim() == 3 and cache.shape[2] == sum(widths) and is_local(layer)
-        if _can_store(layer.impl.__class__, stored, fits and stored in PLAIN_CACHES + FP8_CACHES):
+        fits = fits and not is_replaced(layer, "update_kv_cache")
+        fits = fits and not is_replaced(layer.impl, "do_kv_cache_update")
+        if _can_store(layer.impl.__class__, stored, fits, cache.device):
             cache, scale = (
                 (cache.view(FP8), layer._k_scale) if stored in FP8_CACHES else (cache, None)
             )
             caches = cache.unsqueeze(1).split_with_sizes(widths, 3)
-            rest += (*_DEFAULTS[len(rest) :], True, scale)
+            *first, inverse, check_indices = rest + _DEFAULTS[len(rest) :]
+            rest = (*first, True, scale, inverse, check_indices)
             return *MlaRopeCache.run(*rows, *caches, slots, *rest), q.new_empty(0)
     q, latent, k_rope = MlaRope.run(*rows, *rest)
     write = torch.ops.vllm.unified_mla_kv_cache_update
@@ -76,7 +77,7 @@ def _fake(q: Tensor, latent: Tensor, k_rope: Tensor, name: Any, *args: Any, **kw
 
 define(
     f"mla_rope_cache(Tensor q, Tensor latent, Tensor k_rope, {LAYER_NAME}, Tensor cos, Tensor sin, "
-    f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"{OPTIONS_SCHEMA}, {LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
     _mla_rope_cache,
     _fake,
 )

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.fx import Node
 from vllm.logger import init_logger
 
-from fusion_kernels.rope.qk_norm_rope import OPTIONS_SCHEMA, QKNormRope
+from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA, OPTIONS_SCHEMA, QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.layer_ops import LAYER_NAME, context_of, define
-from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, open_cache
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8, open_cache
 from fusion_patterns.layout import consumers, unreshaped
 from fusion_patterns.nodes import argument, is_call, outputs_of, same_shape, shape
 from fusion_patterns.rewriter import Refusal, Rewriter
@@ -36,16 +36,23 @@ _DEFAULTS = tuple(p.default_value for p in QKNormRope.overload._schema.arguments
 
 
 @functools.cache
-def _can_store(backend: Any, cache_dtype: str, is_decoder: bool, fits: bool) -> bool:
+def leave_write(name: str, writer: str, reason: str) -> None:
+    """Say so, once."""
+    logger.warning("fusion-passes: %s leaves the write to %s, because %s", name, writer, reason)
+
+
+def write_obstacle(is_known: bool, cache_dtype: str, device: torch.device) -> str | None:
+    if not is_known or cache_dtype not in PLAIN_CACHES + FP8_CACHES:
+        return f"it does not know how that stores a cache of dtype {cache_dtype!r} for this layer"
+    return lacks_fp8(device) if cache_dtype in FP8_CACHES else None
+
+
+@functools.cache
+def _can_store(backend: Any, cache_dtype: str, fits: bool, device: torch.device) -> bool:
     known = known_name(backend.do_kv_cache_update).partition(".")[0] in _PLAIN_WRITES
-    is_fp8 = cache_dtype in FP8_CACHES
-    if known and fits and is_decoder and (is_fp8 or cache_dtype in PLAIN_CACHES):
-        return True
-    logger.warning(
-        "fusion-passes: rope_kv_cache leaves the write to %s, because it does not know how that "
-        "stores a cache of dtype %r for this layer", backend.__name__, cache_dtype,
-    )  # fmt: skip
-    return False
+    if reason := write_obstacle(known and fits, cache_dtype, device):
+        leave_write("rope_kv_cache", backend.__name__, reason)
+    return reason is None
 
 
 def _rope_kv_cache(
@@ -58,13 +65,15 @@ def _rope_kv_cache(
 
     impl, widths = layer.impl, (k.shape[-1], v.shape[-1])
     fits = cache.dim() == 4 and cache.shape[1::2] == (k.shape[-2], sum(widths))
-    if not _can_store(impl.__class__, layer.kv_cache_dtype, layer.attn_type == "decoder", fits):
+    fits = fits and layer.attn_type == "decoder" and not is_replaced(impl, "do_kv_cache_update")
+    if not _can_store(impl.__class__, layer.kv_cache_dtype, fits, cache.device):
         q, k = QKNormRope.run(q, k, cos, sin, *options)
         impl.do_kv_cache_update(layer, k.flatten(0, -3), v.flatten(0, -3), cache, slots)
         return q, k, done
 
     *caches, k_scale, v_scale = open_cache(layer, cache, widths)
-    options += (*_DEFAULTS[len(options) :], True, k_scale, v_scale)
+    *first, inverse, check_indices = options + _DEFAULTS[len(options) :]
+    options = (*first, True, k_scale, v_scale, True, inverse, check_indices)
     return *RopeKVCache.run(q, k, v, cos, sin, *caches, slots, *options), done
 
 
@@ -74,7 +83,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs
 
 define(
     f"rope_kv_cache(Tensor q, Tensor k, Tensor v, {LAYER_NAME}, Tensor cos, Tensor sin, "
-    f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"{OPTIONS_SCHEMA}, {LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _rope_kv_cache,
     _fake,
 )

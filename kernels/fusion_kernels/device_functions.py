@@ -5,6 +5,8 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+"""The launch options under which Triton keeps a kernel's own assertions, and adds none."""
 
 
 @triton.jit
@@ -26,6 +28,16 @@ def publish(PDL: tl.constexpr) -> None:
     """End a kernel that has not called `start_successor`, so that its stores need no wait."""
     if PDL:
         tl.inline_asm_elementwise("fence.acq_rel.gpu; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
+def require_in_range(index: tl.tensor, size: tl.tensor, live: tl.tensor) -> None:
+    """Fail as indexing does outside [-size, size). The launch needs `ASSERTING`'s options."""
+    inside = ((index >= -size) & (index < size)) | ~live
+    if INTERPRETED:  # It skips `device_assert`.
+        assert tl.min(inside.to(tl.int32)) == 1, "index out of bounds"
+    else:
+        tl.device_assert(inside, "index out of bounds: a cache slot or a RoPE position")
 
 
 @triton.jit

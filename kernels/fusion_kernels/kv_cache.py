@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import narrow
+from fusion_kernels.device_functions import narrow, require_in_range
 from fusion_kernels.op import FLOATS, FP8, require, widen
 
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -41,7 +41,13 @@ def check_slots(name: str, x: Tensor, cache: Tensor, slots: Tensor | None, paged
         require(slots.dim() <= 1 or per_row, problem, slots.shape, name, x.shape)
 
 
-def places_of(x: Tensor, cache: Tensor, slots: Tensor, paged: bool) -> Places:
+def check_range(name: str, indices: Tensor, size: int) -> None:
+    """The definition of `check_indices`."""
+    if len(outside := indices[(indices < -size) | (indices >= size)]):
+        raise IndexError(f"{name} {int(outside[0])} is out of bounds for size {size}")
+
+
+def places_of(x: Tensor, cache: Tensor, slots: Tensor, paged: bool, check: bool = False) -> Places:
     blocks, _, size, _ = cache.shape
     length = x.shape[:-2].numel() if paged else x.shape[-3]
     if slots.dim() == 0:
@@ -49,6 +55,8 @@ def places_of(x: Tensor, cache: Tensor, slots: Tensor, paged: bool) -> Places:
     slots = slots[..., :length].long()
     if paged:
         return paged_places(slots, cache)
+    if check:
+        check_range("cache slot", slots, size)
     slots = slots.expand(blocks, -1)
     row, token = ((slots >= -size) & (slots < size)).nonzero(as_tuple=True)
     return row * length + token, row, slots[row, token]
@@ -72,6 +80,43 @@ def write(x: Tensor, cache: Tensor, scale: Tensor | None, places: Places) -> Non
 
 
 @triton.jit
+def _slot(
+    slots: tl.tensor,
+    strides: tl.tuple,
+    batch: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    slot_count: tl.tensor,
+    CONSECUTIVE: tl.constexpr,
+) -> tl.tuple:
+    """Each token's slot, and whether it has one."""
+    if CONSECUTIVE:
+        slot = tl.load(slots).to(tl.int64) + step
+    else:
+        live &= step < slot_count
+        slot = tl.load(slots + batch * strides[0] + step * strides[1], live, 0).to(tl.int64)
+    return slot, live
+
+
+@triton.jit
+def assert_slots(
+    slots: tl.tensor,
+    strides: tl.tuple,
+    batch: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    slot_count: tl.tensor,
+    cache_size: tl.tensor,
+    PAGE: tl.constexpr,
+    CONSECUTIVE: tl.constexpr,
+) -> None:
+    """Fail on a slot outside a static cache. In a paged one, such a slot is padding."""
+    if slots is not None and PAGE is None:
+        slot, live = _slot(slots, strides, batch, step, live, slot_count, CONSECUTIVE)
+        require_in_range(slot, cache_size, live)
+
+
+@triton.jit
 def destination(
     slots: tl.tensor,
     strides: tl.tuple,
@@ -88,11 +133,7 @@ def destination(
     """Each token's block (or batch row) and offset in the cache, and whether it has a place."""
     if PAGE is not None:
         step = token
-    if CONSECUTIVE:
-        slot = tl.load(slots).to(tl.int64) + step
-    else:
-        live &= step < slot_count
-        slot = tl.load(slots + batch * strides[0] + step * strides[1], live, 0).to(tl.int64)
+    slot, live = _slot(slots, strides, batch, step, live, slot_count, CONSECUTIVE)
     if PAGE is not None:
         block, offset = slot // PAGE, slot % PAGE
         live &= (slot >= 0) & (block < cache_blocks)

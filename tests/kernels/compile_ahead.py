@@ -69,6 +69,7 @@ class CompilingPlan(Plan):
             "shared": compiled.metadata.shared,
             "merge": bool(arguments.get("MERGE")),
             "waits": bool(wait),
+            "asserts": "__assertfail" in compiled.asm.get("ptx", ""),
             "early": len(re.findall(r"\b(?:ld\.global|st\.global|cp\.async\.c)", before)),
             "wide": bool(
                 re.search(r"ld\.global\S*\.v4|cp\.async\.cg", compiled.asm.get("ptx", ""))
@@ -94,6 +95,7 @@ def cases(card):
     cos, weight, positions = empty(256, 128), empty(128), empty(3, 2, 256, dtype=torch.int64)
     norm = {"norm": "head", "q_weight": weight, "k_weight": weight}
     cache, slots = empty(2, 8, 16, 128), empty(512, dtype=torch.int64)
+    norm["check_indices"] = True
     yield "static cache", RopeKVCache.bind(q, k, v, cos, cos, cache, cache, slots[0], **norm), None
     cache, scale = cache.to(FP8 if card.capability >= 89 else torch.float16), torch.ones(())
     table, paged = cos[:, :64], {"paged": True, "k_scale": scale, "v_scale": scale, **norm}
@@ -101,7 +103,8 @@ def cases(card):
     yield "paged cache", call, None
     call = QKNormRope.bind(
         q, k, table, table, positions, q_bias=weight, norm="all_heads", rotary_dim=64,
-        interleaved=True, mrope_section=[16, 8, 8], mrope_interleaved=True,
+        interleaved=True, mrope_section=[16, 8, 8], mrope_interleaved=True, inverse=True,
+        check_indices=True,
     )  # fmt: skip
     yield "partial mrope", call, None
 

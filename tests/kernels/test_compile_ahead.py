@@ -17,6 +17,7 @@ MAY_READ_EARLY = (
     "router",
     "experts singly",
 )
+CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
 
@@ -46,6 +47,8 @@ def test_every_kernel_compiles(arch, pytestconfig):
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
             assert launch["case"] != MAY_READ_EARLY[0] or launch["early"]
+        if arch != "gfx942":
+            assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
         if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.
             assert launch["shared"] <= SHARED_MEMORY[arch], launch
         if arch != "gfx942" and launch["case"] not in NARROW:

@@ -100,3 +100,27 @@ def test_partial_rotation_a_narrower_v_and_no_returned_k():
 def test_a_slot_beyond_32_bits():
     k_cache, v_cache = far_apart(3, 256).fill_(SENTINEL).unflatten(1, (2, 2, 2, 32)).unbind(1)
     assert run(inputs(1), k_cache, v_cache, indices([5]), paged=True)[1] == [[2, 1]]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="an assertion on the device ends the process")
+@pytest.mark.parametrize(
+    ("slots", "positions"), [(6, [0, 1, 2]), ([0, -9, 1], [0, 1, 2]), (0, [0, 3, 2]), (0, [-4] * 3)]
+)
+def test_check_indices_fails_outside_the_cache_or_the_table(slots, positions):
+    arguments = *inputs(2, 3), *caches(2, 8), indices(slots), indices(positions)
+    with pytest.raises(IndexError, match="out of bounds"):
+        RopeKVCache.bind(*arguments, check_indices=True).reference()
+    with pytest.raises(Exception, match="out of bounds"):
+        torch.ops.fusion.rope_kv_cache(*arguments, check_indices=True)
+
+
+@pytest.mark.parametrize(("slots", "paged"), [(5, False), ([-8, 7], False), ([3, -1, 99], True)])
+def test_check_indices_takes_what_indexing_takes_and_padding(slots, paged):
+    options = {"positions": indices([-3, 2, 0]), "paged": paged, "check_indices": True}
+    assert run(inputs(2, 3), *caches(2, 8), indices(slots), **options)[1]
+
+
+def test_inverse_negates_sin():
+    q, k, v, cos, sin = inputs(2, 3)
+    turned, _ = run((q, k, v, cos, sin), *caches(2, 8), indices(1), inverse=True)
+    assert torch.equal(turned, torch.ops.fusion.qk_norm_rope(q, k, cos, -sin)[1])

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.device_functions import ASSERTING
 from fusion_kernels.kv_cache import check_cache, check_slots, paged_places, places_of, write
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.mla.rope_kernel import mla_rope_kernel
 from fusion_kernels.op import Empty, Op, register, require, require_float
-from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM, QKNormRope
+from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA, MAX_HEAD_DIM, QKNormRope
 from fusion_kernels.rows import strides_of
 
 OPTIONS_SCHEMA = (
@@ -26,6 +27,7 @@ _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("weight_stride", "table_rows", "slot_count", "cache_blocks", "cache_size"), 0),
     **dict.fromkeys(("HEADS", "KEPT", "ROPE_START", "WEIGHT_OFFSET", "eps"), 0),
     **dict.fromkeys(("INTERLEAVED", "STAYS_INTERLEAVED", "PER_CHANNEL", "CONSECUTIVE"), False),
+    **dict.fromkeys(("INVERSE", "CHECK_INDICES"), False),
 }
 
 
@@ -79,7 +81,7 @@ class MlaRope(_LatentRows):
 
     schema = (
         "mla_rope(Tensor q, Tensor latent, Tensor k_rope, Tensor cos, Tensor sin, "
-        f"{OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)"
+        f"{OPTIONS_SCHEMA}, {LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)"
     )
 
     q: Tensor
@@ -91,6 +93,8 @@ class MlaRope(_LatentRows):
     weight_offset: float
     interleaved: bool
     to_halves: bool
+    inverse: bool
+    check_indices: bool
 
     @property
     def kept(self) -> int:
@@ -101,8 +105,9 @@ class MlaRope(_LatentRows):
     def rotation(self) -> QKNormRope:
         turned = self.q[..., self.kept :], self.k_rope.unsqueeze(-2)
         return QKNormRope.bind(
-            *turned, self.cos, self.sin, self.positions, interleaved=self.interleaved
-        )
+            *turned, self.cos, self.sin, self.positions, interleaved=self.interleaved,
+            inverse=self.inverse, check_indices=self.check_indices,
+        )  # fmt: skip
 
     def check(self) -> None:
         q, latent = self.q, self.latent
@@ -149,7 +154,10 @@ class MlaRope(_LatentRows):
             INTERLEAVED=self.interleaved,
             STAYS_INTERLEAVED=self.interleaved and not self.to_halves,
             PER_CHANNEL=self.cos.shape[-1] == self.k_rope.shape[-1],
+            INVERSE=self.inverse,
+            CHECK_INDICES=self.check_indices,
             **cache,
+            **(ASSERTING if self.check_indices else {}),
         )
         return q_out, latent_out, k_out
 
@@ -175,7 +183,7 @@ class MlaRopeCache(MlaRope):
     schema = (
         "mla_rope_cache(Tensor q, Tensor latent, Tensor k_rope, Tensor cos, Tensor sin, "
         f"Tensor(a!) latent_cache, Tensor(b!) rope_cache, Tensor slots, {OPTIONS_SCHEMA}, "
-        "bool paged=False, Tensor? scale=None) -> (Tensor, Tensor, Tensor)"
+        f"bool paged=False, Tensor? scale=None, {LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)"
     )
 
     latent_cache: Tensor
@@ -195,7 +203,8 @@ class MlaRopeCache(MlaRope):
     def reference(self) -> tuple[Tensor, ...]:
         q, latent, k_rope = super().reference()
         if self.latent_cache.shape[2]:
-            places = places_of(latent.unsqueeze(-2), self.latent_cache, self.slots, self.paged)
+            where = self.latent_cache, self.slots, self.paged, self.check_indices
+            places = places_of(latent.unsqueeze(-2), *where)
             write(latent.unsqueeze(-2), self.latent_cache, self.scale, places)
             write(k_rope.unsqueeze(-2), self.rope_cache, self.scale, places)
         return q, latent, k_rope

@@ -7,8 +7,14 @@ import triton
 import triton.language as tl
 
 from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.kv_cache import as_cached, destination
-from fusion_kernels.rope.heads import load_cos_sin, load_head, norm_and_rotate, store_head
+from fusion_kernels.kv_cache import as_cached, assert_slots, destination
+from fusion_kernels.rope.heads import (
+    assert_positions,
+    load_cos_sin,
+    load_head,
+    norm_and_rotate,
+    store_head,
+)
 
 
 @triton.jit
@@ -59,6 +65,8 @@ def mla_rope_kernel(
     INTERLEAVED: tl.constexpr,
     STAYS_INTERLEAVED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
+    INVERSE: tl.constexpr,
+    CHECK_INDICES: tl.constexpr,
     PAGE: tl.constexpr,
     CONSECUTIVE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
@@ -96,7 +104,7 @@ def mla_rope_kernel(
         if q is not None:
             key_angles = load_cos_sin(
                 cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
-                table_rows, READ, PER_CHANNEL, NO_MROPE,
+                table_rows, READ, PER_CHANNEL, NO_MROPE, INVERSE,
             )  # fmt: skip
             values *= tl.rsqrt(tl.sum(values * values) / LATENT + eps)
             if weight is not None:
@@ -128,9 +136,15 @@ def mla_rope_kernel(
         turned = load_head(source + KEPT * q_strides[3], q_strides[3], exists, READ)
         angles = load_cos_sin(
             cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
-            table_rows, READ, PER_CHANNEL, NO_MROPE,
+            table_rows, READ, PER_CHANNEL, NO_MROPE, INVERSE,
         )  # fmt: skip
         turned = _rotate(turned, angles, READ)
         target = q_out + (token * HEADS + head) * (KEPT + ROPE)
         store(target + kept, plain, exists & (kept < KEPT))
         store_head(target + KEPT, 1, exists, turned[0], turned[1], turned[2], WRITTEN)
+
+    if CHECK_INDICES and group == 0:
+        assert_positions(positions, position_strides, batch, step, live, table_rows, NO_MROPE)
+        assert_slots(
+            slots, slot_strides, batch, step, live, slot_count, cache_size, PAGE, CONSECUTIVE
+        )

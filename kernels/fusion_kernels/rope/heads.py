@@ -8,7 +8,7 @@ unrotated tail. `LAYOUT` is (head_dim, pairs, interleaved, block for the pairs, 
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import load, store
+from fusion_kernels.device_functions import load, require_in_range, store
 
 
 @triton.jit
@@ -95,6 +95,23 @@ def _table_row(position: tl.tensor, live: tl.tensor, table_rows: tl.tensor) -> t
 
 
 @triton.jit
+def assert_positions(
+    positions: tl.tensor,
+    strides: tl.tuple,
+    batch: tl.tensor,
+    step: tl.tensor,
+    live: tl.tensor,
+    table_rows: tl.tensor,
+    MROPE: tl.constexpr,
+) -> None:
+    """Fail on a position outside the table."""
+    if positions is not None:
+        for axis in tl.static_range(1 if MROPE[0] is None else 3):
+            position = positions + axis * strides[0] + batch * strides[1] + step * strides[2]
+            require_in_range(tl.load(position, live, 0).to(tl.int64), table_rows, live)
+
+
+@triton.jit
 def _gather_angles(
     values: tl.tensor,
     strides: tl.tuple,
@@ -137,6 +154,7 @@ def load_cos_sin(
     LAYOUT: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
     MROPE: tl.constexpr,
+    INVERSE: tl.constexpr,
 ) -> tl.tuple:
     if positions is None:
         rows = (batch, step)
@@ -148,7 +166,10 @@ def load_cos_sin(
             width = _table_row(position + 2 * position_strides[0], live, table_rows)
             rows = (batch, rows[1], height, width)
     cosines = _gather_angles(cos, cos_strides, rows, live, LAYOUT, PER_CHANNEL, MROPE)
-    return cosines, _gather_angles(sin, sin_strides, rows, live, LAYOUT, PER_CHANNEL, MROPE)
+    sines = _gather_angles(sin, sin_strides, rows, live, LAYOUT, PER_CHANNEL, MROPE)
+    if INVERSE:
+        sines = (-sines[0], -sines[1])
+    return cosines, sines
 
 
 @triton.jit

@@ -11,9 +11,15 @@ import triton
 import triton.language as tl
 
 from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.kv_cache import as_cached, destination
+from fusion_kernels.kv_cache import as_cached, assert_slots, destination
 from fusion_kernels.launch import next_power_of_2
-from fusion_kernels.rope.heads import load_cos_sin, load_head, norm_and_rotate, store_head
+from fusion_kernels.rope.heads import (
+    assert_positions,
+    load_cos_sin,
+    load_head,
+    norm_and_rotate,
+    store_head,
+)
 
 NO_CACHE: dict[str, Any] = {
     **dict.fromkeys(("v", "k_cache", "v_cache", "slots", "k_scale", "v_scale", "PAGE")),
@@ -103,6 +109,8 @@ def rope_kernel(
     HEIGHT_PAIRS: tl.constexpr,
     WIDTH_PAIRS: tl.constexpr,
     MROPE_INTERLEAVED: tl.constexpr,
+    INVERSE: tl.constexpr,
+    CHECK_INDICES: tl.constexpr,
     PAGE: tl.constexpr,
     CONSECUTIVE: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -136,7 +144,7 @@ def rope_kernel(
         x = load_head(_at(q, q_strides, batch, step, head), q_strides[3], live, LAYOUT)
         cosines, sines = load_cos_sin(
             cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
-            table_rows, LAYOUT, PER_CHANNEL, MROPE,
+            table_rows, LAYOUT, PER_CHANNEL, MROPE, INVERSE,
         )  # fmt: skip
         first, second, tail = norm_and_rotate(
             x, head, live, q_weight, q_bias, q_vector_strides, eps, cosines, sines, Q_HEADS, NORM,
@@ -157,7 +165,7 @@ def rope_kernel(
             )  # fmt: skip
         cosines, sines = load_cos_sin(
             cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
-            table_rows, LAYOUT, PER_CHANNEL, MROPE,
+            table_rows, LAYOUT, PER_CHANNEL, MROPE, INVERSE,
         )  # fmt: skip
         first, second, tail = norm_and_rotate(
             x, head, live, k_weight, k_bias, k_vector_strides, eps, cosines, sines, K_HEADS, NORM,
@@ -199,3 +207,10 @@ def rope_kernel(
         values = as_cached(values, v_scale, head * scale_strides[1], live, tl.float32)
         target = _at(v_cache, v_cache_strides, block, head, offset) + channel * v_cache_strides[3]
         store(target, values, stored & (channel < V_DIM))
+
+    # An assertion holds a barrier, so it comes after the work, and in one group of heads only.
+    if CHECK_INDICES and group == GROUPS - 1:
+        assert_positions(positions, position_strides, batch, step, live, table_rows, MROPE)
+        assert_slots(
+            slots, slot_strides, batch, step, live, slot_count, cache_size, PAGE, CONSECUTIVE
+        )

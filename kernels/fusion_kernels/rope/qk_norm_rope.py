@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.add_rms_norm import rms_norm
-from fusion_kernels.kv_cache import INDEX_DTYPES
+from fusion_kernels.device_functions import ASSERTING
+from fusion_kernels.kv_cache import INDEX_DTYPES, check_range
 from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_kernel
@@ -23,6 +24,8 @@ OPTIONS_SCHEMA = (
     "int? rotary_dim=None, bool interleaved=False, int[]? mrope_section=None, "
     "bool mrope_interleaved=False, ScalarType? out_dtype=None"
 )
+LAST_OPTIONS_SCHEMA = "bool inverse=False, bool check_indices=False"
+"""These follow any options that an op adds to `OPTIONS_SCHEMA`."""
 
 
 def mrope_rows(section: list[int], interleaved: bool) -> list[int]:
@@ -53,8 +56,8 @@ class QKNormRope(Op):
     """Returns q and k, normalised and rotated. `docs/ops.md` describes the arguments."""
 
     schema = (
-        f"qk_norm_rope(Tensor q, Tensor k, Tensor cos, Tensor sin, {OPTIONS_SCHEMA}) "
-        "-> (Tensor, Tensor)"
+        f"qk_norm_rope(Tensor q, Tensor k, Tensor cos, Tensor sin, {OPTIONS_SCHEMA}, "
+        f"{LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
     )
 
     q: Tensor
@@ -74,6 +77,8 @@ class QKNormRope(Op):
     mrope_section: list[int] | None
     mrope_interleaved: bool
     out_dtype: torch.dtype | None
+    inverse: bool
+    check_indices: bool
 
     @property
     def rotary(self) -> int:
@@ -137,6 +142,7 @@ class QKNormRope(Op):
 
     def reference(self) -> tuple[Tensor, Tensor]:
         cos, sin = self._angles(self.cos), self._angles(self.sin)
+        sin = -sin if self.inverse else sin
         q = rotate(self._normalise(self.q, self.q_weight, self.q_bias), cos, sin, self.interleaved)
         k = rotate(self._normalise(self.k, self.k_weight, self.k_bias), cos, sin, self.interleaved)
         return q.to(self.dtype), k.to(self.dtype)
@@ -145,6 +151,8 @@ class QKNormRope(Op):
         """cos or sin as [..., 1, rotary_dim]."""
         if self.positions is not None:
             size = values.shape[0]
+            if self.check_indices:
+                check_range("position", self.positions, size)
             values = values[(self.positions + size * (self.positions < 0)).clamp(0, size - 1)]
         if values.shape[-1] != self.rotary:
             values = per_channel(values, self.interleaved)
@@ -218,12 +226,15 @@ class QKNormRope(Op):
             HEIGHT_PAIRS=None if section is None else section[1],
             WIDTH_PAIRS=None if section is None else section[2],
             MROPE_INTERLEAVED=self.mrope_interleaved,
+            INVERSE=self.inverse,
+            CHECK_INDICES=self.check_indices,
             BLOCK_TOKENS=config.block_tokens,
             BLOCK_HEADS=config.block_heads,
             BLOCK_PAIRS=next_power_of_2(self.rotary // 2),
             BLOCK_TAIL=next_power_of_2(head_dim - self.rotary),
             num_warps=config.num_warps,
             **cache,
+            **(ASSERTING if self.check_indices else {}),
         )
         return q_out, k_out
 

@@ -9,7 +9,12 @@ from fusion_kernels.kv_cache import check_cache, check_slots, places_of, write
 from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
-from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM, OPTIONS_SCHEMA, QKNormRope
+from fusion_kernels.rope.qk_norm_rope import (
+    LAST_OPTIONS_SCHEMA,
+    MAX_HEAD_DIM,
+    OPTIONS_SCHEMA,
+    QKNormRope,
+)
 from fusion_kernels.rows import strides_of
 
 
@@ -21,7 +26,8 @@ class RopeKVCache(QKNormRope):
     schema = (
         "rope_kv_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) k_cache, "
         f"Tensor(b!) v_cache, Tensor? slots, {OPTIONS_SCHEMA}, bool paged=False, "
-        "Tensor? k_scale=None, Tensor? v_scale=None, bool return_k=True) -> (Tensor, Tensor)"
+        "Tensor? k_scale=None, Tensor? v_scale=None, bool return_k=True, "
+        f"{LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
     )
 
     v: Tensor
@@ -52,7 +58,7 @@ class RopeKVCache(QKNormRope):
     def reference(self) -> tuple[Tensor, Tensor]:
         q, k = super().reference()
         if self.slots is not None and self.k_cache.shape[2] > 0:
-            places = places_of(k, self.k_cache, self.slots, self.paged)
+            places = places_of(k, self.k_cache, self.slots, self.paged, self.check_indices)
             write(k, self.k_cache, self.k_scale, places)
             write(self.v, self.v_cache, self.v_scale, places)
         return q, k if self.return_k else k.new_empty(0)
