@@ -138,6 +138,57 @@ def test_look_alikes_of_experts(spoil, reason):
     assert not backend.report.counts and reason in str(backend.report)
 
 
+def sorted_mixture(x, scores, gate_up, down, form):
+    weights, ids = scores.softmax(1).topk(2)
+    if form == "every expert":
+        gate, up = (x @ gate_up.mT).chunk(2, 2)
+        shares = torch.zeros_like(scores).scatter(1, ids, weights)
+        return ((F.silu(gate) * up) @ down.mT * shares.T[..., None]).sum(0)
+    experts, order = ids.flatten().sort()
+    ends = experts.float().histc(4, 0, 3).cumsum(0, dtype=torch.int32)
+    gate, up = torch._grouped_mm(x[order // 2], gate_up.mT, ends).chunk(2, 1)
+    parts = torch._grouped_mm(F.silu(gate) * up, down.mT, ends)
+    if form == "index_add":
+        return torch.zeros_like(x).index_add(0, order // 2, parts * weights.view(6, 1)[order])
+    if form == "weighted first":
+        parts, weights = parts * weights.view(6, 1)[order], None
+    elif form == "unsorted weights":
+        parts, weights = parts * weights.view(6, 1), None
+    elif form == "normalised":
+        parts = F.rms_norm(parts, (16,), eps=1e-6)
+    if form == "sorted twice":
+        parts = parts[order]
+    elif form == "added to":
+        parts = torch.ones_like(parts).index_add(0, order, parts)
+    else:
+        parts = torch.empty_like(parts).index_copy_(0, order, parts)
+    parts = parts.view(3, 2, 16)
+    return (parts if weights is None else parts * weights[..., None]).sum(1)
+
+
+@pytest.mark.parametrize(
+    ("form", "reason"),
+    [
+        ("weighted last", None),
+        ("weighted first", None),
+        ("unsorted weights", "not in the order of the experts' results"),
+        ("sorted twice", "does not go straight into a weighted sum"),
+        ("added to", "does not go straight into a weighted sum"),
+        ("index_add", "does not go straight into a weighted sum"),
+        ("normalised", "does not go straight into a weighted sum"),
+        ("every expert", "neither by grouped products nor by batched ones"),
+    ],
+)
+def test_experts_are_fused_or_have_one_reason(form, reason):
+    inputs = [randn(*size) for size in ((3, 16), (3, 4), (4, 32, 16), (4, 16, 16))]
+    backend = RecordingBackend(["moe"])
+    found = torch.compile(sorted_mixture, backend=backend, fullgraph=True)(*inputs, form)
+    expected = sorted_mixture(*inputs, form)
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert backend.report.counts == {"moe": 1 if reason else 2}
+    assert [reason in skip.reason for skip in backend.report.skipped] == [True] * bool(reason)
+
+
 def test_ids_of_any_origin_wrap_as_indices_do():
     sizes = (3, 16), (3, 4), (4, 32, 16), (4, 16, 16)
     inputs = [randn(*size, dtype=torch.float32) for size in sizes]

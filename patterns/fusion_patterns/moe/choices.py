@@ -12,6 +12,7 @@ from fusion_patterns.idioms.bmm import as_batch_of_one, as_batched_product
 from fusion_patterns.layout import PERMUTE, permutation, same_rows, unreshaped
 from fusion_patterns.nodes import (
     CAST,
+    MUL,
     argument,
     aten,
     dtype,
@@ -31,7 +32,7 @@ from fusion_patterns.nodes import (
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
 
-_GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
+GROUPED = ("aten::_grouped_mm", "transformers::grouped_mm_fallback")
 
 
 @dataclass
@@ -53,6 +54,10 @@ def as_lookup(node: Any) -> tuple[Node, Node] | None:
     return None
 
 
+def is_grouped(node: Node) -> bool:
+    return getattr(node.target, "name", str)() in GROUPED
+
+
 def _of_sort(node: Any, index: int) -> Node | None:
     """The vector whose ascending sort has `node` as its result `index`."""
     if not is_call(node, operator.getitem) or operand(node, 1) != index:
@@ -63,7 +68,7 @@ def _of_sort(node: Any, index: int) -> Node | None:
     return operand(sort) if is_plain else None
 
 
-def sorted_by(inverse: Node) -> Node | None:
+def _sorted_by(inverse: Node) -> Node | None:
     """The indices of a sort, if `inverse` is the permutation that undoes it."""
     order = _of_sort(inverse, 1)
     if is_call(inverse, aten.index_put.default) and not argument(inverse, 3, "accumulate"):
@@ -73,6 +78,20 @@ def sorted_by(inverse: Node) -> Node | None:
         if not (counts and same_shape(shape(inverse), shape(order))):
             return None
     return order if _of_sort(order, 1) is not None else None
+
+
+def _before_unsorting(node: Node) -> tuple[Node, Node | None]:
+    """The rows that `node` puts back in order, and the indices of their sort, if it does that."""
+    if (found := as_lookup(node)) and (order := _sorted_by(found[1])):
+        return same_rows(found[0]), order
+    # The indices of a sort name every row, so nothing is left of what is written to.
+    if is_call(node, aten.index_put.default) and not argument(node, 3, "accumulate"):
+        (order, *others), rows = operand(node, 1), operand(node, 2)
+        is_sort = not others and _of_sort(order, 1) is not None
+        is_whole = is_sort and same_shape(shape(order), shape(node)[:1])
+        if is_whole and same_shape(shape(rows), shape(node)):
+            return same_rows(rows), order
+    return node, None
 
 
 class Choices:
@@ -89,7 +108,7 @@ class Choices:
 
     def in_order(self, node: Node) -> Node | None:
         """A tensor with one value for each choice, before it was sorted."""
-        node = unreshaped(unwidened(unreshaped(node)))
+        node = _flat(node)
         if self.order is None:
             return node
         if _of_sort(node, 0) is not None and operand(node) is operand(self.order):
@@ -131,7 +150,7 @@ class Choices:
         return node
 
     def _product(self, node: Node) -> Layer | None:
-        if getattr(node.target, "name", str)() in _GROUPED and len(node.all_input_nodes) == 3:
+        if is_grouped(node) and len(node.all_input_nodes) == 3:
             x, weight, ends = node.all_input_nodes
             if len(shape(weight)) != 3 or self.order is None:
                 return None
@@ -207,6 +226,41 @@ class Choices:
         if self.order is not None and not self.lookups and not any(fill for *_, fill in self.masks):
             return self.ids
         raise Refusal("the choices do not come straight from a top-k over the experts")
+
+
+@dataclass
+class WeightedSum:
+    """Of the results of `layer`, over each token's choices."""
+
+    choices: Choices
+    layer: Layer
+    weights: Node | None
+    """One for each choice, unsorted. None if they are in another order than the results."""
+
+
+def as_weighted_sum(node: Node) -> WeightedSum | None:
+    """The results may be put back in order before they are weighted, or after."""
+    if not is_call(node, aten.sum.dim_IntList):
+        return None
+    sizes = shape(operand(node))
+    if len(sizes) != 3 or list(argument(node, 1, "dim") or ()) not in ([1], [-2]):
+        return None
+    parts, late = _before_unsorting(same_rows(unwidened(operand(node))))
+    if not is_call(parts, *MUL) or not all(map(is_tensor, parts.args)):
+        return None
+    out, weights = sorted((operand(parts), operand(parts, 1)), key=lambda x: width(x) == 1)
+    is_by_choice = width(weights) == 1 and same_size(value(weights).numel(), sizes[0] * sizes[1])
+    if not (is_by_choice and static(sizes[1]) and same_shape(shape(out), shape(parts))):
+        return None
+    out, early = (out, None) if late else _before_unsorting(same_rows(unwidened(out)))
+    choices = Choices(late or early, int(sizes[1]))
+    if (layer := choices.layer(out)) is None:
+        return None
+    return WeightedSum(choices, layer, choices.in_order(weights) if late else _flat(weights))
+
+
+def _flat(node: Node) -> Node:
+    return unreshaped(unwidened(unreshaped(node)))
 
 
 def _among(ids: Node) -> int | None:

@@ -1,7 +1,7 @@
 """Two linear layers by expert around a gate, and the weighted sum  ->  fusion.moe_experts
 
 The layers are either batched products with weights that were looked up for each choice, or grouped
-products on choices that were sorted by expert.
+products on choices that were sorted by expert. Experts in any other form are reported as left.
 """
 
 from typing import Any
@@ -15,25 +15,20 @@ from fusion_kernels.moe.config import MAX_TOKENS, untuned
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_patterns import canonical
 from fusion_patterns.base import GraphPattern
-from fusion_patterns.layout import same_rows, unreshaped
-from fusion_patterns.moe.choices import Choices, Layer, as_lookup, sorted_by
+from fusion_patterns.layout import unreshaped
+from fusion_patterns.moe.choices import Choices, Layer, as_weighted_sum
+from fusion_patterns.moe.other_forms import anchors, why_left
 from fusion_patterns.nodes import (
-    MUL,
-    argument,
-    aten,
     columns,
     describe,
     dtype,
     is_call,
-    is_tensor,
     leads_only_to,
     narrowed,
     operand,
-    same_shape,
     same_size,
     shape,
     static,
-    unwidened,
     value,
     width,
 )
@@ -44,8 +39,10 @@ from fusion_patterns.views import permuted, reshaped
 
 class ExpertsPattern(GraphPattern):
     name = "moe"
-    anchors = (aten.sum.dim_IntList,)
     gives_way = True
+
+    def __init__(self) -> None:
+        self.anchors = anchors()
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(size) for size in ((3, 16), (3, 4), (4, 32, 16), (4, 16, 16))]
@@ -58,27 +55,14 @@ class ExpertsPattern(GraphPattern):
         return (parts.view(3, 2, 16) * weights[..., None]).sum(1)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        sizes, parts, order = shape(operand(node)), same_rows(unwidened(operand(node))), None
-        if len(sizes) != 3 or list(argument(node, 1, "dim") or ()) not in ([1], [-2]):
+        if (found := as_weighted_sum(node)) is None:
+            if reason := why_left(rewriter, node):
+                raise Refusal(reason)
             return None
-        if (unsorted := as_lookup(parts)) and (order := sorted_by(unsorted[1])):
-            parts = same_rows(unsorted[0])
-        if not is_call(parts, *MUL) or not all(map(is_tensor, parts.args)):
-            return None
-        out, weights = sorted((operand(parts), operand(parts, 1)), key=lambda x: width(x) == 1)
-        (tokens, top_k, hidden), count = sizes, sizes[0] * sizes[1]
-        is_by_choice = width(weights) == 1 and same_size(value(weights).numel(), count)
-        if not (is_by_choice and static(top_k) and same_shape(shape(out), shape(parts))):
-            return None
-        choices = Choices(order, int(top_k))
-        if (second := choices.layer(out)) is None:
-            return None
+        (tokens, top_k, hidden), root = shape(operand(node)), narrowed(node)
+        choices, second, shares = found.choices, found.layer, found.weights
         first, gate = _first_layer(choices, second)
-        x, shares, root = (
-            choices.tokens(first.x, tokens, hidden),
-            choices.in_order(weights),
-            narrowed(node),
-        )
+        x = choices.tokens(first.x, tokens, hidden)
         if x is None or not same_size(value(x).numel(), tokens * hidden):
             raise Refusal("the experts' input is not each token's row, once for each choice")
         if shares is None:
