@@ -1,147 +1,194 @@
-"""Tracing cos and sin back to a table and positions, so that the kernel does the lookup itself."""
+"""The cos, sin and positions that an op gets for a rotation.
+
+Inductor stores every operand of an op, whole. So the op reads the graph's own inputs where it can,
+and does the lookup itself. Otherwise it gets the tokens' rows, computed once for the whole graph.
+"""
 
 import operator
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 from torch.fx import Node
 
 from fusion_kernels.op import FLOATS
 from fusion_kernels.rope.qk_norm_rope import mrope_rows
-from fusion_patterns.layout import COPIES, RESHAPES, long_sizes, unreshaped
+from fusion_patterns.angle_columns import AS_COMPLEX, AS_REAL, Column, columns_of, positions_of
+from fusion_patterns.layout import (
+    PERMUTE,
+    RESHAPES,
+    is_rearrangement,
+    is_view,
+    long_sizes,
+    storage_owner,
+)
 from fusion_patterns.nodes import (
-    argument,
+    CAST,
+    SPLITS,
+    as_selection,
     as_slice,
     aten,
     dtype,
     is_call,
     is_last_dim,
-    is_widening,
     operand,
-    prims,
     same_shape,
+    same_size,
     shape,
     static,
-    width,
+    value,
 )
+from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.twins import first_twin
+from fusion_patterns.views import reshaped, sliced
 
-_ON_CONSTANTS: dict[Any, Any] = {
-    aten.remainder: operator.mod,
-    aten.eq: operator.eq,
-    aten.lt: operator.lt,
-    aten.bitwise_and: operator.and_,
-}
+_PICKS = (aten.slice.Tensor, aten.select.int, *SPLITS, operator.getitem, PERMUTE)
 
 
-class Column(NamedTuple):
-    """One column of `table[positions]`, or of `table[positions[row]]`."""
+class _Stored(NamedTuple):
+    """cos or sin as evenly spaced columns of a graph input."""
 
-    table: Node
-    positions: Node
-    row: int | None
-    column: int
-
-
-class Lookup(NamedTuple):
-    table: Node
+    first: Column
     indices: range
-    positions: Node
+    base: Node
+    views: list[Node]
+    """What takes `base` to the columns' source, but for the casts."""
     mrope: tuple[list[int], bool] | None
     """The sections, and whether they are interleaved."""
 
+    def emit(self, rewriter: Rewriter, tokens: list[Any]) -> Node:
+        node, lookup = self.base, self.first.lookup
+        for view in self.views:
+            node = rewriter.emit(view.target, node, *view.args[1:], **view.kwargs)
+        if self.first.part is not None:
+            node = rewriter.emit(AS_REAL, node) if dtype(node).is_complex else node
+            node = rewriter.emit(aten.select.int, node, -1, self.first.part)
+        rows = tokens if lookup is None else [shape(operand(lookup))[0]]
+        return sliced(rewriter, reshaped(rewriter, node, [*rows, shape(node)[-1]]), self.indices)
 
-def find_lookup(node: Node, rotary_dim: int, interleaved: bool) -> Lookup | None:
-    found = _columns(node)
-    if not found or len({column[:2] for column in found}) != 1:
+
+def angle_arguments(rewriter: Rewriter, rope: Node, axis: int) -> dict[str, Any]:
+    """An op's arguments on angles, for a rotation whose heads are along `axis`.
+
+    Call it before emitting anything else, since it may keep a node for other sites.
+    """
+
+    def token_shape(angles: Node) -> list[Any]:
+        padded = [1] * (len(shape(rope)) - len(shape(angles))) + list(shape(angles))
+        if static(padded.pop(axis)) != 1:
+            raise Refusal("sin differs from head to head")
+        return padded[:-1]
+
+    cos, sin, inverse = operand(rope, 1), operand(rope, 2), rope.kwargs["inverse"]
+    tokens, sin_tokens = token_shape(cos), token_shape(sin)
+    cosines, sines = _stored(cos, rope), _stored(sin, rope)
+    if not (
+        cosines and sines and same_shape(tokens, sin_tokens) and _fit(rewriter, cosines, sines)
+    ):
+        cos, sin = _own_rows(rewriter, cos), _own_rows(rewriter, sin)
+        return {
+            "cos": reshaped(rewriter, cos, [*tokens, shape(cos)[-1]]),
+            "sin": reshaped(rewriter, sin, [*sin_tokens, shape(sin)[-1]]),
+            "inverse": inverse,
+        }
+    arguments = {
+        "cos": cosines.emit(rewriter, tokens),
+        "sin": sines.emit(rewriter, tokens),
+        "inverse": inverse != sines.first.negated,
+    }
+    if (lookup := cosines.first.lookup) is not None:
+        positions = first_twin(rewriter, positions_of(lookup))
+        positions = reshaped(rewriter, positions, [3, *tokens] if cosines.mrope else tokens)
+        arguments |= {"positions": positions, "check_indices": True}
+    if cosines.mrope:
+        arguments["mrope_section"], arguments["mrope_interleaved"] = cosines.mrope
+    return arguments
+
+
+def same_angles(rewriter: Rewriter, one: Node, other: Node) -> bool:
+    """Whether two rotations have the same cos and sin, even if each computes its own."""
+    return all(
+        a is b or first_twin(rewriter, a) is first_twin(rewriter, b)
+        for a, b in ((operand(one, index), operand(other, index)) for index in (1, 2))
+    )
+
+
+def _fit(rewriter: Rewriter, cos: _Stored, sin: _Stored) -> bool:
+    """Whether one call can read both."""
+    if cos.first.negated or cos.mrope != sin.mrope or len(cos.indices) != len(sin.indices):
+        return False
+    one, other = cos.first.lookup, sin.first.lookup
+    if one is None or other is None:
+        return one is other
+    positions = {first_twin(rewriter, positions_of(lookup)) for lookup in (one, other)}
+    return len(positions) == 1 and same_size(shape(operand(one))[0], shape(operand(other))[0])
+
+
+def _stored(node: Node, rope: Node) -> _Stored | None:
+    # The kernel may skip a rounding that is no coarser than that of its result.
+    roundings = {torch.float32, dtype(rope)}
+    found, pairs = columns_of(node, roundings), rope.kwargs["rotary_dim"] // 2
+    if len({column[2:] for column in found}) != 1:
         return None
-    if len(found) == rotary_dim and not interleaved and found[: rotary_dim // 2] * 2 == found:
-        found = found[: rotary_dim // 2]
-    elif len(found) == rotary_dim and interleaved and found[0::2] == found[1::2]:
-        found = found[0::2]
-    table, positions, _, start = found[0]
-    indices = range(start, start + len(found))
-    if [each.column for each in found] != list(indices):
+    if len(found) == 2 * pairs:
+        halves = (found[0::2], found[1::2]) if rope.kwargs["interleaved"] else None
+        halves = halves or (found[:pairs], found[pairs:])
+        found = halves[0] if halves[0] == halves[1] else found
+    first, wanted = found[0], [column.index_in_row for column in found]
+    step = max(wanted[1] - wanted[0], 1) if len(wanted) > 1 else 1
+    indices = range(wanted[0], wanted[-1] + 1, step)
+    if wanted != list(indices) or (path := _views_of_input(first.source, roundings)) is None:
         return None
     rows = [column.row for column in found]
     if set(rows) == {None}:
-        return Lookup(table, indices, positions, None)
-    if static(shape(positions)[0]) == 3 and len(rows) == rotary_dim // 2:
+        return _Stored(first, indices, *path, None)
+    if first.lookup and static(shape(positions_of(first.lookup))[0]) == 3 and len(rows) == pairs:
         section = [rows.count(row) for row in range(3)]
         for mixed in (False, True):
             if mrope_rows(section, mixed) == rows:
-                return Lookup(table, indices, positions, (section, mixed))
+                return _Stored(first, indices, *path, (section, mixed))
     return None
 
 
-def _columns(node: Any) -> list[Column] | None:
-    """Where each column of `node` comes from, if all of them are looked up in tables."""
-    if not width(node):
-        return None
-    if lookup := _table_and_positions(node):
-        return [Column(*lookup, None, index) for index in range(width(node) or 0)]
-    if piece := as_slice(node):
-        source, dim, indices = piece
-        found = _columns(source) if is_last_dim(node, dim) else None
-        return found and [found[index] for index in indices]
-    if (per_pair := _before_repeat(node)) is not None:
-        return [column for column in _columns(per_pair) or () for _ in range(2)]
-    if is_widening(node) or is_call(node, *COPIES, *RESHAPES, aten.copy.default):
-        source = operand(node, 1 if node.target is aten.copy.default else 0)
-        alike = width(source) == width(node) and same_shape(long_sizes(source), long_sizes(node))
-        return _columns(source) if alike else None
-    if is_call(node, aten.select.int) and operand(node, 1) == 0:
-        found, source = _columns(operand(node)), operand(node)
-        if not found or any(column.row is not None for column in found):
+def _views_of_input(
+    node: Node, roundings: Collection[torch.dtype]
+) -> tuple[Node, list[Node]] | None:
+    """A graph input or a view of one, and the views of it that give `node` without its casts."""
+    views: list[Node] = []
+    while storage_owner(node).op == "call_function":
+        is_reshape = is_call(node, *RESHAPES)
+        if is_call(node, *_PICKS) or (
+            is_reshape and same_shape(long_sizes(node), long_sizes(operand(node)))
+        ):
+            if not is_view(node):
+                return None
+            views.insert(0, node)
+        elif not is_call(node, CAST) or dtype(node) not in roundings:
             return None
-        if not all(same_shape(shape(c.positions), shape(source)[:-1]) for c in found):
-            return None
-        rows, row = static(shape(source)[0]), static(operand(node, 2))
-        return [c._replace(row=row % rows) for c in found] if rows and row is not None else None
-    if is_call(node, aten.cat.default) and is_last_dim(node, argument(node, 1, "dim", 0)):
-        parts = [_columns(part) for part in operand(node)]
-        return [column for part in parts for column in part or ()] if all(parts) else None
-    if is_call(node, aten.where.self):
-        mask, chosen, other = _constant(operand(node)), *map(_columns, node.args[1:])
-        if mask is not None and chosen and other and mask.shape == (len(chosen),) == (len(other),):
-            return [a if pick else b for pick, a, b in zip(mask, chosen, other, strict=True)]
-    if is_call(node, aten.slice_scatter.default) and is_last_dim(node, argument(node, 2, "dim", 0)):
-        found, patch = _columns(operand(node)), _columns(operand(node, 1))
-        bounds = [argument(node, 3, "start"), argument(node, 4, "end"), argument(node, 5, "step")]
-        if found and patch and not any(isinstance(bound, Node) for bound in bounds):
-            found[slice(*bounds)] = patch
-            return found
-    return None
+        node = operand(node)
+    is_readable = dtype(node) in FLOATS or (dtype(node) == torch.complex64 and not views)
+    is_lazy = value(node).is_conj() or value(node).is_neg()
+    return (node, views) if is_readable and not is_lazy else None
 
 
-def _before_repeat(node: Node) -> Node | None:
-    """x, if `node` is `x.repeat_interleave(2, -1)`."""
-    pairs = unreshaped(node)
-    if not is_call(pairs, aten.expand.default) or (width(operand(pairs)), width(pairs)) != (1, 2):
-        return None
-    source = unreshaped(operand(pairs))
-    fits = same_shape(shape(source), shape(pairs)[:-1]) and width(node) == 2 * (width(source) or 0)
-    return source if fits else None
+def _own_rows(rewriter: Rewriter, angles: Node) -> Node:
+    """`angles` as all layers share it, copied if it is some rows of a table that is computed."""
+    angles = node = first_twin(rewriter, angles)
+    while is_view(node) and not _drops_rows(node):
+        node = operand(node)
+    owner = storage_owner(node)
+    if node is owner or owner.op != "call_function" or dtype(owner).is_complex:
+        return angles
+    layout = {"memory_format": torch.contiguous_format}
+    copy = angles.next
+    if is_call(copy, aten.clone.default) and (copy.args, copy.kwargs) == ((angles,), layout):
+        return copy
+    with rewriter.graph.inserting_after(angles):
+        return rewriter.keep(rewriter.emit(aten.clone.default, angles, **layout), beside=angles)
 
 
-def _constant(node: Node) -> Any:
-    """The value of a vector that is computed from `arange` alone, or `None`."""
-    if is_call(node, prims.iota.default) and (size := width(node)):
-        start, step = node.kwargs["start"], node.kwargs["step"]
-        return start + step * np.arange(size) if isinstance(start, int) else None  # type: ignore[operator]
-    function = _ON_CONSTANTS.get(getattr(node.target, "overloadpacket", None))
-    if function is None or node.kwargs or len(node.args) != 2:
-        return None
-    operands = [_constant(each) if isinstance(each, Node) else each for each in node.args]
-    return None if any(each is None for each in operands) else function(*operands)
-
-
-def _table_and_positions(node: Node) -> tuple[Node, Node] | None:
-    if is_call(node, aten.index.Tensor) and len(operand(node, 1)) == 1:
-        positions = operand(node, 1)[0]
-    elif is_call(node, aten.embedding.default):
-        positions = operand(node, 1)
-    else:
-        return None
-    table = operand(node)
-    is_table = len(shape(table)) == 2 and dtype(table) in FLOATS
-    return (table, positions) if is_table and dtype(positions).itemsize >= 4 else None
+def _drops_rows(view: Node) -> bool:
+    if picked := as_slice(view) or as_selection(view):
+        return not is_last_dim(picked[0], picked[1])
+    keeps_all = (aten.expand.default, aten.unbind.int, AS_COMPLEX, AS_REAL, *SPLITS)
+    return not (is_rearrangement(view) or is_call(view, *keeps_all))

@@ -27,12 +27,19 @@ def rms_norm(
 
 
 def rope(
-    x: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int, interleaved: bool, dtype: torch.dtype
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    rotary_dim: int,
+    interleaved: bool,
+    inverse: bool,
+    dtype: torch.dtype,
 ) -> Tensor:
     """Rotate the first `rotary_dim` channels. cos and sin are given per channel or per pair."""
     if cos.shape[-1] != rotary_dim:
         cos, sin = per_channel(cos, interleaved), per_channel(sin, interleaved)
-    return rotate(x.float(), cos, sin, interleaved).to(dtype)
+    return rotate(x.float(), cos, -sin if inverse else sin, interleaved).to(dtype)
 
 
 def rope_to_halves(x: Tensor, cos: Tensor, sin: Tensor, **options: Any) -> Tensor:

@@ -12,13 +12,13 @@ from torch.fx import Node
 
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_patterns import canonical
-from fusion_patterns.angles import find_lookup
+from fusion_patterns.angles import angle_arguments, same_angles
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.heads import Heads, head_axis
 from fusion_patterns.idioms.rope import MOVES_CHANNELS
-from fusion_patterns.nodes import dtype, operand, same_shape, shape, static
+from fusion_patterns.nodes import dtype, operand, shape, static
 from fusion_patterns.rewriter import Refusal, Rewriter
-from fusion_patterns.views import permuted, reshaped, sliced
+from fusion_patterns.views import permuted, reshaped
 
 
 class QKNormRopeFusionPattern(GraphPattern):
@@ -50,7 +50,6 @@ class QKNormRopeFusionPattern(GraphPattern):
 
         rank = len(shape(node))
         order = [*(i for i in range(rank - 1) if i != axis), axis, rank - 1]
-        inputs = [permuted(rewriter, x.before_norm(rewriter), order) for x in (q, k)]
         options = {
             **angle_arguments(rewriter, node, axis),
             **_norm(rewriter, q, k, axis),
@@ -58,6 +57,7 @@ class QKNormRopeFusionPattern(GraphPattern):
             "interleaved": node.kwargs["interleaved"],
             "out_dtype": dtype(node),
         }
+        inputs = [permuted(rewriter, x.before_norm(rewriter), order) for x in (q, k)]
         fused = rewriter.emit_op(QKNormRope, q=inputs[0], k=inputs[1], **options)
         back = [order.index(i) for i in range(rank)]
         return {
@@ -74,7 +74,7 @@ def _pair(rewriter: Rewriter, node: Node) -> list[Node] | None:
         if earlier.target is canonical.rope and rewriter.is_live(earlier):
             if earlier in needed:
                 break
-            if earlier.args[1:] == node.args[1:] and earlier.kwargs == node.kwargs:
+            if earlier.kwargs == node.kwargs and same_angles(rewriter, earlier, node):
                 earlier.meta["fusion_paired"] = True  # If the pair is refused, say so once.
                 return [earlier, node]
         if earlier in needed:
@@ -106,37 +106,3 @@ def _norm(rewriter: Rewriter, q: Heads, k: Heads, axis: int) -> dict[str, Any]:
                 vector = reshaped(rewriter, vector, (shape(x.x)[axis], shape(x.x)[-1]))
             options[f"{x.label}_{name}"] = vector
     return options
-
-
-def angle_arguments(rewriter: Rewriter, rope: Node, axis: int) -> dict[str, Any]:
-    """An op's cos, sin and positions, for a rotation whose heads are along `axis`."""
-    cos, sin = operand(rope, 1), operand(rope, 2)
-
-    def token_shape(angles: Node) -> list[Any]:
-        padded = [1] * (len(shape(rope)) - len(shape(angles))) + list(shape(angles))
-        if static(padded.pop(axis)) != 1:
-            raise Refusal("sin differs from head to head")
-        return padded[:-1]
-
-    style: Any = rope.kwargs["rotary_dim"], rope.kwargs["interleaved"]
-    cosines, sines = find_lookup(cos, *style), find_lookup(sin, *style)
-    tokens, sin_tokens = token_shape(cos), token_shape(sin)
-    if (
-        cosines
-        and sines
-        and cosines[2:] == sines[2:]
-        and same_shape(tokens, sin_tokens)
-        and len(cosines.indices) == len(sines.indices)
-    ):
-        section, mixed = cosines.mrope or (None, False)
-        return {
-            "cos": sliced(rewriter, cosines.table, cosines.indices),
-            "sin": sliced(rewriter, sines.table, sines.indices),
-            "positions": reshaped(rewriter, cosines.positions, [3, *tokens] if section else tokens),
-            "mrope_section": section,
-            "mrope_interleaved": mixed,
-        }
-    return {
-        "cos": reshaped(rewriter, cos, [*tokens, shape(cos)[-1]]),
-        "sin": reshaped(rewriter, sin, [*sin_tokens, shape(sin)[-1]]),
-    }

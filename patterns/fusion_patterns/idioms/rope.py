@@ -96,7 +96,7 @@ class RopeIdiom(GraphPattern):
         new = rewriter.emit(
             target, sliced(rewriter, rotation.base, kept), rotation.cos, rotation.sin,
             rotary_dim=len(rotation.turned), interleaved=interleaved or rotation.to_halves,
-            dtype=dtype(root), like=root,
+            inverse=False, dtype=dtype(root), like=root,
         )  # fmt: skip
         return {root: new}
 

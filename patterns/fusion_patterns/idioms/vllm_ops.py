@@ -91,8 +91,8 @@ class VllmRope(HostOp, RopeIdiom):
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
     ) -> dict[Node, Node] | None:
         positions, table, head_dim = given["positions"], given["cos_sin_cache"], given["head_size"]
-        if given.get("rope_dim_offset") or given.get("inverse"):
-            raise Refusal("the rotation is inverse, or starts inside the head")
+        if given.get("rope_dim_offset"):
+            raise Refusal("the rotation starts inside the head")
         if given["key"] is None or results.keys() != {0, 1}:
             raise Refusal("only one tensor is rotated, not a q and a k")
         if len(shape(positions)) != 1 or not (rotary_dim := width(table)):
@@ -106,8 +106,8 @@ class VllmRope(HostOp, RopeIdiom):
             heads = torch.Size(shape(x)[1:]).numel() // head_dim
             x = reshaped(rewriter, x, (tokens, heads, head_dim))
             rotated = rewriter.emit(
-                canonical.rope, x, cos, sin, rotary_dim=rotary_dim,
-                interleaved=not given["is_neox"], dtype=dtype(x),
+                canonical.rope, x, cos, sin, rotary_dim=rotary_dim, dtype=dtype(x),
+                interleaved=not given["is_neox"], inverse=bool(given.get("inverse")),
             )  # fmt: skip
             replaced[results[index]] = reshaped(rewriter, rotated, shape(results[index]))
         return replaced

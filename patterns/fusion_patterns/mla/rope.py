@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import MlaRope
 from fusion_patterns import canonical
+from fusion_patterns.angles import angle_arguments
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.heads import head_axis
 from fusion_patterns.layout import consumers, same_rows, unreshaped
@@ -32,7 +33,6 @@ from fusion_patterns.nodes import (
     shape,
     width,
 )
-from fusion_patterns.qk_norm_rope import angle_arguments
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import permuted, reshaped, sliced
 
@@ -71,7 +71,7 @@ class MlaRopePattern(GraphPattern):
         if not same_size(shape(node)[axis], 1):
             raise Refusal("the rotated key is not one for all heads")
         angles = angle_arguments(rewriter, node, axis)
-        if angles.pop("mrope_section", None) or angles.pop("mrope_interleaved", False):
+        if "mrope_section" in angles:
             raise Refusal("latent attention with mRoPE")
 
         order = [*(i for i in range(rank - 1) if i != axis), axis, rank - 1]
