@@ -16,9 +16,14 @@ from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
 from fusion_passes.selection import is_forced, select
 from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
-from fusion_patterns.attention.rule import AttentionFusionPattern, share_mask_ranges
+from fusion_patterns.attention.rule import (
+    AttentionFusionPattern,
+    OneHeadAttentionPattern,
+    share_mask_ranges,
+)
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.cache_lengths import batch_length_updates
+from fusion_patterns.cache_writes import separate_caches
 from fusion_patterns.fused_linear import FusedLinearPattern
 from fusion_patterns.gated_activation import GatedActivationFusionPattern
 from fusion_patterns.linear_attention.gated_norm import GatedNormPattern, MeanSquarePattern
@@ -29,6 +34,7 @@ from fusion_patterns.mla.rope import MlaRopePattern
 from fusion_patterns.moe.experts import ExpertsPattern
 from fusion_patterns.moe.router import RouterLinearPattern
 from fusion_patterns.moe.routing import RoutingPattern
+from fusion_patterns.parameters import parameters_key
 from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
 from fusion_patterns.quant.matmul import QuantMatmulPattern
 from fusion_patterns.quant.producers import ActivationQuantFusionPattern, NormQuantFusionPattern
@@ -71,6 +77,9 @@ class Pipeline(CustomGraphPass):
         self._own_keys = [identify(own) for own in self.selection.own]
 
     def uuid(self) -> str:
+        return cache_key(self._identity(), parameters_key())
+
+    def _identity(self) -> str:
         options = self.selection.names, self._own_keys, self.force, self.card, self.strict
         return cache_key(type(self).__qualname__, *options)
 
@@ -93,6 +102,7 @@ class Pipeline(CustomGraphPass):
             AddRMSNormFusionPattern(),
             RouterLinearPattern(),
             GatedActivationFusionPattern(),
+            OneHeadAttentionPattern(),
             FusedLinearPattern(),
             AttentionFusionPattern(),
             NormQuantFusionPattern(),
@@ -132,7 +142,7 @@ class Pipeline(CustomGraphPass):
         return new
 
     def _counter_prefix(self) -> str:
-        return f"fusion_passes {self.uuid()[:16]} "
+        return f"fusion_passes {self._identity()[:16]} "
 
     def rewrite(self, graph: Graph) -> Report:
         report = Report()
@@ -160,6 +170,7 @@ class Pipeline(CustomGraphPass):
                 graph, selected, self.force, self.card, self.token_range(), self.strict, self.admits
             )
             run.rewrite([rule for rule in self.rules() if rule.name in reported_as] + own_rules)
+            separate_caches(graph)
             batch_length_updates(graph)
             share_mask_ranges(graph)
             for name, node in run.fused:

@@ -12,6 +12,10 @@ def randn(*shape, dtype=torch.bfloat16, scale=1.0):
     return (torch.randn(shape, device=DEVICE) * scale).to(dtype)
 
 
+def parameter(x):
+    return torch.nn.Parameter(x, requires_grad=False)
+
+
 def indices(values, dtype=torch.int64):
     return torch.tensor(values, device=DEVICE, dtype=dtype)
 

@@ -15,9 +15,10 @@ from fusion_patterns.nodes import (
     is_float_cast,
     is_tensor,
     operand,
-    same_shape,
+    same_size,
     shape,
     unwidened,
+    value,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.target import Target
@@ -39,9 +40,9 @@ class AddRMSNormFusionPattern(GraphPattern):
         add = same_rows(operand(node))
         if not is_plain_add(add) or not all(map(is_tensor, add.args)):
             return None
-        if not same_shape(shape(operand(add)), shape(operand(add, 1))):
-            raise Refusal("the add before the norm broadcasts")
         terms, totals = [operand(add), operand(add, 1)], [add]
+        if not all(same_size(value(term).numel(), value(add).numel()) for term in terms):
+            raise Refusal("the add before the norm broadcasts")
         # A sum that is taken in float32 and kept in the inputs' dtype is what the op computes.
         narrow = [unwidened(term) for term in terms]
         kept = torch.promote_types(dtype(narrow[0]), dtype(narrow[1]))
@@ -52,8 +53,9 @@ class AddRMSNormFusionPattern(GraphPattern):
             terms, totals = narrow, readers
 
         options = {key: node.kwargs[key] for key in ("weight", "bias", "eps", "weight_offset")}
+        x, residual = (reshaped(rewriter, term, shape(add)) for term in terms)
         fused = rewriter.emit_op(
-            AddRmsNorm, x=terms[0], residual=terms[1], out_dtype=dtype(node), **options
+            AddRmsNorm, x=x, residual=residual, out_dtype=dtype(node), **options
         )
         normed = reshaped(rewriter, rewriter.item(fused, 0), shape(node))
         return {node: normed, **dict.fromkeys(totals, rewriter.item(fused, 1))}

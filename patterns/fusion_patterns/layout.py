@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -59,6 +60,11 @@ def storage_owner(node: Node) -> Node:
     while is_view(node):
         node = operand(node)
     return node
+
+
+def storage_of(tensor: Tensor) -> int:
+    """What tells one fake tensor's memory from another's."""
+    return tensor.untyped_storage()._cdata
 
 
 def stride_owners(node: Node) -> Iterator[Node]:

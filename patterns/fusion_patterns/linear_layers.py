@@ -30,10 +30,11 @@ from fusion_patterns.nodes import (
     is_call,
     is_tensor,
     operand,
-    same_shape,
+    same_size,
     shape,
     sole_user,
     static,
+    value,
     width,
 )
 from fusion_patterns.norms import norm_behind
@@ -182,8 +183,13 @@ def _added_to(node: Node) -> tuple[Node, Node] | None:
         node, user = user, sole_user(user)
     if user is None or not is_plain_add(user) or not is_tensor(other := other_operand(user, node)):
         return None
-    fits = other is not node and dtype(user) == dtype(node) and same_shape(shape(user), shape(node))
+    fits = other is not node and dtype(user) == dtype(node) and _fills(node, user)
     return (user, other) if fits else None
+
+
+def _fills(term: Node, total: Node) -> bool:
+    """Whether an add repeats no value of `term`, though it may give it more axes."""
+    return same_size(value(term).numel(), value(total).numel())
 
 
 def _residual_add(
@@ -199,6 +205,6 @@ def _residual_add(
     if added is None or tokens is None or tokens > MAX_TOKENS:
         return linear.out, None
     total, other = added
-    if dtype(other) != dtype(total) or not same_shape(shape(other), shape(total)):
+    if dtype(other) != dtype(total) or not _fills(other, total):
         return linear.out, None
     return total, reshaped(rewriter, other, (tokens, width(total)))

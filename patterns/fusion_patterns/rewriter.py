@@ -13,15 +13,18 @@ from typing import Any
 import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor.pattern_matcher import is_mutation_op, stable_topological_sort
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, invert_perm
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_map_only
 
 from fusion_kernels.op import Op
 from fusion_patterns.layout import (
+    PERMUTE,
     is_returned,
     is_row_major,
     same_strides,
+    storage_of,
     storage_owner,
     stride_owners,
 )
@@ -35,11 +38,14 @@ from fusion_patterns.nodes import (
     shape,
     value,
 )
+from fusion_patterns.parameters import parameter_inputs
+from fusion_patterns.strides import FixedLayouts
 
 # These give other values for other strides.
 _STRIDE_READERS = (aten.as_strided.default, aten.as_strided_scatter.default)
 # These only need a dense last axis, and an offset and other strides that suit a wider dtype.
 _REINTERPRETERS = (aten.view.dtype, aten.view_as_complex.default)
+_STRIDES_MATTER = "the graph depends on strides, and the fused result has other ones"
 
 
 class Refusal(Exception):
@@ -81,6 +87,8 @@ class Rewriter:
             if is_mutation_op(node):
                 written = node.all_input_nodes[: 1 if node.target is aten.copy_.default else None]
                 self._mutations.update({storage_owner(each): node for each in written})
+        self._fixed_layouts = FixedLayouts(graph)
+        self._parameters = parameter_inputs(graph)
         self._fake_mode = _shared_fake_mode(graph)
 
     def is_live(self, node: Node) -> bool:
@@ -90,8 +98,11 @@ class Rewriter:
         return storage_owner(node) in self._mutations
 
     def is_constant(self, node: Node) -> bool:
-        """Whether `node` is (a view of) a graph input that nothing in the graph writes to."""
-        return storage_owner(node).op in ("placeholder", "get_attr") and not self.is_mutated(node)
+        """Whether `node` is (a view of) a parameter that nothing in the graph writes to."""
+        owner = storage_owner(node)
+        is_weight = owner in self._parameters or owner.op == "get_attr"
+        is_copy = storage_of(value(node)) != storage_of(value(owner))  # As a reshape may be.
+        return is_weight and not is_copy and not self.is_mutated(node)
 
     def emit(self, target: Any, *args: Any, like: Node | None = None, **kwargs: Any) -> Node:
         """Add a call for the next `replace`. Its result is worked out, or copied from `like`."""
@@ -168,11 +179,15 @@ class Rewriter:
         for old, new in replaced.items():
             old.replace_all_uses_with(new)
             self._successor[old] = new
+            self._fixed_layouts.hand_over(old, new, created)
         self._bury_unused([*replaced, *created])
         self.sites.append(Site(rule, anchor, replaced, created, selected, objection))
 
     def redirect(self, old: Node, new: Node) -> None:
-        """Hand `old`'s users to an earlier node that has the same value."""
+        """Hand `old`'s users to an earlier node with the same value, if its layout will do."""
+        if self._fixed_layouts.is_disturbed(old, new):
+            return
+        self._fixed_layouts.hand_over(old, new, ())
         old.replace_all_uses_with(new)
         self._bury_unused([old])
 
@@ -190,10 +205,12 @@ class Rewriter:
         self._bury_unused(before)
 
     def _unshared(self, replaced: dict[Node, Node]) -> dict[Node, Node]:
-        """Copy each result that the graph returns, unless it has its memory to itself."""
+        """Copy each result whose layout matters and differs, or that is returned and is shared."""
         taken, result = set(), dict(replaced)
         for old, new in replaced.items():
-            if is_returned(old):
+            if self._fixed_layouts.is_disturbed(old, new):
+                result[old] = self._laid_out_as(old, new)
+            elif is_returned(old):
                 owner = storage_owner(new)
                 if owner in taken or not same_size(value(owner).numel(), value(new).numel()):
                     layout = torch.contiguous_format
@@ -201,12 +218,22 @@ class Rewriter:
                 taken.add(owner)
         return result
 
+    def _laid_out_as(self, old: Node, new: Node) -> Node:
+        """A copy of `new` with the strides of `old`."""
+        order = compute_elementwise_output_logical_to_physical_perm(value(old))[0]
+        copy = self.emit(PERMUTE, new, order)
+        copy = self.emit(aten.clone.default, copy, memory_format=torch.contiguous_format)
+        copy = self.emit(PERMUTE, copy, invert_perm(order))
+        if not same_strides(old, copy):
+            raise Refusal(_STRIDES_MATTER)
+        return copy
+
     def _check(self, replaced: dict[Node, Node], inputs: set[Node]) -> None:
         for old, new in replaced.items():
             if dtype(old) != dtype(new) or not same_shape(shape(old), shape(new)):
                 raise Refusal("the fused result would have another shape or dtype")
             if not self._may_restride(old, new):
-                raise Refusal("the graph depends on strides, and the fused result has other ones")
+                raise Refusal(_STRIDES_MATTER)
         for used in inputs:
             mutation = self._mutations.get(storage_owner(used))
             if mutation is not None and mutation < max(replaced):

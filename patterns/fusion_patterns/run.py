@@ -11,6 +11,7 @@ from fusion_kernels.hardware import Card, card_of
 from fusion_patterns.nodes import is_tensor, value
 from fusion_patterns.normalise import normalise
 from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.storage import Storage
 from fusion_patterns.target import Target
 from fusion_patterns.widths import pin_widths
 
@@ -45,6 +46,7 @@ class Run:
         """The pass and the place of each site that stayed, or that is part of one that stayed."""
         self._selected, self._force, self._card = selected, force, card
         self._token_range, self._strict, self._admits = token_range, strict, admits
+        self._storage = Storage(graph)
         self._raising = False
 
     def rewrite(self, rules: Sequence["GraphPattern"]) -> None:
@@ -116,7 +118,7 @@ class Run:
             return obstacle
         if card.capability < _OLDEST_CARD:
             return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
-        return rule.objection(op, target)
+        return rule.objection(op, target) or self._storage.objection(op, replaced, target)
 
     def _tally(self) -> None:
         for site in self.rewriter.sites:

@@ -40,6 +40,14 @@ class Target:
             bool(tokens <= limit) if may_guard(tokens) else statically_known_true(tokens <= limit)
         )
 
+    def largest(self, size: Any) -> int:
+        """A size at the top of the token range, or else in the traced call. This adds no guard."""
+        if (known := static(size)) is not None:
+            return known
+        symbols, hints = free_symbols(size), size.node.shape_env.backed_var_to_val
+        tokens = self.token_range[-1] if self.token_range else None
+        return int(size.node.expr.subs({each: tokens or hints.get(each, 1) for each in symbols}))
+
 
 def may_guard(size: Any) -> bool:
     """False for a size that depends on data, or that the user has marked as dynamic."""

@@ -4,14 +4,14 @@ import torch.nn.functional as F
 
 from fusion_kernels.hardware import HOPPER, Card
 from fusion_passes.testing import RecordingBackend
-from tests.harness import check, randn
+from tests.harness import check, parameter, randn
 from tests.patterns.spellings import norm, wide
 
 FUSED = torch.ops.fusion.fused_linear.default
 
 
 def weights(*widths, k=32):
-    return [randn(n, k, scale=k**-0.5) for n in widths]
+    return [parameter(randn(n, k, scale=k**-0.5)) for n in widths]
 
 
 def fused(function, *inputs, **options):
@@ -96,7 +96,7 @@ def test_only_inputs_that_nothing_writes_are_read_early():
         return out
 
     for function in (computed, computed_gain, updated):
-        ((_, options),) = fused(function, randn(1, 32), randn(32), *weights(8))
+        ((_, options),) = fused(function, randn(1, 32), parameter(randn(32)), *weights(8))
         assert "constant_weights" not in options
 
 

@@ -6,7 +6,7 @@ from fusion_kernels.hardware import HOPPER, Card
 from fusion_kernels.op import FP8
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.testing.accuracy import relative_error
-from tests.harness import randn
+from tests.harness import parameter, randn
 from tests.kernels.quant_cases import quantised_weight, scalar
 from tests.patterns.quant_spellings import (
     check,
@@ -44,8 +44,8 @@ def test_siblings_share_a_norm_a_quantiser_and_a_launch(linear, dtype):
         x = norm(x, gain)
         return [linear(x, *each) + 1 for each in layers]
 
-    layers = [layer(n, 64, dtype) for n in (32, 16, 16)]
-    backend = check(function, randn(2, TOKENS // 2, 64), randn(64), layers)
+    layers = [[*map(parameter, layer(n, 64, dtype))] for n in (32, 16, 16)]
+    backend = check(function, randn(2, TOKENS // 2, 64), parameter(randn(64)), layers)
     (call,) = backend.calls(quant_matmul)
     assert len(call.args[1]) == len(call.args[3]) == 3 and call.kwargs["norm"]
     assert call.kwargs["constant_weights"]

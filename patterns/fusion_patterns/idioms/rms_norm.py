@@ -24,6 +24,7 @@ from fusion_patterns.nodes import (
     aten,
     dtype,
     is_call,
+    is_float_cast,
     is_last_dim,
     is_square,
     is_tensor,
@@ -87,6 +88,10 @@ def emit_rms_norm(
         weight, offset = split_offset(weight)
         if (weight := as_vector(weight, x)) is None:
             raise Refusal("the norm's weight is not a vector")
+        # A float32 weight is read as it is: its cast to x's dtype would be a launch of its own.
+        if is_float_cast(weight) and dtype(weight) == dtype(x):
+            weight, more = split_offset(operand(weight))
+            offset += more
     return rewriter.emit(
         canonical.rms_norm, x, weight=weight, bias=bias, eps=eps, weight_offset=offset,
         dtype=dtype(like), like=like,

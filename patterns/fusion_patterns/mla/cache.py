@@ -9,11 +9,11 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import MlaRope, MlaRopeCache
 from fusion_patterns.base import GraphPattern
-from fusion_patterns.layout import consumers, unreshaped
+from fusion_patterns.cache_writes import CacheWrite, read_write, refuse_if_appended, writes_of
+from fusion_patterns.layout import unreshaped
 from fusion_patterns.mla.rope import MlaRopePattern
-from fusion_patterns.nodes import is_call, operand, outputs_of, same_shape, shape
+from fusion_patterns.nodes import outputs_of, same_shape, shape
 from fusion_patterns.rewriter import Refusal, Rewriter
-from fusion_patterns.rope_kv_cache import WRITES, check_write, first_slot, refuse_if_appended
 
 
 class MlaCachePattern(GraphPattern):
@@ -35,13 +35,17 @@ class MlaCachePattern(GraphPattern):
         latent_write, rope_write = (_write_of(results.get(index)) for index in (1, 2))
         if latent_write is None or rope_write is None:
             refuse_if_appended(results.values())
+            if latent_write or rope_write:
+                raise Refusal("only one of the latent and the rotated key is written to a cache")
             return None
-        slots = check_write(latent_write, "latent")
-        if check_write(rope_write, "rotated key") is not slots:
+        latents = _read(latent_write, results[1], "latent")
+        keys = _read(rope_write, results[2], "rotated key")
+        if latents.slots != keys.slots:
             raise Refusal("the latent and the rotated key go to different slots")
+        arguments = vars(MlaRope.bind(*node.args, **node.kwargs)) | {"check_indices": True}
         call = MlaRopeCache.bind(
-            **vars(MlaRope.bind(*node.args, **node.kwargs)), latent_cache=operand(latent_write),
-            rope_cache=operand(rope_write), slots=first_slot(slots) or slots,
+            **arguments, latent_cache=latents.cache, rope_cache=keys.cache,
+            slots=latents.slots_argument(rewriter),
         )  # fmt: skip
         fused = rewriter.emit(auto_functionalized, MlaRopeCache.overload, **vars(call))
         old = {**results, 3: latent_write, 4: rope_write}
@@ -49,12 +53,14 @@ class MlaCachePattern(GraphPattern):
 
 
 def _write_of(rows: Node | None) -> Node | None:
-    if rows is None:
-        return None
-    for write in consumers(rows):
-        if is_call(write, *WRITES) and unreshaped(written := operand(write, 2)) is rows:
-            *batch, tokens, width = shape(rows)
-            if not same_shape(shape(written), (*(batch or [1]), 1, tokens, width)):
-                raise Refusal("the latent or the rotated key is rearranged on its way to the cache")
-            return write
-    return None
+    return None if rows is None else next(iter(writes_of(rows)), None)
+
+
+def _read(node: Node, rows: Node, label: str) -> CacheWrite:
+    write, (*batch, tokens, width) = read_write(node, label), shape(rows)
+    sizes = (*shape(write.cache)[:2], *shape(write.values)[-2:])
+    if unreshaped(write.values) is not rows or not same_shape(
+        sizes, (*(batch or [1]), 1, tokens, width)
+    ):
+        raise Refusal("the latent or the rotated key is rearranged on its way to the cache")
+    return write
