@@ -21,8 +21,12 @@ from torch._inductor.codegen.custom_extern_kernel_codegen import (
 from torch._inductor.codegen.wrapper import ExternKernelAllocLine
 from torch._inductor.virtualized import V
 
+from fusion_kernels import named_dtypes
 from fusion_kernels.device_functions import INTERPRETED
+from fusion_kernels.fences import write_fence
 from fusion_kernels.op import Op, plan_for, plans
+
+_OURS: set[Any] = set()
 
 
 @dataclass
@@ -104,8 +108,8 @@ def _caller(op: type[Op]) -> Callable[..., Any]:
 def install(*ops: type[Op]) -> None:
     for op in ops:
         op.overload.at_site = _caller(op)  # type: ignore[attr-defined]
-        codegen = CustomCodegen(python=functools.partial(_write_call, op))
-        CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op.overload}"] = codegen
+        _write_with(op.overload, functools.partial(_write_call, op))
+        named_dtypes.install(op)
 
 
 def install_function(overload: Any, function: Callable[..., Any]) -> None:
@@ -122,4 +126,13 @@ def install_function(overload: Any, function: Callable[..., Any]) -> None:
         writeline(f"{node.get_name()} = {node.python_kernel_name}.function({arguments})")
 
     overload.function = function
-    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{overload}"] = CustomCodegen(python=write_call)
+    _write_with(overload, write_call)
+
+
+def _write_with(overload: Any, write_call: Callable[[Any, Callable[[Any], None]], None]) -> None:
+    def write(node: Any, writeline: Callable[[Any], None]) -> None:
+        write_call(node, writeline)
+        write_fence(node, writeline, lambda other: getattr(other, "op_overload", None) in _OURS)
+
+    _OURS.add(overload)
+    CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{overload}"] = CustomCodegen(python=write)

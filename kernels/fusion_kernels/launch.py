@@ -5,12 +5,14 @@ longer than the launch. An op therefore describes its work to a `Plan`, which do
 records it. Later calls with the same shapes, strides, dtypes and alignment replay the record.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusion_kernels.ambient import isolated, isolated_in_float32
 from fusion_kernels.hardware import Card
 
 Step = Callable[[list[Any]], None]
@@ -64,8 +66,11 @@ class Plan:
     def call(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """Run ordinary PyTorch code, whose result's layout depends only on its inputs' layout."""
         slots = [self._slot(tensor) for tensor in tensors]
-        self._steps.append(lambda live: live.append(function(*[live[slot] for slot in slots])))
-        self._recorded.append(function(*tensors))
+        run: Callable[..., Tensor] = isolated
+        if any(tensor.dtype == torch.float32 for tensor in tensors):
+            run = functools.partial(isolated_in_float32, self._device)
+        self._steps.append(lambda live: live.append(run(function, *[live[i] for i in slots])))
+        self._recorded.append(run(function, *tensors))
         return self._recorded[-1]
 
     def view(self, base: Tensor, part: Tensor) -> Tensor:

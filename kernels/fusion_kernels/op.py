@@ -1,6 +1,7 @@
 """The base class of every `torch.ops.fusion.*` op, and its registration."""
 
 import contextlib
+import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fusion_kernels.ambient import isolated, isolated_in_float32
 from fusion_kernels.device_functions import INTERPRETED
 from fusion_kernels.hardware import card_of
 from fusion_kernels.launch import Plan
@@ -69,6 +71,9 @@ class Op(ABC):
         parameters = cls.overload._schema.arguments
         values = {p.name: p.default_value for p in parameters if p.has_default_value()}
         values.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
+        for p in parameters:  # AOTInductor passes None for an empty list.
+            if values.get(p.name, ()) is None and isinstance(p.type, torch.ListType):
+                values[p.name] = []
         return cls(**values)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
@@ -121,12 +126,7 @@ def register(cls: type[OpT]) -> type[OpT]:
         _, first = next(call.tensors())
         return call.outputs(lambda shape, dtype: first.new_empty(shape, dtype=dtype))
 
-    def reference(*args: Any) -> Any:
-        call = cls.bind(*args)
-        call.validate()
-        return tree_map_only(
-            Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), call.reference()
-        )
+    reference = functools.partial(reference_of, cls)
 
     def triton(*args: Any) -> Any:
         tensors: list[Tensor] = []
@@ -161,6 +161,14 @@ def register(cls: type[OpT]) -> type[OpT]:
     return cls
 
 
+def reference_of(cls: type[Op], *args: Any) -> Any:
+    """The op as it runs on the CPU."""
+    call = cls.bind(*args)
+    call.validate()
+    results = isolated_in_float32(args[0].device, call.reference)
+    return tree_map_only(Tensor, lambda x: x.clone(memory_format=torch.contiguous_format), results)
+
+
 def plan_for(cls: type[Op], args: Sequence[Any]) -> Plan | None:
     """The plan that a call with these arguments has recorded."""
     return plans.get((cls, _signature(args, [])))
@@ -188,7 +196,7 @@ def _record(
     call.validate()
     inputs = [tensor for _, tensor in call.tensors()]
     plan = Plan(inputs, card_of(inputs[0].device), _pdl, outs)
-    results = call.launch(plan)
+    results = isolated(call.launch, plan)
     for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
         if out is not result:
             plan.call(Tensor.copy_, out, result)

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from fusion_kernels.attention import library
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
 from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
+from fusion_kernels.hardware import Card
 from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rows import strides_of
@@ -73,9 +73,9 @@ class Attention(AttentionOp):
         return out.transpose(1, 2).to(self.q.dtype)
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
-        if config is None and self.suits_pytorch():
-            library = functools.partial(_pytorchs, causal=self.causal, scale=self.scale)
-            return plan.call(library, self.q, self.k, self.v)
+        if config is None and (kernel := self.library_kernel(plan.card)):
+            attend = functools.partial(kernel, causal=self.causal, scale=self.scale)
+            return plan.call(attend, self.q, self.k, self.v)
         out = self.outputs(plan.empty)
         self.launch_into(plan, config, out)
         return out
@@ -121,34 +121,20 @@ class Attention(AttentionOp):
             **epilogue,
         )
 
-    def suits_pytorch(self) -> bool:
-        """Whether cuDNN or FlashAttention takes it as it is. They are faster for such prefills."""
-        q, k, v = self.q, self.k, self.v
-        if q.shape[1] * q.shape[2] // k.shape[1] <= DECODE_ROWS:
-            return False
+    def library_kernel(self, card: Card) -> library.Kernel | None:
+        """cuDNN or FlashAttention, if it takes the call as it is. They are faster for prefills."""
+        q, k = self.q, self.k
+        is_prefill = q.shape[1] * q.shape[2] // k.shape[1] > DECODE_ROWS
         is_plain = self.mask is None and self.softcap is None and self.sinks is None
-        if not (is_plain and q.is_cuda and self.factor > 0 and k.shape == v.shape):
-            return False
-        if any(x.data_ptr() % 16 or any(step % 8 for step in x.stride()[:3]) for x in (q, k, v)):
-            return False
-        call = torch.backends.cuda.SDPAParams(q.transpose(1, 2), k, v, None, 0.0, self.causal, True)
-        return torch.backends.cuda.can_use_flash_attention(call)
+        if not (is_prefill and is_plain and q.is_cuda and self.factor > 0):
+            return None
+        return library.kernel_for(card, q, k, self.v, self.causal)
 
 
 def even_splits(config: AttentionConfig, tiles: int, keys: int) -> int:
     """Into how many parts to cut the keys of each of `tiles` tiles of rows."""
     most = min(cdiv(keys, config.block_keys) // config.min_tiles, config.max_splits)
     return max(min(config.programs // tiles, most), 1)
-
-
-def _pytorchs(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None) -> Tensor:
-    # A plan is replayed whatever the caller has switched on or off since.
-    kernels = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION]
-    with sdpa_kernel(kernels), torch.autocast("cuda", enabled=False):
-        out = F.scaled_dot_product_attention(
-            q.transpose(1, 2), k, v, is_causal=causal, scale=scale, enable_gqa=True
-        )
-    return out.transpose(1, 2).contiguous()
 
 
 def _by_token(x: Tensor | None) -> tuple[int, ...] | None:

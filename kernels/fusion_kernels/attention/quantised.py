@@ -37,7 +37,7 @@ class AttentionQuant(QuantisedResult, Attention):
         return self.result(super().reference().flatten(2))
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Any:
-        if config is None and self.suits_pytorch():
+        if config is None and self.library_kernel(plan.card):
             plain = Attention(**{each.name: getattr(self, each.name) for each in fields(Attention)})
             x = plan.call(lambda out: out.flatten(2), plain.launch(plan))
             return self.launch_rows(plan, x, self.shape, torch.float32, None)
