@@ -1,9 +1,10 @@
 """FlashMLA's functions, on our kernels: `from fusion_kernels.flash_mla import ...`.
 
-Logarithms are natural. A row with no key gives zeros, and -inf for its largest score and its
-log-sum-exp.
+Logarithms are natural. A row with no key gives zeros, -inf for its largest score, and, unlike the
+bare ops, +inf for its log-sum-exp.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -42,10 +43,13 @@ def flash_mla_with_kvcache(
     topk_length: Tensor | None = None,
     extra_topk_length: None = None,
     out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Returns the output, [batch, queries, heads, head_dim_v], and [batch, heads, queries]."""
     extras = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     require(all(extra is None for extra in extras), "a second cache (extra_k_cache) is not taken")
+    problem = "enable_batch_invariant is not taken: how the keys are split depends on the batch"
+    require(not enable_batch_invariant, problem)
     require(q.dim() == 4, "q must be [batch, queries, heads, head_dim], not {}", q.shape)
     fits = k_cache.dim() == 4 and k_cache.shape[2] == 1
     require(fits, "k_cache must be [blocks, slots, 1, head_dim], not {}", k_cache.shape)
@@ -75,7 +79,7 @@ def flash_mla_with_kvcache(
             *parts, cache, indices.flatten(0, 1), softmax_scale, topk_length
         )
     result, lse = (x.unflatten(0, (batch, queries)) for x in (result, lse))
-    return _finished(result, lse, attn_sink, out), lse.transpose(1, 2).contiguous()
+    return _finished(result, lse, attn_sink, out), _as_returned(lse).transpose(1, 2).contiguous()
 
 
 def flash_mla_sparse_fwd(
@@ -94,12 +98,16 @@ def flash_mla_sparse_fwd(
     result, peaks, lse = MlaSparse.overload(
         *_split(q, d_v), kv, indices.squeeze(1), sm_scale, topk_length
     )
-    return _finished(result, lse, attn_sink, out), peaks, lse
+    return _finished(result, lse, attn_sink, out), peaks, _as_returned(lse)
 
 
 def _split(q: Tensor, latent: int) -> tuple[Tensor, ...]:
-    require(0 < latent < q.shape[-1], "values of {} do not fit heads of {}", latent, q.shape[-1])
+    require(0 < latent <= q.shape[-1], "values of {} do not fit heads of {}", latent, q.shape[-1])
     return q.split((latent, q.shape[-1] - latent), -1)
+
+
+def _as_returned(lse: Tensor) -> Tensor:
+    return lse.masked_fill(lse.isneginf(), math.inf)
 
 
 def _finished(result: Tensor, lse: Tensor, sinks: Tensor | None, out: Tensor | None) -> Tensor:

@@ -188,7 +188,8 @@ def test_flash_mlas_sparse_conventions():
     for bad in ({"attn_sink": sinks[:1]}, {"out": out[None]}):
         with pytest.raises(ValueError, match=f"{next(iter(bad))} must"):
             flash_mla.flash_mla_sparse_fwd(whole, keys, chosen[:, None], 0.1, SMALL[0], **bad)
-    torch.testing.assert_close(results[1:], (peaks, lse))
+    assert lse[3].isneginf().all() and results[2][3].isposinf().all()
+    torch.testing.assert_close((results[1], results[2][:3]), (peaks, lse[:3]))
     share = lse.exp() / (lse.exp() + sinks.exp())
     torch.testing.assert_close(out, (expected * share[..., None]).bfloat16())
 
@@ -198,6 +199,28 @@ def test_flash_mlas_sparse_conventions():
         topk_length=indices([70, 70], torch.int32),
     )  # fmt: skip
     assert relative_error(decoded, expected.double()) < 0.1  # FP8 keeps 3 bits of each value.
+
+
+def test_flash_mla_on_heads_that_are_all_value():
+    kv, q = randn(40, 512), randn(2, 1, 4, 512)
+    exact = (q[0].double() @ kv.double().T * 512**-0.5).softmax(-1) @ kv.double()
+    unfused = (q[0] @ kv.T * 512**-0.5).softmax(-1) @ kv
+    table, lengths = indices([[0, 1], [0, 0]], torch.int32), indices([40, 0], torch.int32)
+    chosen = torch.stack((torch.arange(40), torch.full((40,), -1)))[:, None].to(table)
+    dense = q, kv.view(2, 20, 1, 512), table, lengths, 512
+    decoded = flash_mla.flash_mla_with_kvcache(*dense, enable_batch_invariant=False)
+    out, _, lse = flash_mla.flash_mla_sparse_fwd(q[:, 0], kv[:, None], chosen, 512**-0.5)
+    for result, sums in (decoded, (out[:, None], lse)):
+        assert_accurate(result[0], unfused, exact)
+        assert not result[1].any() and sums[1].isposinf().all() and sums[0].isfinite().all()
+    with pytest.raises(ValueError, match="enable_batch_invariant is not taken"):
+        flash_mla.flash_mla_with_kvcache(*dense, enable_batch_invariant=True)
+    for size in (528, 584):  # DeepSeek-V4's formats, which must not be misread.
+        cache = torch.zeros(2, 20, 1, size, dtype=torch.uint8, device=DEVICE)
+        with pytest.raises(ValueError, match="packed cache needs keys with a rotated part"):
+            flash_mla.flash_mla_with_kvcache(
+                q, cache, None, None, 512, is_fp8_kvcache=True, indices=chosen
+            )
 
 
 @pytest.mark.gpu

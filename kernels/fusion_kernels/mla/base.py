@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fusion_kernels.attention.keys import PACKED_GROUP
+from fusion_kernels.hardware import Card
 from fusion_kernels.kv_cache import check_scale
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
 from fusion_kernels.op import FP8, Op, require, require_float, widen
@@ -20,6 +22,8 @@ def packed_width(latent: int, rope: int) -> int:
 @dataclass
 class LatentOp(Op):
     """q is [..., heads, latent], after the keys' up-projection has been folded into it."""
+
+    least_rope: ClassVar[int] = 1
 
     q: Tensor
     q_rope: Tensor
@@ -44,16 +48,19 @@ class LatentOp(Op):
         problem = "q {} and q_rope {} may differ only in their width"
         require(q.shape[:-1] == q_rope.shape[:-1], problem, q.shape, q_rope.shape)
         require(q.dtype == q_rope.dtype, "q is {} but q_rope is {}", q.dtype, q_rope.dtype)
-        for name, size, most in zip(
-            ("q", "q_rope"), self.widths, (MAX_LATENT, MAX_ROPE), strict=True
-        ):
-            require(0 < size <= most, "{}'s width {} is not in 1..{}", name, size, most)
+        bounds = {"q": (1, MAX_LATENT), "q_rope": (self.least_rope, MAX_ROPE)}
+        for (name, (least, most)), size in zip(bounds.items(), self.widths, strict=True):
+            require(
+                least <= size <= most, "{}'s width {} is not in {}..{}", name, size, least, most
+            )
         require(math.isfinite(self.factor), "scale must be finite, not {}", self.scale)
 
 
 @dataclass
 class PagedLatentOp(LatentOp):
     """The cache is [blocks, slots, latent then rope], or packed into bytes."""
+
+    least_rope: ClassVar[int] = 0
 
     cache: Tensor
     cache_scale: Tensor | None
@@ -63,6 +70,8 @@ class PagedLatentOp(LatentOp):
         problem = "the cache must be FP8, packed into uint8, or q's {}, not {}"
         require(cache.dtype in (self.q.dtype, FP8, torch.uint8), problem, self.q.dtype, cache.dtype)
         is_packed = cache.dtype == torch.uint8
+        # DeepSeek-V4.1's rows have as many bytes as ours would, and other scales.
+        require(rope > 0 or not is_packed, "a packed cache needs keys with a rotated part")
         width = packed_width(latent, rope) if is_packed else latent + rope
         fits = cache.dim() == 3 and cache.shape[2] == width and cache.numel() > 0
         require(fits, "the cache must be [blocks, slots, {}], not {}", width, cache.shape)
@@ -87,6 +96,9 @@ class PagedLatentOp(LatentOp):
             for part, dtype in zip(parts, dtypes, strict=True)
         )
         return torch.cat((steps * scales.repeat_interleave(PACKED_GROUP.value, -1), rest), -1)
+
+    def check_card(self, card: Card) -> None:
+        require(self.cache.itemsize > 1 or not 0 < card.capability < 89, "{} has no FP8", card.arch)
 
     def cache_arguments(self) -> dict[str, object]:
         """What tells the attention kernel that both parts of a key lie in one row."""

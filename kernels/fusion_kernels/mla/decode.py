@@ -64,6 +64,7 @@ class MlaDecode(PagedLatentOp):
         return out.to(self.q.dtype), lse
 
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> tuple[Tensor, Tensor]:
+        self.check_card(plan.card)
         out, lse = self.outputs(plan.empty)
         paged = self._as_paged(self.q, self.cache, self.query_starts)
         (tokens, heads, _), sizes = self.q.shape, (self.q.itemsize, self.cache.itemsize == 1)

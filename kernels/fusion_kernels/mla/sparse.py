@@ -62,6 +62,7 @@ class MlaSparse(PagedLatentOp):
         self, plan: Plan, config: AttentionConfig | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """To the kernel, each token is a batch row whose block table names single slots."""
+        self.check_card(plan.card)
         out, peaks, lse = self.outputs(plan.empty)
         (tokens, heads, _), cache, count = self.q.shape, self.cache, self.indices.shape[1]
         if tokens == 0:
