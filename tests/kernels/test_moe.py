@@ -165,6 +165,20 @@ def test_biased_and_interleaved_experts(config):
 
 
 @both_kernels
+@pytest.mark.parametrize("run", [16, 80])
+def test_experts_whose_up_rows_come_first(config, run):
+    given = {**layer(1), "gate_up_bias": randn(8, 160)}
+    expected = check_experts(config, **given)
+    for name in ("gate_up", "gate_up_bias"):
+        gates, ups = (half.split(run, 1) for half in given[name].chunk(2, 1))
+        given[name] = torch.cat([x for pair in zip(ups, gates, strict=True) for x in pair], 1)
+    assert torch.equal(check_experts(config, **given, up_first=run), expected)
+    for bad in ({"up_first": 32}, {"up_first": -16}, {"up_first": 16, "interleaved": True}):
+        with pytest.raises(ValueError, match="up_first"):
+            ops.moe_experts(**given, **bad)
+
+
+@both_kernels
 @pytest.mark.parametrize("block", [(0, 0), (1, 0), (128, 128), (1, 64)])
 def test_fp8_experts(config, block):
     if DEVICE == "cuda" and torch.cuda.get_device_capability() < (8, 9):

@@ -8,6 +8,8 @@ from fusion_kernels.hardware import Card
 from fusion_kernels.launch import cdiv, next_power_of_2
 
 MAX_TOKENS = 64
+FLASHINFER_TOKENS = 8
+"""Up to here we take FlashInfer's batches. In larger ones, any kernel waits for memory."""
 ROUTER_TOKENS = 16
 """Up to here `router_linear` pays. It reads the weight once for each token."""
 

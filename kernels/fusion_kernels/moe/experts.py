@@ -67,6 +67,13 @@ class _Layer(NamedTuple):
         }
 
 
+def gate_and_up(both: Tensor, interleaved: bool, up_first: int) -> tuple[Tensor, ...]:
+    """The two projections, which lie along axis 1."""
+    if up_first:
+        return tuple(x.flatten(1, 2) for x in both.unflatten(1, (-1, 2, up_first)).unbind(2))[::-1]
+    return (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
+
+
 @register
 @dataclass
 class MoeExperts(Op):
@@ -76,7 +83,7 @@ class MoeExperts(Op):
         "moe_experts(Tensor x, Tensor ids, Tensor weights, Tensor gate_up, Tensor down, "
         "Tensor? gate_up_scales=None, Tensor? down_scales=None, Tensor? gate_up_bias=None, "
         'Tensor? down_bias=None, str activation="silu", float? limit=None, float alpha=1.0, '
-        "float up_offset=0.0, bool interleaved=False) -> Tensor"
+        "float up_offset=0.0, bool interleaved=False, int up_first=0) -> Tensor"
     )
 
     x: Tensor
@@ -93,6 +100,7 @@ class MoeExperts(Op):
     alpha: float
     up_offset: float
     interleaved: bool
+    up_first: int
 
     @property
     def gate(self) -> Gate:
@@ -127,6 +135,11 @@ class MoeExperts(Op):
         for name, layer in zip(("gate_up", "down"), self.layers, strict=True):
             layer.check(name, x.dtype)
         self.gate.check()
+        if self.up_first:
+            problem = "up_first must divide the inner size {}, not be {}"
+            fits = self.up_first > 0 and down.shape[2] % self.up_first == 0
+            require(fits, problem, down.shape[2], self.up_first)
+            require(not self.interleaved, "interleaved and up_first exclude each other")
 
     def outputs(self, empty: Empty) -> Tensor:
         return empty(self.x.shape, self.x.dtype)
@@ -137,7 +150,7 @@ class MoeExperts(Op):
         for expert in set(self.ids.flatten().tolist()) & set(range(experts)):
             chosen = (self.ids == expert).nonzero(as_tuple=True)
             both = first.reference(x[chosen[0]], expert)
-            gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else both.chunk(2, 1)
+            gate, up = gate_and_up(both, self.interleaved, self.up_first)
             inner = widen(self.gate.reference(gate, up).to(self.x.dtype))
             parts[chosen] = second.reference(inner, expert)
         return MoeSum(parts, self.weights, self.ids, experts, self.x.dtype).reference()
@@ -150,7 +163,7 @@ class MoeExperts(Op):
         config = config or experts_config(self.problem, plan.card)
         middle = plan.empty((self.ids.numel(), self.down.shape[2]), self.x.dtype)
         launch = self._launch_in_blocks if config.block_choices else self._launch_singly
-        return launch(plan, config, middle, (*astuple(self.gate), self.interleaved))
+        return launch(plan, config, middle, (*astuple(self.gate), self.interleaved, self.up_first))
 
     def _launch_singly(
         self, plan: Plan, config: ExpertsConfig, middle: Tensor, gate: Any

@@ -31,6 +31,10 @@ def _rows(
         rows, END = block * BLOCK_N + tl.arange(0, BLOCK_N), N
     elif GATE[4]:
         rows, END = block * 2 * BLOCK_N + tl.arange(0, 2 * BLOCK_N), 2 * N
+    elif GATE[5] > 0:  # Runs of so many of up's rows, each followed by the gate's.
+        lane = tl.arange(0, 2 * BLOCK_N)
+        column = block * BLOCK_N + lane % BLOCK_N
+        rows, END = column + (column // GATE[5] + 1 - lane // BLOCK_N) * GATE[5], 2 * N
     else:
         lane = tl.arange(0, 2 * BLOCK_N)
         rows, END = block * BLOCK_N + lane % BLOCK_N + lane // BLOCK_N * N, 2 * N
@@ -39,7 +43,7 @@ def _rows(
 
 @triton.jit
 def _gated(sums: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    """`sums` is [`_rows`, tokens]. The last of `GATE` says whether gate and up are interleaved."""
+    """`sums` is [`_rows`, tokens]. `GATE[4]` says whether gate and up are interleaved."""
     HALF: tl.constexpr = sums.shape[0] // 2
     if GATE[4]:
         pairs = tl.permute(tl.reshape(sums, (HALF, 2, sums.shape[1])), (0, 2, 1))
