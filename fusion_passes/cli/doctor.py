@@ -15,6 +15,7 @@ Finding = tuple[str, str]
 """`ok`, `note` or `fault`, and the facts."""
 
 _PACKAGES = ("fusion-passes", "torch", "triton", "transformers", "vllm")
+_TESTED_TRANSFORMERS = ("5.17", "5.25", "5.27")
 _HOOK = "from vllm.config import CompilationConfig as C; C(custom_passes=['all'])"
 
 
@@ -58,6 +59,18 @@ def _backend() -> Finding:
     return "ok", 'torch.compile(backend="fusion_passes") is active'
 
 
+def _models() -> Finding:
+    """Each release of transformers may spell a layer in a way that no rule reads."""
+    if (found := _version("transformers")) is None:
+        return "note", "transformers is not installed"
+    if ".".join(found.split(".")[:2]) in _TESTED_TRANSFORMERS:
+        return "ok", f"the rules are tested with transformers {found}"
+    return "note", (
+        f"transformers {found} is untested (tested: {', '.join(_TESTED_TRANSFORMERS)}); "
+        "`fusion-passes explain MODEL` shows what is fused"
+    )
+
+
 def _vllm() -> Finding:
     if _version("vllm") is None:
         return "note", "vLLM is not installed"
@@ -71,10 +84,7 @@ def _vllm() -> Finding:
     if done.returncode:
         return "fault", f"custom_passes is not accepted: {cause_of(done)}"
     if not releases.is_supported():
-        return (
-            "note",
-            f"custom_passes is active, but tested with {' and '.join(releases.SUPPORTED)}",
-        )
+        return "note", f"custom_passes is active, but tested with {releases.IN_WORDS}"
     return "ok", "custom_passes and custom_overrides are active"
 
 
@@ -94,6 +104,7 @@ def _switches() -> Finding:
 _CHECKS: dict[str, Callable[[], Finding]] = {
     "GPU": _gpu,
     "backend": _backend,
+    "models": _models,
     "vLLM hook": _vllm,
     "tuning": _tuning,
     "variables": _switches,

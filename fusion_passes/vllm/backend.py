@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm import envs
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticTensorSym
+from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionImpl
 from vllm.v1.attention.backends.triton_attn import (
     TritonAttentionBackend,
@@ -25,6 +26,7 @@ from fusion_passes.vllm.paged_attention import (
     FP8_CACHES,
     PLAIN_CACHES,
     attend,
+    lacks_fp8,
     open_cache,
     window_of,
 )
@@ -36,6 +38,10 @@ def refuse(wanted: dict[str, Any]) -> None:
             f"the fusion-passes attention backend does not support {', '.join(lacking)}; leave "
             "attention_backend out, and custom_passes will use our kernels where it can"
         )
+
+
+def has_fp8() -> bool:
+    return lacks_fp8(torch.device(current_platform.device_type)) is None
 
 
 class FusionAttentionImpl(AttentionImpl):
@@ -58,6 +64,7 @@ class FusionAttentionImpl(AttentionImpl):
             {
                 "context parallelism": self.total_cp_world_size > 1,
                 "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+                "an FP8 cache below sm_89": kv_cache_dtype in FP8_CACHES and not has_fp8(),
                 **{
                     name: value is not None and value is not False for name, value in others.items()
                 },
@@ -75,7 +82,8 @@ class FusionAttentionImpl(AttentionImpl):
 
     def fused_output_quant_supported(self, quant_key: Any) -> bool:
         """What vLLM's `fuse_attn_quant` asks before it hands `forward` an `output_scale`."""
-        return self.has_cache and quant_key == kFp8StaticTensorSym and quant_key.dtype == FP8
+        is_plain = quant_key == kFp8StaticTensorSym and quant_key.dtype == FP8
+        return self.has_cache and is_plain and has_fp8()
 
     def forward(
         self,
@@ -125,7 +133,7 @@ class FusionAttentionImpl(AttentionImpl):
 
 class FusionAttentionMetadataBuilder(TritonAttentionMetadataBuilder):
     def __init__(self, kv_cache_spec: Any, layer_names: Any, vllm_config: Any, device: Any) -> None:
-        model, cache = vllm_config.model_config, vllm_config.cache_config.cache_dtype
+        model, stored = vllm_config.model_config, kv_cache_spec.dtype
         refuse(
             {
                 "R-SWA": model.rswa_window,
@@ -135,7 +143,7 @@ class FusionAttentionMetadataBuilder(TritonAttentionMetadataBuilder):
                     not in (None, kv_cache_spec.head_size)
                 ),
                 "a cache of another 16-bit dtype than the model's": (
-                    cache in PLAIN_CACHES[1:] and getattr(torch, cache) != model.dtype
+                    stored.itemsize == 2 and stored != model.dtype
                 ),
             }
         )

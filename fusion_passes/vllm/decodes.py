@@ -21,8 +21,8 @@ from fusion_kernels.attention.config import (
 from fusion_kernels.hardware import card_of
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backend import FusionAttentionImpl
-from fusion_passes.vllm.known import known_name
-from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend
+from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend, lacks_fp8
 from fusion_passes.vllm.workers import stand_in
 
 _KNOWN = ("FlashAttentionImpl.forward", "TritonAttentionImpl.forward")
@@ -83,7 +83,9 @@ def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
         if (impl := getattr(layer, "impl", None)) is None or hasattr(impl, "forward_mqa"):
             continue  # Latent attention is the `mla` pass's.
         if not isinstance(impl, FusionAttentionImpl) and not isinstance(impl.forward, _Router):
-            if reason := _obstacle(layer, impl) or (not force and _objection(layer, device)):
+            if reason := _obstacle(layer, impl, device) or (
+                not force and _objection(layer, device)
+            ):
                 report.skipped.append(Skip("attention", reason, name))
                 continue
             stand_in(impl, "forward", _Router(impl, config, device, force))
@@ -91,9 +93,11 @@ def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
     return report
 
 
-def _obstacle(layer: Any, impl: Any) -> str | None:
+def _obstacle(layer: Any, impl: Any, device: torch.device) -> str | None:
     if known_name(type(impl).forward) not in _KNOWN:
         return f"it stands in only for FlashAttention and Triton, not for {type(impl).__name__}"
+    if reason := replaced_method(impl, "forward"):
+        return reason
     if impl.attn_type != "decoder":
         return f"an {getattr(impl.attn_type, 'value', impl.attn_type)} layer is left to vLLM"
     if impl.total_cp_world_size > 1:
@@ -104,6 +108,8 @@ def _obstacle(layer: Any, impl: Any) -> str | None:
         return "our kernel has neither square-root ALiBi nor chunked look-back"
     if layer.kv_cache_dtype not in PLAIN_CACHES + FP8_CACHES:
         return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"
+    if layer.kv_cache_dtype in FP8_CACHES and (reason := lacks_fp8(device)):
+        return reason
     if layer.kv_cache_dtype not in ("auto", str(layer.dtype).removeprefix("torch."), *FP8_CACHES):
         return "the cache has another dtype than the model"
     if impl.head_size > WIDE_HEAD or layer.head_size_v != impl.head_size:

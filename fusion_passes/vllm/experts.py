@@ -7,20 +7,19 @@ by us. The experts are reached as an out-of-tree `RoutedExperts`.
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
 
-from fusion_kernels.gated_activation import Gate
 from fusion_kernels.hardware import card_of
-from fusion_kernels.moe.config import most_tokens, untuned
+from fusion_kernels.moe.config import FLASHINFER_TOKENS, most_tokens, untuned
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_passes.report import Report, Skip
-from fusion_passes.vllm import routers
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm import expert_layouts, routers
+from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.paged_attention import lacks_fp8
 from fusion_passes.vllm.workers import stand_in
 
 # They hand their arguments to the layer's kernel and do nothing else.
@@ -32,7 +31,6 @@ _METHODS = (
     "Fp8PtpcOnlineMoEMethod",
     "CompressedTensorsW8A8Fp8MoEMethod",
 )
-_PLAIN_GATES = ("silu", "gelu", "gelu_tanh")
 
 
 def offer_layer() -> Callable[[], Any]:
@@ -58,10 +56,10 @@ def offer_layer() -> Callable[[], Any]:
 class _Experts:
     """Computes one layer's `forward_modular`."""
 
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, options: tuple[Any, ...]) -> None:
         from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
-        self.layer, self.gate, self.most_tokens = layer, _gate_of(layer), math.inf
+        self.layer, self.options, self.most_tokens = layer, options, math.inf
         self.theirs = functools.partial(RoutedExperts.forward_modular, layer)
 
     def __call__(
@@ -79,20 +77,7 @@ class _Experts:
         if scales[0] is not None:
             scales = (*(x if x.dim() == 3 else x.view(len(x), -1, 1) for x in scales),)
         biases = stored.w1_bias, stored.w2_bias
-        return layer.w13_weight, layer.w2_weight, *scales, *biases, *(self.gate or ())
-
-
-def _gate_of(layer: Any) -> tuple[Any, ...] | None:
-    """The last arguments of `moe_experts`."""
-    name, kernel = layer.activation.value, layer.quant_method.moe_kernel.fused_experts
-    if (given := getattr(kernel, "activation_config", None)) is not None:
-        limit, alpha, offset = given.clamp_limit, given.alpha, given.beta
-    else:
-        limit, alpha, offset = kernel.gemm1_clamp_limit, kernel.gemm1_alpha, kernel.gemm1_beta
-    gates = {each: Gate(each, limit if each == "silu" else None, 1.0, 0.0) for each in _PLAIN_GATES}
-    gates["swigluoai"] = Gate("silu", 7.0, 1.702, 1.0)
-    gates["swigluoai_uninterleave"] = Gate("silu", limit, alpha, offset)
-    return (*astuple(gates[name]), name == "swigluoai") if name in gates else None
+        return layer.w13_weight, layer.w2_weight, *scales, *biases, *self.options
 
 
 def route_experts(config: Any, device: torch.device, force: bool) -> Report:
@@ -117,8 +102,9 @@ def _shared_obstacle(runner: Any, config: Any) -> str | None:
         return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
     if config.lora_config is not None:
         return "LoRA adapters may act on the router and the experts"
-    if runner.routed_experts.quant_method.is_monolithic:
-        return "vLLM has one kernel for this layer's routing and experts"
+    if (method := runner.routed_experts.quant_method).is_monolithic:
+        hint = '; moe_backend="triton" parts them' if known_name(type(method)) in _METHODS else ""
+        return f"vLLM has one kernel for this layer's routing and experts{hint}"
     return None
 
 
@@ -133,9 +119,10 @@ def _take_experts(layer: Any, force: bool) -> str | None:
     layer._ensure_moe_quant_config_init()
     if reason := _obstacle(layer):
         return reason
-    experts = _Experts(layer)
-    if experts.gate is None:
-        return f"our experts have no {layer.activation.value} activation"
+    if (options := expert_layouts.options_of(layer)) is None:
+        kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
+        return f'the weights are laid out for {kernel}; moe_backend="triton" leaves them to us'
+    experts = _Experts(layer, options)
     x = layer.w2_weight.new_empty(0, layer.moe_config.hidden_dim, dtype=layer.moe_config.in_dtype)
     weights = x.new_empty(0, layer.moe_config.experts_per_token)
     ids = weights.to(layer.quant_method.topk_indices_dtype or torch.int32)
@@ -145,6 +132,8 @@ def _take_experts(layer: Any, force: bool) -> str | None:
         return str(error)
     if not force:
         experts.most_tokens = most_tokens(call.problem)
+        if expert_layouts.kernel_name(layer) != expert_layouts.TRITON:
+            experts.most_tokens = min(experts.most_tokens, FLASHINFER_TOKENS)
     # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
     place = "fused" if type(layer).__module__ == __name__ else "forward_modular"
     if not isinstance(getattr(layer, place), _Experts):
@@ -153,20 +142,33 @@ def _take_experts(layer: Any, force: bool) -> str | None:
 
 
 def _obstacle(layer: Any) -> str | None:
-    kind, method = type(layer), type(layer.quant_method)
+    """What no choice of `moe_backend` would change."""
+    kind, method = type(layer), layer.quant_method
     is_stock = known_name(kind.forward_modular) == "RoutedExperts.forward_modular"
     if not is_stock and kind.__module__ != __name__:
         return f"it does not know what {kind.__module__}.{kind.__name__} computes"
-    if known_name(method) not in _METHODS:
-        return f"our experts are 16-bit or FP8, and these are a {method.__name__}'s"
-    kernel = layer.quant_method.moe_kernel
-    if kernel is None or type(kernel.fused_experts).__name__ != "TritonExperts":
-        return 'the weights are laid out for another kernel; moe_backend="triton" leaves them to us'
+    if known_name(type(method)) not in _METHODS:
+        return f"our experts are 16-bit or FP8, and these are a {type(method).__name__}'s"
+    if (kernel := method.moe_kernel) is None:
+        return "the platform computes the experts in its own way"
+    experts = kernel.fused_experts
+    for owner, *names in (
+        (layer, "forward_modular"),
+        (method, "apply", "forward"),
+        (kernel, "apply"),
+        (experts, "apply", "activation"),
+    ):
+        if reason := replaced_method(owner, *names):
+            return reason
+    if layer.activation.value not in expert_layouts.ACTIVATIONS:
+        return f"our experts have no {layer.activation.value} activation"
     if layer.expert_map is not None or "NoDPEP" not in type(kernel.prepare_finalize).__name__:
         return "our experts have no expert or data parallelism"
     if layer.apply_router_weight_on_input:
         return "the router's weights apply to the experts' input"
-    is_hooked = getattr(kernel.fused_experts, "post_gemm2_hook", None) is not None
-    if is_hooked or getattr(layer.moe_config, "use_deferred_moe_finalize", False):
+    is_deferred = getattr(layer.moe_config, "use_deferred_moe_finalize", False)
+    is_deferred = is_deferred or getattr(experts, "defer_finalize", False)
+    if is_deferred or getattr(experts, "post_gemm2_hook", None) is not None:
         return "the model needs each expert's result before the sum"
-    return None
+    is_fp8 = known_name(type(method)) != _METHODS[0]
+    return lacks_fp8(layer.w2_weight.device) if is_fp8 else None

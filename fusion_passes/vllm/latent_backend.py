@@ -18,7 +18,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
-from fusion_passes.vllm.backend import refuse
+from fusion_passes.vllm.backend import has_fp8, refuse
 from fusion_passes.vllm.latent_cache import store_latents
 from fusion_passes.vllm.latent_decodes import attend
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
@@ -38,6 +38,7 @@ class FusionMlaImpl(MLACommonImpl):
                     > 1
                 ),
                 "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
+                "an FP8 cache below sm_89": stored in FP8_CACHES and not has_fp8(),
                 f"a latent above {MAX_LATENT}": options["kv_lora_rank"] > MAX_LATENT,
                 f"{rope} rotated channels": not 0 < rope <= MAX_ROPE,
                 "a cache of another 16-bit dtype than the model's": (

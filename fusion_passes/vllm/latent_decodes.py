@@ -13,9 +13,9 @@ from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.op import FP8
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import sparse
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.known import known_name, replaced_method
 from fusion_passes.vllm.latent_cache import is_local
-from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
 from fusion_passes.vllm.workers import stand_in
 
 _VENDORS = ("FlashAttnMLAImpl.forward_mqa", "FlashMLAImpl.forward_mqa")
@@ -77,7 +77,7 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
             continue
         is_sparse = getattr(layer.impl, "is_sparse", False)
         reason = sparse.obstacle(layer) if is_sparse else _dense_obstacle(layer)
-        reason = reason or _shared_obstacle(layer, config)
+        reason = reason or _shared_obstacle(layer, config, device)
         if not (reason or force):
             reason = sparse.SLOWER if is_sparse else _objection(layer, device)
         if reason:
@@ -103,6 +103,9 @@ def _dense_obstacle(layer: Any) -> str | None:
         return (
             f"it stands in only for FlashAttention, FlashMLA and Triton, not {type(impl).__name__}"
         )
+    reason = replaced_method(layer, "forward_impl", "_v_up_proj")
+    if reason := reason or replaced_method(impl, "forward_mqa"):
+        return reason
     if getattr(layer, "sliding_window", None) or getattr(impl, "sinks", None) is not None:
         return "our latent attention has no window and no sinks"
     if layer.kv_cache_dtype not in PLAIN_CACHES + FP8_CACHES:
@@ -112,7 +115,7 @@ def _dense_obstacle(layer: Any) -> str | None:
     return None if layer.qk_nope_head_dim <= MAX_LATENT else f"its heads are above {MAX_LATENT}"
 
 
-def _shared_obstacle(layer: Any, config: Any) -> str | None:
+def _shared_obstacle(layer: Any, config: Any, device: torch.device) -> str | None:
     if config.parallel_config.decode_context_parallel_size > 1 or not is_local(layer):
         return "our kernel has no context parallelism, and no cache on the host"
     if envs.VLLM_BATCH_INVARIANT:
@@ -124,7 +127,7 @@ def _shared_obstacle(layer: Any, config: Any) -> str | None:
     stored = layer.kv_cache_dtype
     if stored in PLAIN_CACHES[1:] and getattr(torch, stored) != config.model_config.dtype:
         return "the cache has another dtype than the model"
-    return None
+    return None if stored in PLAIN_CACHES else lacks_fp8(device)
 
 
 def _objection(layer: Any, device: torch.device) -> str | None:

@@ -16,7 +16,7 @@ from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM, LightningAttention
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_passes.report import Report, Skip
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.known import known_name, replaced_method
 from fusion_passes.vllm.workers import stand_in
 
 _KNOWN = "BailingMoELinearAttention._forward"
@@ -99,7 +99,13 @@ def _obstacle(layer: Any) -> str | None:
         return f"it does not know how {rope.__name__} rotates"
     if layer.head_dim > MAX_HEAD_DIM:
         return f"its heads are above {MAX_HEAD_DIM} channels"
-    return None
+    skipped = [layer.g_norm, *[layer.rotary_emb] * bool(layer.linear_rope)]
+    skipped += [layer.query_layernorm, layer.key_layernorm] if layer.use_qk_norm else []
+    reasons = [
+        replaced_method(layer, "_forward"),
+        *(replaced_method(x, "forward") for x in skipped),
+    ]
+    return next(filter(None, reasons), None)
 
 
 def _objection(layer: Any, config: Any, device: torch.device) -> str | None:

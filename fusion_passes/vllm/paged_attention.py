@@ -6,10 +6,17 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import PagedAttentionInto
+from fusion_kernels.hardware import card_of
 from fusion_kernels.op import FP8
 
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
 FP8_CACHES = () if torch.version.hip else ("fp8", "fp8_e4m3")
+
+
+def lacks_fp8(device: torch.device) -> str | None:
+    """Why our kernels cannot touch FP8 there. vLLM's own CUDA kernels convert it in software."""
+    card = card_of(device)
+    return None if card.has_fp8 else f"our kernels have no FP8 on {card.arch}"
 
 
 def open_cache(layer: Any, cache: Tensor, widths: tuple[int, int]) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 from vllm.logger import init_logger
 
-from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA, OPTIONS_SCHEMA, QKNormRope
+from fusion_kernels.rope.qk_norm_rope import LAST_QK_OPTIONS_SCHEMA, OPTIONS_SCHEMA, QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.layer_ops import LAYER_NAME, context_of, define
@@ -72,8 +72,8 @@ def _rope_kv_cache(
         return q, k, done
 
     *caches, k_scale, v_scale = open_cache(layer, cache, widths)
-    *first, inverse, check_indices = options + _DEFAULTS[len(options) :]
-    options = (*first, True, k_scale, v_scale, True, inverse, check_indices)
+    *first, inverse, check_indices, k_dtype = options + _DEFAULTS[len(options) :]
+    options = (*first, True, k_scale, v_scale, True, inverse, check_indices, k_dtype)
     return *RopeKVCache.run(q, k, v, cos, sin, *caches, slots, *options), done
 
 
@@ -83,7 +83,7 @@ def _fake(q: Tensor, k: Tensor, v: Tensor, layer_name: Any, *args: Any, **kwargs
 
 define(
     f"rope_kv_cache(Tensor q, Tensor k, Tensor v, {LAYER_NAME}, Tensor cos, Tensor sin, "
-    f"{OPTIONS_SCHEMA}, {LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    f"{OPTIONS_SCHEMA}, {LAST_QK_OPTIONS_SCHEMA}) -> (Tensor, Tensor, Tensor)",
     _rope_kv_cache,
     _fake,
 )

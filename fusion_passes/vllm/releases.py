@@ -2,7 +2,8 @@
 
 from importlib.metadata import PackageNotFoundError, version
 
-SUPPORTED = ("0.26", "0.35")
+SUPPORTED = ("0.26", "0.35", "0.36")
+IN_WORDS = f"{', '.join(SUPPORTED[:-1])} and {SUPPORTED[-1]}"
 
 
 def installed() -> str:
@@ -19,5 +20,5 @@ def is_supported() -> bool:
 def cannot_hook(cause: str) -> RuntimeError:
     return RuntimeError(
         f"fusion-passes cannot hook custom_passes into vLLM {installed()}: {cause}. "
-        f"The supported releases are {' and '.join(SUPPORTED)}."
+        f"The supported releases are {IN_WORDS}."
     )

@@ -9,7 +9,7 @@ from fusion_kernels.moe.config import MAX_TOKENS, ROUTER_TOKENS
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
 from fusion_kernels.op import FLOATS
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.known import is_replaced, known_name, replaced_method
 from fusion_passes.vllm.workers import stand_in
 
 _ROUTERS = ("FusedTopKRouter", "GroupedTopKRouter", "FusedTopKBiasRouter")
@@ -76,6 +76,8 @@ def route(runner: Any, force: bool) -> str | None:
         stand_in(gate, "forward", Logits(gate))
     if known_name(type(router)) not in _ROUTERS:
         return f"it does not know how a {type(router).__name__} chooses experts"
+    if reason := replaced_method(router, "_compute_routing"):
+        return reason
     if any(getattr(router, name, None) is not None for name in _EXTRAS):
         return "the choice of experts depends on the tokens' ids"
     if getattr(router, "num_fused_shared_experts", 0):
@@ -94,8 +96,10 @@ def route(runner: Any, force: bool) -> str | None:
 
 
 def _is_plain(gate: Any) -> bool:
-    if known_name(type(gate).forward) not in _LINEARS:
+    if known_name(type(gate).forward) not in _LINEARS or is_replaced(gate, "forward"):
         return False
     if type(gate.quant_method).__name__ != "UnquantizedLinearMethod" or gate.skip_bias_add:
+        return False
+    if is_replaced(gate.quant_method, "apply"):
         return False
     return gate.return_bias and gate.weight.dtype in FLOATS and gate.weight.shape[1] <= MAX_WIDTH

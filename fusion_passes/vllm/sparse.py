@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
-from fusion_passes.vllm.known import known_name
+from fusion_passes.vllm.known import known_name, replaced_method
 from fusion_passes.vllm.workers import stand_in
 
 SLOWER = "vLLM's kernels for sparse attention and top-k are faster"
@@ -19,6 +19,8 @@ def obstacle(layer: Any) -> str | None:
     impl = layer.impl
     if known_name(type(impl).forward_mqa) not in _KNOWN or hasattr(impl, "index_group"):
         return f"it does not know how this {type(impl).__name__} finds the keys that were chosen"
+    if impl.forward_mqa is not _attend and (reason := replaced_method(impl, "forward_mqa")):
+        return reason
     if layer.kv_cache_dtype not in ("auto", "bfloat16", "float16", _PACKED):
         return f"our kernel cannot read a cache of dtype {layer.kv_cache_dtype!r}"
     return None

@@ -22,6 +22,7 @@ from fusion_passes.vllm import releases, stack, warm_up, workers
 from fusion_passes.vllm.configure import cut_at_remote_writes
 from fusion_passes.vllm.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
+from fusion_patterns.parameters import declare_inputs
 
 # The passes that stand in for a part of an opaque op, and what puts each in its place.
 _ROUTES = {
@@ -68,8 +69,11 @@ def _watch_compiles(module: ModuleType) -> None:
     original = workers.method(module, "CompilerManager", "compile")
 
     @functools.wraps(original)
-    def compile_piece(manager: Any, *args: Any, **kwargs: Any) -> Any:
-        compiled = original(manager, *args, **kwargs)
+    def compile_piece(manager: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+        # For `compile_sizes`, vLLM makes new example inputs, none of which is a parameter.
+        inputs = graph.graph.find_nodes(op="placeholder")
+        with declare_inputs([each.meta.get("example_value") for each in inputs]):
+            compiled = original(manager, graph, *args, **kwargs)
         if (ours := _pass_of(manager.compilation_config)) is not None:
             new = ours.take_new_reports()
             _, report = _by_compiled_graph.setdefault(id(compiled), (compiled, new))
@@ -141,8 +145,8 @@ def _summarise(config: Any, routed: Report, speaks: bool) -> None:
         return
 
     if not releases.is_supported():
-        tested = " and ".join(releases.SUPPORTED)
-        logger.warning("fusion-passes is tested with vLLM %s, not %s", tested, releases.installed())
+        versions = releases.IN_WORDS, releases.installed()
+        logger.warning("fusion-passes is tested with vLLM %s, not %s", *versions)
     folder = Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "fusion_passes")
     kept = folder / f"{cache_key(aot_compile_hash_factors(config))}.json"
     has_overrides = getattr(config.compilation_config, "custom_overrides", None)

@@ -61,8 +61,9 @@ def stand_in(owner: Any, name: str, replacement: Any) -> None:
     own[name] = replacement
 
     def remove() -> None:
-        own.pop(name, None)
-        own.update(earlier)
+        if own.get(name) is replacement:  # What was set after it is someone else's.
+            del own[name]
+            own.update(earlier)
 
     if _recordings:
         _recordings[-1].callback(remove)

@@ -1,6 +1,8 @@
 """`python -m tests.vllm.attention`: our backend and our router against vLLM's Triton backend."""
 
+import functools
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +10,9 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.hardware import HOPPER, Card
 from fusion_kernels.op import FP8
-from fusion_passes.vllm import decodes
+from fusion_passes.vllm import decodes, paged_attention
 from fusion_passes.vllm.backend import FusionAttentionBackend, FusionAttentionImpl
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import starts
@@ -114,6 +116,28 @@ def layers_that_stay_say_why():
         assert "forward" not in vars(layer.impl)
 
 
+def a_forward_on_the_instance_is_not_bypassed():
+    """Gemma 4 has one layer attend with another's cache and metadata."""
+    producer, reader = (layer_of(TritonAttentionImpl) for _ in range(2))
+    own = producer.impl.forward = functools.partial(reader.impl.forward)
+    report = route(producer, force=True)
+    assert not report.counts and "has a forward of its own" in report.skipped[0].reason
+    assert producer.impl.forward is own
+    reader.impl.forward = reader.impl.forward  # As vLLM's offloading leaves it.
+    assert route(reader, force=True).counts == {"attention": 1}
+
+
+def an_fp8_cache_needs_sm_89():
+    layers = [layer_of(TritonAttentionImpl, "fp8") for _ in range(2)]
+    with mock.patch.object(paged_attention, "card_of", lambda device: Card("sm_86")):
+        assert route(layers[0], force=True).skipped[0].reason == "our kernels have no FP8 on sm_86"
+        with pytest.raises(ValueError, match="does not support an FP8 cache below sm_89"):
+            layer_of(FusionAttentionImpl, "fp8")
+        layer_of(FusionAttentionImpl)
+    with mock.patch.object(paged_attention, "card_of", lambda device: Card("sm_89")):
+        assert route(layers[1], force=True).counts == {"attention": 1}
+
+
 def the_backend_refuses_what_it_lacks():
     assert AttentionBackendEnum.CUSTOM.get_class() is FusionAttentionBackend
     assert not FusionAttentionBackend.supports_kv_cache_dtype("fp8_e5m2")
@@ -133,5 +157,7 @@ if __name__ == "__main__":
         both_agree_with_vllm()
         only_plain_decodes_are_routed()
         layers_that_stay_say_why()
+        a_forward_on_the_instance_is_not_bypassed()
+        an_fp8_cache_needs_sm_89()
         the_backend_refuses_what_it_lacks()
     print("all agree")

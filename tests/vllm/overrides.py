@@ -9,9 +9,12 @@ import torch
 from vllm import ir
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
+from vllm.model_executor.layers.activation import SiluAndMul
 
+from fusion_kernels.hardware import Card
 from fusion_kernels.op import plans
-from fusion_passes.vllm import overrides
+from fusion_passes.vllm import overrides, paged_attention
+from fusion_passes.vllm.overrides import adapters
 from fusion_passes.vllm.overrides.sites import Dispatch
 from fusion_passes.vllm.overrides.table import OVERRIDES
 from tests.harness import DEVICE, randn
@@ -102,6 +105,27 @@ def what_we_cannot_take_goes_to_vllm():
     overrides.undo()
 
 
+def a_method_on_the_instance_is_not_bypassed():
+    overrides.apply(["silu_and_mul"], force=True)
+    for name in ("forward", "_forward_method"):
+        layer, x = SiluAndMul(), randn(2, 64)
+        layer._forward_method = torch.compile(layer.forward_native)
+        assert ran_ours(lambda layer=layer, x=x: layer(x))[1]
+        setattr(layer, name, lambda x: "its own")
+        assert layer(x) == "its own"
+    overrides.undo()
+
+
+def below_sm_89_an_fp8_cache_goes_to_vllm():
+    cache, scale = torch.zeros(2, 4, 1, 64, dtype=torch.uint8), torch.ones(())
+    k, slots = torch.zeros(1, 1, 64), torch.tensor([0])
+    with mock.patch.object(paged_attention, "card_of", lambda device: Card("sm_86")):
+        with pytest.raises(ValueError, match="no FP8 on sm_86"):
+            adapters.write_cache(k, k, cache, cache, slots, "fp8", scale, scale)
+        with pytest.raises(ValueError, match="no FP8 on sm_86"):
+            adapters.write_latents(*k[0].split(32, 1), cache[:, :, 0], slots, "fp8", scale)
+
+
 def by_default_only_winners():
     result = overrides.apply()
     if DEVICE == "cuda" and torch.cuda.get_device_capability() == (9, 0):
@@ -122,5 +146,7 @@ if __name__ == "__main__":
         twice_is_once_and_undo_restores()
         a_changed_or_missing_op_is_skipped()
         what_we_cannot_take_goes_to_vllm()
+        a_method_on_the_instance_is_not_bypassed()
+        below_sm_89_an_fp8_cache_goes_to_vllm()
         by_default_only_winners()
     print("all agree")

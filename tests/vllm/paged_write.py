@@ -1,16 +1,19 @@
 """`python -m tests.vllm.paged_write`: our paged cache op and its rule, on stand-in layers."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config.utils import Range
 from vllm.model_executor.layers.attention import attention  # noqa: F401  (Defines the write.)
 from vllm.utils.torch_utils import LayerName
+from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
+from fusion_kernels.hardware import Card
 from fusion_passes.testing import RecordingBackend
-from fusion_passes.vllm import VllmPass, layer_ops
+from fusion_passes.vllm import VllmPass, latent_cache, layer_ops, paged_attention, paged_cache
 from tests.harness import indices, randn
 from tests.patterns.spellings import rope
 
@@ -20,11 +23,11 @@ class OtherBackend:
         self.written = k, v, slots
 
 
-def run(impl, slots):
+def run(impl, slots, cache_dtype="auto"):
     """The rotated k, v, and the cache after the op has had 8 tokens."""
     q, k, v = randn(8, 4, 16), *randn(2, 8, 2, 16)
     angles, cache = randn(2, 8, 8), torch.zeros_like(randn(3, 4, 2, 32)).transpose(1, 2)
-    layer = SimpleNamespace(impl=impl, kv_cache_dtype="auto", attn_type="decoder")
+    layer = SimpleNamespace(impl=impl, kv_cache_dtype=cache_dtype, attn_type="decoder")
     layer_ops._attention_context = lambda: lambda name: (None, layer, cache, slots)
     *rotated, _ = torch.ops.fusion_vllm.rope_kv_cache(q, k, v, LayerName("layer"), *angles)
     torch.testing.assert_close(rotated, list(torch.ops.fusion.qk_norm_rope(q, k, *angles)))
@@ -46,6 +49,40 @@ def a_backend_that_we_do_not_know_writes_for_itself():
     assert not cache.any()
 
 
+def a_write_on_the_instance_is_called():
+    impl = object.__new__(TritonAttentionImpl)
+    impl.do_kv_cache_update = mock.Mock()
+    assert not run(impl, indices(range(8)))[2].any() and impl.do_kv_cache_update.called
+
+
+def below_sm_89_vllm_writes_an_fp8_cache():
+    def recorded(owner):
+        write = owner.do_kv_cache_update
+        own = {"__module__": write.__module__, "__qualname__": write.__qualname__}
+        return type("Impl", (), {"do_kv_cache_update": mock.Mock(**own)})()
+
+    slots, scale = indices(range(8)), torch.ones(())
+    with (
+        mock.patch.object(paged_attention, "card_of", lambda device: Card("sm_80")),
+        mock.patch.object(paged_cache.logger, "warning") as warning,
+        mock.patch.object(torch.ops.vllm, "unified_mla_kv_cache_update") as write_latents,
+    ):
+        impl = recorded(TritonAttentionImpl)
+        assert run(impl, slots)[2].any() and not impl.do_kv_cache_update.called
+        assert not run(impl, slots, "fp8")[2].any() and impl.do_kv_cache_update.called
+
+        layer = SimpleNamespace(
+            impl=recorded(MLAAttentionImpl), kv_cache_dtype="fp8", use_pcp=False, _k_scale=scale
+        )
+        cache = torch.zeros_like(randn(2, 4, 48), dtype=torch.uint8)
+        layer_ops._attention_context = lambda: lambda name: (None, layer, cache, slots)
+        rows = randn(8, 2, 32), randn(8, 32), randn(8, 16)
+        latent_cache._mla_rope_cache(*rows, "layer", *randn(2, 8, 8))
+        assert write_latents.called and not cache.any()
+    said = [(call.args[1], call.args[3]) for call in warning.call_args_list]
+    assert said == [(name, "our kernels have no FP8 on sm_80") for name in ("rope_kv_cache", "mla")]
+
+
 def a_layer_that_shares_a_cache_keeps_only_its_rotation():
     def layer(q, k, cos, sin):
         return rope(q, cos, sin), rope(k, cos, sin)
@@ -62,5 +99,7 @@ if __name__ == "__main__":
     with torch.no_grad():
         slot_mappings()
         a_backend_that_we_do_not_know_writes_for_itself()
+        a_write_on_the_instance_is_called()
+        below_sm_89_vllm_writes_an_fp8_cache()
         a_layer_that_shares_a_cache_keeps_only_its_rotation()
     print("all agree")

@@ -1,6 +1,9 @@
-"""What an engine needs for the models that transformers cannot write a checkpoint of."""
+"""What an engine needs in place of a checkpoint, a library or a GPU."""
 
+import contextlib
+import importlib
 import zlib
+from unittest import mock
 
 import torch
 
@@ -19,6 +22,36 @@ def random_weights():
             parameter.data.copy_(1 + 0.3 * drawn if is_gain else drawn / parameter.shape[-1] ** 0.5)
 
     DummyModelLoader.load_weights = load_weights
+
+
+def choose_experts_as_on_hopper():
+    """vLLM's own choice, with FlashInfer installed. No kernel of it can run on the CPU."""
+    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
+    from vllm.platforms import current_platform
+
+    answers = {
+        "is_cuda": lambda: True,
+        "is_cuda_alike": lambda: True,
+        "is_out_of_tree": lambda: False,
+        "is_device_capability": lambda wanted: wanted in (90, (9, 0)),
+        "is_device_capability_family": lambda wanted: wanted == 90,
+        "has_device_capability": lambda least: least <= (90 if isinstance(least, int) else (9, 0)),
+    }
+    for name, check in (
+        ("flashinfer_cutlass_moe", "has_flashinfer_cutlass_fused_moe"),
+        ("flashinfer_cutedsl_sm90_moe", "has_flashinfer_cutedsl_moe_bf16"),
+        ("triton_moe", None),  # Like the others, it must be imported while this is the CPU.
+    ):
+        with contextlib.suppress(ModuleNotFoundError):
+            module = importlib.import_module(f"{method.__package__}.experts.{name}")
+            if check is not None:
+                setattr(module, check, lambda: True)
+
+    def select(*args, theirs=method.select_unquantized_moe_backend, **kwargs):
+        with mock.patch.multiple(current_platform, **answers):
+            return theirs(*args, **kwargs)
+
+    method.select_unquantized_moe_backend = select
 
 
 def indexer_scores():

@@ -55,9 +55,11 @@ def test_gpt_oss_whose_experts_are_a_subclass(tmp_path, environment):
 
 @pytest.mark.newest
 def test_the_moe_pass(tmp_path, environment):
-    model = saved_model(tmp_path)
+    """On Hopper's default backend, which pads these experts to 96 rows and repacks them."""
+    model = saved_model(tmp_path, moe_intermediate_size=80)
     run = generate(tmp_path, environment, {"custom_passes": ["all"]})
     assert_agrees(run, model)
+    assert "FlashInferCuteDSLSm90Experts" in run.log
     assert run.summary.endswith("add_rms_norm x4, fused_linear x4, attention x2, moe x6")
 
 

@@ -41,6 +41,9 @@ def test_the_field(environment):
             return config
 
         def key(config):
+            for part in (config, config.pass_config):  # From 0.36, an engine must fill these in.
+                unset = [k for k, v in vars(part).items() if type(v).__name__ == "_RuntimeDefault"]
+                vars(part).update(dict.fromkeys(unset))
             return (getattr(config, "compile_factors", None) or config.compute_hash)()
 
         ours = {"custom_passes": [], "custom_overrides": []}
@@ -123,4 +126,4 @@ def test_a_vllm_that_cannot_be_hooked_starts_unless_it_is_asked(environment):
         {**environment, "VLLM_PLUGINS": "fusion_test_host"},
     )
     assert found["unasked"] is None
-    assert all("The supported releases are 0.26 and 0.35" in text for text in found["asked"])
+    assert all("The supported releases are 0.26, 0.35 and 0.36" in text for text in found["asked"])

@@ -27,6 +27,14 @@ def test_recorded_stand_ins_can_be_removed_and_are_after_an_error():
     assert layer.forward() == "theirs"
 
 
+def test_removing_a_stand_in_leaves_what_was_set_after_it():
+    layer = Layer()
+    with workers.recording():
+        workers.stand_in(layer, "forward", lambda: "ours")
+        layer.forward = lambda: "later"
+    assert layer.forward() == "later"
+
+
 def test_a_stand_in_does_not_keep_a_layer_alive():
     layer = Layer()
     workers.stand_in(layer, "forward", layer.forward)

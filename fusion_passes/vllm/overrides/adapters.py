@@ -20,7 +20,8 @@ from fusion_kernels.op import FP8, Op, require
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.rope.in_place import RopeInPlace
 from fusion_passes.vllm.latent_cache import store_latents
-from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
+from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
+from fusion_passes.vllm.paged_cache import leave_write
 
 
 @functools.cache
@@ -69,8 +70,11 @@ def silu_and_mul_with_clamp(layer: Any, x: Tensor) -> Tensor:
     return GatedActivation.run(x, None, "silu", layer.swiglu_limit, layer.alpha, layer.beta, None)
 
 
-def _is_fp8(stored: str) -> bool:
+def _is_fp8(override: str, stored: str, cache: Tensor) -> bool:
     require(stored in PLAIN_CACHES or stored in FP8_CACHES, "a cache of dtype {}", stored)
+    if stored in FP8_CACHES and (reason := lacks_fp8(cache.device)):
+        leave_write(override, "vLLM", reason)
+        raise ValueError(reason)
     return stored in FP8_CACHES
 
 
@@ -78,7 +82,7 @@ def write_cache(
     k: Tensor, v: Tensor, k_cache: Tensor, v_cache: Tensor, slots: Tensor, stored: str, *scales: Any
 ) -> None:
     require(k_cache.dim() == v_cache.dim() == 4, "the cache is not [blocks, slots, heads, dim]")
-    if _is_fp8(stored):
+    if _is_fp8("paged_cache_write", stored, k_cache):
         k_cache, v_cache = k_cache.view(FP8), v_cache.view(FP8)
     else:
         scales = None, None
@@ -94,7 +98,7 @@ def write_latents(
     scale: Tensor,
     skip_scale: bool = False,
 ) -> None:
-    is_fp8, tokens = _is_fp8(stored), slots.shape[0]
+    is_fp8, tokens = _is_fp8("latent_cache_write", stored, cache), slots.shape[0]
     require(not skip_scale, "the values are scaled already")
     if tokens < latent.shape[0]:
         latent, k_rope = latent[:tokens], k_rope[:tokens]

@@ -144,12 +144,13 @@ class OutOfTree(Site):
         subclass, adapter = _subclass(stock), self.adapter
 
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            if _is_real(args[0] if args else next(iter(kwargs.values()))):
+            x, theirs = args[0] if args else next(iter(kwargs.values())), layer._forward_method
+            if _is_real(x) and _is_dispatched(layer, theirs):
                 try:
                     return adapter(layer, *args, **kwargs)
                 except ValueError:
                     pass
-            return layer._forward_method(*args, **kwargs)
+            return theirs(*args, **kwargs)
 
         def undo() -> None:
             del subclass.forward, registry[stock.__name__]
@@ -157,6 +158,13 @@ class OutOfTree(Site):
         stock.register_oot(subclass)
         subclass.name, subclass.forward = stock.name, forward  # `custom_ops` goes by the name.
         return undo
+
+
+def _is_dispatched(layer: Any, method: Any) -> bool:
+    """Whether `method` is one that the layer's class defines, perhaps compiled."""
+    method = getattr(method, "_torchdynamo_orig_callable", method)
+    defined = getattr(type(layer), getattr(method, "__name__", ""), None)
+    return getattr(method, "__func__", method) is defined
 
 
 @functools.cache

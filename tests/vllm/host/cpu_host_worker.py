@@ -11,6 +11,8 @@ from vllm.distributed.device_communicators import base_device_communicator  # no
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 from vllm.v1.worker.cpu import buffer_utils  # noqa: E402
 
+from tests.vllm.stand_ins import choose_experts_as_on_hopper  # noqa: E402
+
 buffer_utils.is_uva_available = lambda: True
 torch.cuda.get_device_capability = lambda *args, **kwargs: (9, 0)
 torch.accelerator.reset_peak_memory_stats = torch.accelerator.empty_host_cache = lambda *args: None
@@ -29,15 +31,6 @@ def record_snapshots(path):
     Pipeline.rewrite = rewrite_and_record
 
 
-def choose_triton_experts():
-    """As on Hopper. They need `_C` ops, so a test must replace them."""
-    from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method
-    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-
-    chosen = method.UnquantizedMoeBackend.TRITON, TritonExperts
-    method.select_unquantized_moe_backend = lambda *args, **kwargs: chosen
-
-
 class Communicator(base_device_communicator.DeviceCommunicatorBase):
     def all_reduce(self, tensor):
         """Into a new tensor, as on CUDA and as the op's schema promises to Inductor."""
@@ -52,7 +45,7 @@ class Worker(gpu_worker.Worker):
             latent = importlib.import_module("vllm.model_executor.layers.attention.mla_attention")
             latent.get_mla_prefill_backend = lambda *args, **kwargs: mock.MagicMock()
         if self.model_config.is_moe:
-            choose_triton_experts()
+            choose_experts_as_on_hopper()
         self.device = torch.device("cpu")
         gpu_worker.init_worker_distributed_environment(
             self.vllm_config, self.rank, self.distributed_init_method, self.local_rank, "gloo"

@@ -1,0 +1,124 @@
+"""`python -m tests.vllm.experts`: the `moe` pass on vLLM's layer, with each backend's weights."""
+
+import functools
+import tempfile
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from vllm import distributed
+from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers import fused_moe
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.model_executor.layers.linear import ReplicatedLinear
+
+from fusion_kernels.hardware import HOPPER
+from fusion_passes.testing.accuracy import assert_accurate
+from fusion_passes.vllm import experts, releases
+from tests.harness import DEVICE, indices, randn
+from tests.vllm.stand_ins import choose_experts_as_on_hopper
+
+IS_NEW = not releases.installed().startswith("0.26")
+HIDDEN, INNER = 64, 96
+
+
+def loaded(backend, **options):
+    """A config that holds one layer, that layer's runner, and its weights as in a checkpoint."""
+    config = VllmConfig(compilation_config=CompilationConfig(mode=0))
+    config.kernel_config.moe_backend = backend
+    weights = randn(4, 2 * INNER, HIDDEN, scale=0.2), randn(4, HIDDEN, INNER, scale=0.2)
+    with set_current_vllm_config(config), torch.device(DEVICE):
+        torch.set_default_dtype(torch.bfloat16)
+        build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
+        gate = ReplicatedLinear(HIDDEN, 4, bias=False)
+        runner = build(4, 2, HIDDEN, INNER, prefix="layers.0.experts", gate=gate, **options)
+        torch.set_default_dtype(torch.float32)
+        layer = runner.routed_experts
+        layer.w13_weight.copy_(weights[0]), layer.w2_weight.copy_(weights[1])
+        layer.quant_method.process_weights_after_loading(layer)
+    return config, runner, weights
+
+
+def route(config, force=True):
+    report = experts.route_experts(config, torch.device(DEVICE), force)
+    return report.counts["moe"], [skip.reason for skip in report.skipped]
+
+
+def mixture(x, shares, ids, gate_up, down, activation):
+    both = torch.einsum("tknh,th->tkn", gate_up[ids], x)
+    if activation == "swigluoai":
+        gate, up = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
+        inner = gate * (1.702 * gate).sigmoid() * (up + 1)
+    else:
+        gate, up = both.chunk(2, -1)
+        inner = up * (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh"))
+    return torch.einsum("tkhn,tkn,tk->th", down[ids], inner, shares.to(x.dtype))
+
+
+def each_layout_gives_the_checkpoints_result():
+    cases = [("triton", "silu", 0), ("flashinfer_cutlass", "silu", INNER)]
+    cases += [("auto", name, 32 * IS_NEW) for name in ("silu", "gelu_tanh", "swigluoai")]
+    x, shares, ids = randn(1, HIDDEN), randn(1, 2).float(), indices([[3, 1]])
+    for backend, activation, run in cases:
+        config, runner, weights = loaded(backend, activation=activation)
+        assert route(config) == route(config) == (2, []), (backend, activation, route(config))
+        found = runner.routed_experts.forward_modular(x, shares, ids.int())
+        exact = mixture(x.double(), shares, ids, *(w.double() for w in weights), activation)
+        assert_accurate(found, mixture(x, shares, ids, *weights, activation), exact)
+        assert runner.routed_experts.forward_modular.options[-1] == run
+
+
+def flashinfer_keeps_all_but_a_few_tokens():
+    for backend, most in (("triton", 64), ("flashinfer_cutlass", 8)):
+        config, runner, _ = loaded(backend)
+        with mock.patch.object(experts, "card_of", lambda device: HOPPER):
+            assert route(config, force=False) == (2, [])
+        assert runner.routed_experts.forward_modular.most_tokens == most
+
+
+def another_layout_is_left_with_the_setting_that_helps():
+    """As a later release might repack for the same kernel."""
+    theirs = unquantized.convert_to_unquantized_kernel_format
+    for changes in (
+        (lambda w: w.roll(INNER, 1), torch.clone),
+        (lambda w: w.flip(2), torch.clone),
+        (torch.clone, lambda w: w.flip(2)),
+    ):
+        config, runner, _ = loaded("flashinfer_cutlass")
+
+        def convert(*args, changes=changes):
+            return [change(w) for change, w in zip(changes, theirs(*args), strict=True)]
+
+        with mock.patch.object(unquantized, "convert_to_unquantized_kernel_format", convert):
+            count, (reason,) = route(config)
+        assert count == 1 and 'FlashInferExperts; moe_backend="triton" leaves them' in reason
+        assert "forward_modular" not in vars(runner.routed_experts)
+
+
+def methods_on_the_instance_stay():
+    for owner_of, name, count in (
+        (lambda runner: runner.routed_experts, "forward_modular", 1),
+        (lambda runner: runner.routed_experts.quant_method, "apply", 1),
+        (lambda runner: runner.routed_experts.quant_method.moe_kernel.fused_experts, "apply", 1),
+        (lambda runner: runner.router, "_compute_routing", 1),
+        (lambda runner: runner.gate, "forward", 2),
+    ):
+        config, runner, _ = loaded("triton")
+        owner = owner_of(runner)
+        setattr(owner, name, own := functools.partial(getattr(owner, name)))
+        found, reasons = route(config)
+        assert found == count and getattr(owner, name) is own
+        assert all(f"has a {name} of its own" in reason for reason in reasons)
+
+
+if __name__ == "__main__":
+    choose_experts_as_on_hopper()
+    with set_current_vllm_config(VllmConfig()), tempfile.TemporaryDirectory() as folder:
+        distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
+        distributed.initialize_model_parallel(backend="gloo")
+        with torch.no_grad():
+            each_layout_gives_the_checkpoints_result()
+            flashinfer_keeps_all_but_a_few_tokens()
+            another_layout_is_left_with_the_setting_that_helps()
+            methods_on_the_instance_stay()
+    print("all agree")
