@@ -1,9 +1,15 @@
+import re
+
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch._dynamo.utils import counters
-from transformers import CompileConfig
+from transformers import CompileConfig, PreTrainedTokenizerFast, pipeline
 
 import fusion_passes
+from fusion_passes.testing import RecordingBackend
 from tests.families import VOCABULARY, tiny_model
 from tests.harness import DEVICE
 
@@ -11,6 +17,30 @@ from tests.harness import DEVICE
 def generate(model, **options):
     ids = torch.arange(1, 7, device=DEVICE)[None] % VOCABULARY
     return model.generate(ids, max_new_tokens=12, do_sample=False, **options).tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["generate", "pipeline"])
+def test_the_readmes_line_compiles_the_decode_step(through, pytestconfig):
+    model, backend = tiny_model("llama", layers=1, dtype=torch.float32), RecordingBackend()
+    words = Tokenizer(WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
+    words.pre_tokenizer = Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
+
+    def run():
+        if through == "generate":
+            return generate(model)
+        writer = pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)
+        return writer("1 2 3 4", max_new_tokens=8, do_sample=False)
+
+    expected, readme = run(), (pytestconfig.rootpath / "README.md").read_text()
+    line = re.search(r"^model\.generation_config.*?^\)", readme, re.S | re.M)[0]
+    exec(line, {"model": model, "CompileConfig": CompileConfig})
+    config = model.generation_config.compile_config
+    assert config.backend == "fusion_passes"
+    config.backend, config.mode, config._compile_all_devices = backend, "default", True
+    assert run() == expected
+    assert backend.report.counts["rope_kv_cache"] == 1
 
 
 @pytest.mark.slow
