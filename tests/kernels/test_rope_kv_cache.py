@@ -43,6 +43,13 @@ def test_a_static_cache_is_written_like_index_copy(dtype):
         assert torch.equal(cache, blank.index_copy(2, slots, x.transpose(1, 2)))
 
 
+@pytest.mark.parametrize("return_k", [True, False])
+def test_k_may_have_another_dtype_than_q(return_k):
+    options = {"k_dtype": torch.float32, "return_k": return_k}
+    k, _ = run(inputs(2, 3), *caches(2, 8, torch.float32), indices([6, 0, 3]), **options)
+    assert k.dtype == torch.float32
+
+
 @pytest.mark.parametrize(
     ("slots", "written"),
     [

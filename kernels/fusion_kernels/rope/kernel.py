@@ -27,6 +27,7 @@ NO_CACHE: dict[str, Any] = {
     **dict.fromkeys(("slot_count", "cache_blocks", "cache_size", "V_DIM", "BLOCK_V"), 0),
     "scale_strides": (0, 0),
     "CONSECUTIVE": False,
+    "K_DTYPE": None,
 }
 
 
@@ -101,6 +102,7 @@ def rope_kernel(
     K_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     V_DIM: tl.constexpr,
+    K_DTYPE: tl.constexpr,
     NORM: tl.constexpr,
     WEIGHT_OFFSET: tl.constexpr,
     PAIRS: tl.constexpr,
@@ -186,7 +188,8 @@ def rope_kernel(
                 k_out + (token * K_HEADS + head) * HEAD_DIM, 1, live, first, second, tail, LAYOUT
             )
         if v is not None:
-            dtype: tl.constexpr = q_out.dtype.element_ty
+            half: tl.constexpr = tl.float16 if K_DTYPE == "torch.float16" else tl.bfloat16
+            dtype: tl.constexpr = tl.float32 if K_DTYPE == "torch.float32" else half
             store_head(
                 _at(k_cache, k_cache_strides, place[0], head, place[1]),
                 k_cache_strides[3],

@@ -26,6 +26,7 @@ OPTIONS_SCHEMA = (
 )
 LAST_OPTIONS_SCHEMA = "bool inverse=False, bool check_indices=False"
 """These follow any options that an op adds to `OPTIONS_SCHEMA`."""
+LAST_QK_OPTIONS_SCHEMA = f"{LAST_OPTIONS_SCHEMA}, ScalarType? k_dtype=None"
 
 
 def mrope_rows(section: list[int], interleaved: bool) -> list[int]:
@@ -57,7 +58,7 @@ class QKNormRope(Op):
 
     schema = (
         f"qk_norm_rope(Tensor q, Tensor k, Tensor cos, Tensor sin, {OPTIONS_SCHEMA}, "
-        f"{LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
+        f"{LAST_QK_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
     )
 
     q: Tensor
@@ -79,6 +80,7 @@ class QKNormRope(Op):
     out_dtype: torch.dtype | None
     inverse: bool
     check_indices: bool
+    k_dtype: torch.dtype | None
 
     @property
     def rotary(self) -> int:
@@ -91,6 +93,7 @@ class QKNormRope(Op):
     def check(self) -> None:
         q, k = self.q, self.k
         require_float(q=q, k=k, cos=self.cos, sin=self.sin, out_dtype=self.out_dtype)
+        require_float(k_dtype=self.k_dtype)
         require(q.dim() in (3, 4), "q must be [(batch,) tokens, heads, head_dim], not {}", q.shape)
         alike = k.dim() == q.dim() and k.shape[:-2] == q.shape[:-2] and k.shape[-1] == q.shape[-1]
         require(alike, "q {} and k {} may differ only in their heads", q.shape, k.shape)
@@ -138,14 +141,14 @@ class QKNormRope(Op):
         require(_broadcasts(shape, tokens), "positions {} are not for {}", positions.shape, tokens)
 
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
-        return empty(self.q.shape, self.dtype), empty(self.k.shape, self.dtype)
+        return empty(self.q.shape, self.dtype), empty(self.k.shape, self.k_dtype or self.dtype)
 
     def reference(self) -> tuple[Tensor, Tensor]:
         cos, sin = self._angles(self.cos), self._angles(self.sin)
         sin = -sin if self.inverse else sin
         q = rotate(self._normalise(self.q, self.q_weight, self.q_bias), cos, sin, self.interleaved)
         k = rotate(self._normalise(self.k, self.k_weight, self.k_bias), cos, sin, self.interleaved)
-        return q.to(self.dtype), k.to(self.dtype)
+        return q.to(self.dtype), k.to(self.k_dtype or self.dtype)
 
     def _angles(self, values: Tensor) -> Tensor:
         """cos or sin as [..., 1, rotary_dim]."""

@@ -10,7 +10,7 @@ from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
 from fusion_kernels.rope.qk_norm_rope import (
-    LAST_OPTIONS_SCHEMA,
+    LAST_QK_OPTIONS_SCHEMA,
     MAX_HEAD_DIM,
     OPTIONS_SCHEMA,
     QKNormRope,
@@ -27,7 +27,7 @@ class RopeKVCache(QKNormRope):
         "rope_kv_cache(Tensor q, Tensor k, Tensor v, Tensor cos, Tensor sin, Tensor(a!) k_cache, "
         f"Tensor(b!) v_cache, Tensor? slots, {OPTIONS_SCHEMA}, bool paged=False, "
         "Tensor? k_scale=None, Tensor? v_scale=None, bool return_k=True, "
-        f"{LAST_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
+        f"{LAST_QK_OPTIONS_SCHEMA}) -> (Tensor, Tensor)"
     )
 
     v: Tensor
@@ -53,7 +53,7 @@ class RopeKVCache(QKNormRope):
 
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
         k_shape = self.k.shape if self.return_k else (0,)
-        return empty(self.q.shape, self.dtype), empty(k_shape, self.dtype)
+        return empty(self.q.shape, self.dtype), empty(k_shape, self.k_dtype or self.dtype)
 
     def reference(self) -> tuple[Tensor, Tensor]:
         q, k = super().reference()
@@ -83,6 +83,7 @@ class RopeKVCache(QKNormRope):
             "scale_strides": (*strides_of(self.k_scale, 1), *strides_of(self.v_scale, 1)),
             "PAGE": self.k_cache.shape[2] if self.paged else None,
             "CONSECUTIVE": slots.dim() == 0,
+            "K_DTYPE": str(self.k_dtype or self.dtype),
             "V_DIM": self.v.shape[-1],
             "BLOCK_V": next_power_of_2(self.v.shape[-1]),
         }
