@@ -5,7 +5,7 @@ and does the lookup itself. Otherwise it gets the tokens' rows, computed once fo
 """
 
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -67,11 +67,14 @@ class _Stored(NamedTuple):
         return sliced(rewriter, reshaped(rewriter, node, [*rows, shape(node)[-1]]), self.indices)
 
 
-def angle_arguments(rewriter: Rewriter, rope: Node, axis: int) -> dict[str, Any]:
-    """An op's arguments on angles, for a rotation whose heads are along `axis`.
+def angle_arguments(rewriter: Rewriter, ropes: Sequence[Node], axis: int) -> dict[str, Any]:
+    """An op's arguments on angles, for rotations alike whose heads are along `axis`.
 
     Call it before emitting anything else, since it may keep a node for other sites.
     """
+    rope = ropes[0]
+    # The kernel may skip a rounding that is no coarser than that of its results.
+    roundings = {torch.float32} | set.intersection(*({dtype(each)} for each in ropes))
 
     def token_shape(angles: Node) -> list[Any]:
         padded = [1] * (len(shape(rope)) - len(shape(angles))) + list(shape(angles))
@@ -81,7 +84,7 @@ def angle_arguments(rewriter: Rewriter, rope: Node, axis: int) -> dict[str, Any]
 
     cos, sin, inverse = operand(rope, 1), operand(rope, 2), rope.kwargs["inverse"]
     tokens, sin_tokens = token_shape(cos), token_shape(sin)
-    cosines, sines = _stored(cos, rope), _stored(sin, rope)
+    cosines, sines = _stored(cos, rope, roundings), _stored(sin, rope, roundings)
     if not (
         cosines and sines and same_shape(tokens, sin_tokens) and _fit(rewriter, cosines, sines)
     ):
@@ -124,9 +127,7 @@ def _fit(rewriter: Rewriter, cos: _Stored, sin: _Stored) -> bool:
     return len(positions) == 1 and same_size(shape(operand(one))[0], shape(operand(other))[0])
 
 
-def _stored(node: Node, rope: Node) -> _Stored | None:
-    # The kernel may skip a rounding that is no coarser than that of its result.
-    roundings = {torch.float32, dtype(rope)}
+def _stored(node: Node, rope: Node, roundings: Collection[torch.dtype]) -> _Stored | None:
     found, pairs = columns_of(node, roundings), rope.kwargs["rotary_dim"] // 2
     if len({column[2:] for column in found}) != 1:
         return None

@@ -1,8 +1,10 @@
 """Reading q or k on its way into RoPE: its norm, and which of its axes holds the heads."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from fusion_patterns import canonical
@@ -12,12 +14,17 @@ from fusion_patterns.layout import (
     RESHAPES,
     axes_of,
     is_rearrangement,
+    is_view,
     long_axes,
     permutation,
 )
 from fusion_patterns.nodes import (
+    SPLITS,
+    aten,
     describe,
+    dtype,
     is_call,
+    is_float_cast,
     is_last_dim,
     is_widening,
     operand,
@@ -25,11 +32,17 @@ from fusion_patterns.nodes import (
     same_size,
     shape,
     static,
+    unwidened,
     users,
     value,
     width,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
+
+_SAME_VALUES = (
+    *RESHAPES, *SPLITS, PERMUTE, aten.select.int, aten.slice.Tensor, aten.unbind.int,
+    operator.getitem,
+)  # fmt: skip
 
 
 @dataclass
@@ -46,11 +59,14 @@ class Heads:
     def read(cls, label: str, rope: Node) -> "Heads":
         x = node = operand(rope)
         path: list[Node] = []
-        while is_rearrangement(node) or is_widening(node):
+        while is_rearrangement(node) or is_float_cast(node):
             path.insert(0, node)
             node = operand(node)
         if not is_call(node, canonical.rms_norm):
             return cls(label, rope, x, None, [])
+        roundings = {torch.float32, dtype(operand(node)), dtype(rope)}
+        if not all(dtype(step) in roundings for step in [node, *path]):
+            return cls(label, rope, x, None, [])  # The kernel would skip a deliberate rounding.
         for step, reader in zip([node, *path], [*path, rope], strict=True):
             if others := [user for user in users(step) if user is not reader]:
                 raise Refusal(f"normalised {label} has a second consumer, {describe(others[0])}")
@@ -70,15 +86,16 @@ class Heads:
             and all(is_last_dim(s, permutation(s)[-1]) for s in self.path if s.target is PERMUTE)
         )
 
-    def is_normed_across(self, axis: int) -> bool:
+    def is_normed_across(self, before_norm: Node, axis: int) -> bool:
         """Whether each row that was normalised arrives as all the heads along `axis`."""
         if same_size(shape(self.x)[axis], 1):
             return self.is_normed_by_head
-        source, axes = axes_of(self.x)
+        source, axes = axes_of(before_norm)
         rank = len(shape(source))
         return (
-            is_call(source, *RESHAPES)
-            and operand(source) is self.norm
+            self.norm is not None
+            and is_call(source, *RESHAPES)
+            and operand(source) is operand(self.norm)
             and width(operand(source)) == shape(self.x)[axis] * shape(self.x)[-1]
             and (axes[axis], axes.get(len(shape(self.x)) - 1)) == (rank - 2, rank - 1)
         )
@@ -92,6 +109,20 @@ class Heads:
             if is_rearrangement(step) and step.target not in COPIES:
                 node = rewriter.emit(step.target, node, *step.args[1:])
         return node
+
+
+def before_widening(rewriter: Rewriter, x: Node) -> Node:
+    """`x` from the tensor that it was widened from, so that no float32 copy of that is stored."""
+    views, node = [], x
+    while is_view(node) and is_call(node, *_SAME_VALUES):
+        views.append(node)
+        node = operand(node)
+    if not is_widening(node):
+        return x
+    node = unwidened(node)
+    for view in reversed(views):
+        node = rewriter.emit(view.target, node, *view.args[1:], **view.kwargs)
+    return node
 
 
 def head_axis(q: Node, k: Node, cos: Node) -> int:

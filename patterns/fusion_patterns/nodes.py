@@ -227,7 +227,7 @@ def columns(node: Node) -> tuple[Node, range]:
         base, outer = columns(piece[0])
         return base, compose(outer, piece[2])
     # x.unflatten(-1, (-1, 2))[..., i] is every second column.
-    if (chosen := as_selection(node)) and is_last_dim(pairs := chosen[0], chosen[1]):
+    if (chosen := as_selection(node)) and is_last_dim(pairs := unwidened(chosen[0]), chosen[1]):
         flat = operand(pairs) if is_call(pairs, aten.reshape.default) else None
         if flat and width(pairs) == 2 and same_shape(shape(flat)[:-1], shape(node)[:-1]):
             base, outer = columns(flat)

@@ -12,12 +12,13 @@ from torch.fx import Node
 
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_patterns import canonical
-from fusion_patterns.angles import angle_arguments, same_angles
+from fusion_patterns.angles import angle_arguments
 from fusion_patterns.base import GraphPattern
-from fusion_patterns.heads import Heads, head_axis
-from fusion_patterns.idioms.rope import MOVES_CHANNELS
+from fusion_patterns.heads import Heads, before_widening, head_axis
+from fusion_patterns.idioms.rotation import MOVES_CHANNELS
 from fusion_patterns.nodes import dtype, operand, shape, static
 from fusion_patterns.rewriter import Refusal, Rewriter
+from fusion_patterns.rope_pairs import pair_of
 from fusion_patterns.views import permuted, reshaped
 
 
@@ -42,22 +43,26 @@ class QKNormRopeFusionPattern(GraphPattern):
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if node.target is canonical.rope_to_halves:
             raise Refusal(MOVES_CHANNELS)
-        if (ropes := _pair(rewriter, node)) is None:
+        if (ropes := pair_of(rewriter, node)) is None:
             return None
         axis = head_axis(operand(ropes[0]), operand(ropes[1]), operand(node, 1))
         ropes.sort(key=lambda rope: -(static(shape(rope)[axis]) or 0))  # q has the most heads.
         q, k = Heads.read("q", ropes[0]), Heads.read("k", ropes[1])
+        options = {
+            **angle_arguments(rewriter, ropes, axis),
+            "rotary_dim": node.kwargs["rotary_dim"],
+            "interleaved": node.kwargs["interleaved"],
+            "out_dtype": dtype(q.rope),
+            "k_dtype": None if dtype(k.rope) == dtype(q.rope) else dtype(k.rope),
+        }
+        inputs = [x.before_norm(rewriter) for x in (q, k)]
+        options |= _norm(rewriter, q, k, inputs, axis)
+        narrow = [before_widening(rewriter, x) for x in inputs]
+        inputs = narrow if dtype(narrow[0]) == dtype(narrow[1]) else inputs
 
         rank = len(shape(node))
         order = [*(i for i in range(rank - 1) if i != axis), axis, rank - 1]
-        options = {
-            **angle_arguments(rewriter, node, axis),
-            **_norm(rewriter, q, k, axis),
-            "rotary_dim": node.kwargs["rotary_dim"],
-            "interleaved": node.kwargs["interleaved"],
-            "out_dtype": dtype(node),
-        }
-        inputs = [permuted(rewriter, x.before_norm(rewriter), order) for x in (q, k)]
+        inputs = [permuted(rewriter, x, order) for x in inputs]
         fused = rewriter.emit_op(QKNormRope, q=inputs[0], k=inputs[1], **options)
         back = [order.index(i) for i in range(rank)]
         return {
@@ -65,25 +70,7 @@ class QKNormRopeFusionPattern(GraphPattern):
         }
 
 
-def _pair(rewriter: Rewriter, node: Node) -> list[Node] | None:
-    """`node` and the nearest earlier rotation that is alike and independent of it."""
-    if "fusion_paired" in node.meta:
-        return None
-    needed, earlier = set(node.all_input_nodes), node.prev
-    while earlier.op != "root":
-        if earlier.target is canonical.rope and rewriter.is_live(earlier):
-            if earlier in needed:
-                break
-            if earlier.kwargs == node.kwargs and same_angles(rewriter, earlier, node):
-                earlier.meta["fusion_paired"] = True  # If the pair is refused, say so once.
-                return [earlier, node]
-        if earlier in needed:
-            needed.update(earlier.all_input_nodes)
-        earlier = earlier.prev
-    raise Refusal("only one tensor is rotated by this cos and sin, not a q and a k")
-
-
-def _norm(rewriter: Rewriter, q: Heads, k: Heads, axis: int) -> dict[str, Any]:
+def _norm(rewriter: Rewriter, q: Heads, k: Heads, inputs: list[Node], axis: int) -> dict[str, Any]:
     if q.norm is None and k.norm is None:
         return {}
     if q.norm is None or k.norm is None:
@@ -95,7 +82,7 @@ def _norm(rewriter: Rewriter, q: Heads, k: Heads, axis: int) -> dict[str, Any]:
             raise Refusal(f"q's norm has {name} {q.option(name)} but k's has {k.option(name)}")
     if q.is_normed_by_head and k.is_normed_by_head:
         options["norm"] = "head"
-    elif q.is_normed_across(axis) and k.is_normed_across(axis):
+    elif q.is_normed_across(inputs[0], axis) and k.is_normed_across(inputs[1], axis):
         options["norm"] = "all_heads"
     else:
         raise Refusal("the norm spans neither one head nor all heads")

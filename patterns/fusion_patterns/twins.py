@@ -62,10 +62,18 @@ _KNOWN: WeakKeyDictionary[Rewriter, _Twins] = WeakKeyDictionary()
 
 def first_twin(rewriter: Rewriter, node: Node) -> Node:
     """The first node that is computed as `node` is, from the same inputs. It may be `node`."""
+    return min(filter(rewriter.is_live, _group(rewriter, node)), default=node)
+
+
+def has_twin(rewriter: Rewriter, node: Node) -> bool:
+    return len(_group(rewriter, node)) > 1
+
+
+def _group(rewriter: Rewriter, node: Node) -> list[Node]:
     twins = _KNOWN.setdefault(rewriter, _Twins())
     if node not in twins.groups:
         twins.update(rewriter)
-    return min(filter(rewriter.is_live, twins.groups[node]), default=node)
+    return twins.groups[node]
 
 
 def _is_pure(node: Node) -> bool:

@@ -56,9 +56,15 @@ def pin_widths(graph: Graph) -> None:
             pieces = [
                 operand(p) if is_stack and is_call(p, *RESHAPES) else p for p in operand(node)
             ]
-            if len(pieces) in (2, 3) and len(shape(node)) >= 3 and _starts_a_rotation(pieces[0]):
+            is_join = len(pieces) in (2, 3) and len(shape(node)) >= 3
+            if is_join and any(map(_has_the_minus_of_a_rotation, pieces[:2])):
                 for piece in pieces:
-                    _pin(piece, depth=7)
+                    _pin(piece, depth=8)
+        elif is_call(node, aten.view_as_real.default) and is_call(operand(node), *MUL):
+            _pin(operand(node), depth=1)
+            for factor in operand(node).all_input_nodes:
+                if is_call(factor, aten.view_as_complex.default, aten.complex.default):
+                    _pin_pairs(operand(factor))
 
 
 def _is_rooted(node: Node, depth: int = 3) -> bool:
@@ -67,10 +73,18 @@ def _is_rooted(node: Node, depth: int = 3) -> bool:
     return depth > 0 and any(is_call(u, *roots) or _is_rooted(u, depth - 1) for u in node.users)
 
 
-def _starts_a_rotation(piece: Node) -> bool:
+def _has_the_minus_of_a_rotation(piece: Node) -> bool:
     if is_call(piece, aten.neg.default):
         return is_view(operand(piece))
+    piece = operand(piece) if is_call(piece, CAST) else piece
     return is_call(piece, *SUB) and all(is_call(term, *MUL) for term in piece.args)
+
+
+def _pin_pairs(pairs: Node) -> None:
+    """Pin the width of the heads that `pairs` is made from."""
+    while is_call(pairs, CAST, aten.clone.default):
+        pairs = operand(pairs)
+    _pin(operand(pairs) if is_call(pairs, *RESHAPES) else pairs, depth=4)
 
 
 def _pin(node: Node, depth: int) -> None:

@@ -33,3 +33,11 @@ def rope_interleaved(x, cos, sin):
 def rope_interleaved_by_pairs(x, cos, sin):
     a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack((a * cos - b * sin, sin * a + cos * b), -1).flatten(-2)
+
+
+def as_complex(x):
+    return torch.view_as_complex(wide(x).unflatten(-1, (-1, 2)))
+
+
+def rope_complex(x, turns):
+    return torch.view_as_real(as_complex(x) * turns).flatten(-2).to(x.dtype)

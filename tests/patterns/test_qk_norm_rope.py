@@ -162,9 +162,9 @@ def test_a_table_and_positions(pick):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x, c, s: x * c + torch.cat((x[..., 8:], -x[..., :8]), -1) * s,
+        lambda x, c, s: x * c + torch.cat((-x[..., 8:], -x[..., :8]), -1) * s,
         lambda x, c, s: x * c + torch.cat((-x[..., :8], x[..., 8:]), -1) * s,
-        lambda x, c, s: x * c - torch.cat((-x[..., 8:], x[..., :8]), -1) * s,
+        lambda x, c, s: torch.cat((-x[..., 8:], x[..., :8]), -1) * s - x * c,
         lambda x, c, s: x.flip(1) * c + torch.cat((-x[..., 8:], x[..., :8]), -1) * s,
         lambda x, c, s: torch.add(x * c, torch.cat((-x[..., 8:], x[..., :8]), -1) * s, alpha=2),
         lambda x, c, s: x * c + torch.cat((-x[..., 4:], x[..., :4]), -1) * s,

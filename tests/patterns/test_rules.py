@@ -44,7 +44,7 @@ def test_each_rule_fuses_its_own_example_once(rule):
     assert again.graph.python_code("self").src == backend.after[0].graph.python_code("self").src
 
 
-@pytest.mark.parametrize("rule", idiom_rules()[:5], ids=lambda rule: type(rule).__name__)
+@pytest.mark.parametrize("rule", idiom_rules()[:6], ids=lambda rule: type(rule).__name__)
 def test_each_idiom_is_raised_and_then_lowered_to_the_same_graph(rule):
     module = traced(rule)
     before, run = str(module.graph), Run(module.graph, [], force=True)

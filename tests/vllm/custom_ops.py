@@ -58,11 +58,17 @@ def add_norm():
 
 
 def rotation_of_a_packed_projection():
-    for is_neox, turn in ((True, rope_by_pairs), (False, rope_interleaved_by_pairs)):
+    import vllm.model_executor.layers.rotary_embedding  # noqa: F401  It defines FlashInfer's op.
 
-        def function(qkv, positions, table, is_neox=is_neox):
+    for op, is_neox, turn in (
+        (torch.ops._C.rotary_embedding, True, rope_by_pairs),
+        (torch.ops._C.rotary_embedding, False, rope_interleaved_by_pairs),
+        (torch.ops.vllm.flashinfer_rotary_embedding, True, rope_by_pairs),
+    ):
+
+        def function(qkv, positions, table, op=op, is_neox=is_neox):
             q, k, v = (qkv * 2).split([32, 16, 16], -1)
-            torch.ops._C.rotary_embedding(positions, q, k, 16, table, is_neox)
+            op(positions, q, k, 16, table, is_neox)
             return [x.view(3, -1, 16) + 1 for x in (q, k, v)]
 
         def expected(qkv, positions, table, turn=turn):

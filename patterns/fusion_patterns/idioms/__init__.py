@@ -3,10 +3,12 @@
 from torch.fx import Graph
 
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.complex_rope import ComplexRopeIdiom
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope import RopeIdiom
+from fusion_patterns.idioms.unread_rope import UnreadRope
 from fusion_patterns.idioms.vllm_ops import VllmGate, VllmNorm, VllmRope
 from fusion_patterns.quant.quantise_idiom import QuantiseIdiom
 from fusion_patterns.quant.scaled_matmul_idioms import IntMatmulIdiom, ScaledMatmulIdiom
@@ -17,17 +19,18 @@ from fusion_patterns.quant.weight_only_idioms import DequantisedMatmulIdiom, Pac
 def sweeps(graph: Graph, quantised: bool) -> list[list[GraphPattern]]:
     """Quantisers go first: until they are raised, a norm's result seems to have two readers."""
     if not quantised:
-        return [idiom_rules()]
+        return [idiom_rules(), [UnreadRope()]]
     quantisers = [QuantiseIdiom(), VllmQuantise()]
     products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
     weight_only: list[GraphPattern] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
-    return [[*quantisers, *products], idiom_rules(), weight_only]
+    return [[*quantisers, *products], idiom_rules(), [*weight_only, UnreadRope()]]
 
 
 def idiom_rules() -> list[GraphPattern]:
     return [
         RMSNormIdiom(),
         RopeIdiom(),
+        ComplexRopeIdiom(),
         GateIdiom(),
         MatmulIdiom(),
         PaddedMatmulIdiom(),

@@ -6,11 +6,12 @@ and `flatten` (interleaved), models write one of
     x * cos + join(-b, a) * sin
     join(a * cos - b * sin, b * cos + a * sin)
 
-and then, if the rotation is partial, put the other channels back. Interleaved pairs that are joined
-as halves become `canonical.rope_to_halves`.
+and then, if the rotation is partial, put the other channels back. With the other sign on sin, in
+whichever place, the rotation is inverse. Interleaved pairs that are joined as halves become
+`canonical.rope_to_halves`.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,10 +19,16 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.op import FLOATS
-from fusion_patterns import canonical
 from fusion_patterns.base import GraphPattern
-from fusion_patterns.idioms.arithmetic import is_plain_add, other_operand, split_scale
-from fusion_patterns.layout import RESHAPES
+from fusion_patterns.idioms.arithmetic import is_plain_add, split_scale
+from fusion_patterns.idioms.rotation import (
+    CAT,
+    MOVES_CHANNELS,
+    Rotation,
+    flattened,
+    paired,
+    stacked,
+)
 from fusion_patterns.nodes import (
     MUL,
     SUB,
@@ -30,33 +37,19 @@ from fusion_patterns.nodes import (
     columns,
     dtype,
     is_call,
+    is_float_cast,
     is_last_dim,
     is_tensor,
-    is_widening,
     narrowed,
     operand,
-    same_shape,
-    shape,
     sole_user,
-    unwidened,
     width,
 )
 from fusion_patterns.rewriter import Refusal, Rewriter
-from fusion_patterns.views import sliced
+from fusion_patterns.twins import first_twin
 
-CAT = aten.cat.default
-MOVES_CHANNELS = "the rotation also moves channels between halves and pairs"
-
-
-@dataclass
-class _Rotation:
-    root: Node
-    base: Node
-    turned: range
-    """The columns of `base` that are rotated."""
-    cos: Node
-    sin: Node
-    to_halves: bool = False
+READ = "fusion_read_as_rope"
+"""In the `meta` of each sum that has been read, so that no second reason is given for it."""
 
 
 class RopeIdiom(GraphPattern):
@@ -76,133 +69,107 @@ class RopeIdiom(GraphPattern):
             return None
         if dtype(node) not in FLOATS or not width(node) or width(pieces[0]) != width(pieces[1]):
             return None
-        joined, interleaved = node, _is_stack(node)
-        if interleaved:
-            joined, pieces = next(iter(node.users)), [operand(piece) for piece in pieces]
-        rotation = _by_pairs(joined, pieces[0], pieces[1], interleaved)
-        if rotation is None and len(pieces) == 2:
-            rotation = _by_partner(joined, pieces[0], pieces[1], interleaved)
-        if rotation is None:
-            return None
-        if rotation.to_halves and len(pieces) > 2:
-            raise Refusal(MOVES_CHANNELS)
-        if rotation.to_halves:
-            root, kept = narrowed(node), rotation.turned
-        else:
-            root, kept = _with_tail(rotation, pieces[2:])
-        target: Any = canonical.rope_to_halves if rotation.to_halves else canonical.rope
-        if not same_shape(shape(root)[:-1], shape(rotation.base)[:-1]):
-            raise Refusal("cos and sin broadcast the rotated tensor to a larger shape")
-        new = rewriter.emit(
-            target, sliced(rewriter, rotation.base, kept), rotation.cos, rotation.sin,
-            rotary_dim=len(rotation.turned), interleaved=interleaved or rotation.to_halves,
-            inverse=False, dtype=dtype(root), like=root,
-        )  # fmt: skip
-        return {root: new}
+        interleaved = (stack := stacked(node)) is not None
+        joined, pieces = (flattened(node), stack) if stack else (node, pieces)
+        rotation = _by_pairs(rewriter, joined or node, pieces[0], pieces[1], interleaved)
+        if rotation is not None:
+            rotation.in_pairs = joined is None
+        elif joined is not None and len(pieces) == 2:
+            rotation = _by_partner(rewriter, joined, pieces[0], pieces[1], interleaved)
+        return rotation and rotation.emit(rewriter, pieces[2:])
 
 
-def _is_stack(cat: Node) -> bool:
-    """Whether `cat` is `stack((a, b), -1)` and its only use is `flatten(-2)`."""
-    flat, leading = sole_user(cat), shape(cat)[:-1]
-    return (
-        width(cat) == 2
-        and is_call(flat, *RESHAPES)
-        and same_shape(shape(flat)[:-1], leading[:-1])
-        and all(
-            is_call(piece, *RESHAPES) and same_shape(shape(operand(piece)), leading)
-            for piece in operand(cat)
-        )
-    )
+def _readings(node: Node, result: Node) -> Iterator[tuple[int, Node]]:
+    """`node` as a sign times a tensor, through negations and casts no coarser than `result`."""
+    sign = 1
+    while True:
+        yield sign, node
+        if is_call(node, aten.neg.default):
+            sign = -sign
+        elif not (is_float_cast(node) and dtype(node) in (torch.float32, dtype(result))):
+            return
+        node = operand(node)
 
 
-def _paired(a: Node, b: Node, interleaved: bool) -> tuple[Node, range] | None:
-    """The tensor and columns whose pairs have first channels `a` and second channels `b`."""
-    (base, first), (other, second) = columns(a), columns(b)
-    turned, half = range(first.start, first.start + 2 * len(first)), len(first)
-    wanted = (turned[::2], turned[1::2]) if interleaved else (turned[:half], turned[half:])
-    return (base, turned) if base is other and half and (first, second) == wanted else None
+def _angle(rewriter: Rewriter, node: Node) -> tuple[int, Node]:
+    """A factor as a sign times cos or sin, in the one node that stands for that value."""
+    sign = 1
+    while True:
+        is_broadcast = is_call(node, aten.expand.default) and width(operand(node)) == width(node)
+        if is_call(node, aten.neg.default):
+            sign = -sign
+        elif not (is_broadcast or (is_float_cast(node) and dtype(node) == torch.float32)):
+            return sign, first_twin(rewriter, node)
+        node = operand(node)
 
 
-def _terms(node: Any) -> list[tuple[float, Node, Node]]:
-    """A sum of two products as (sign, factor, factor), with each product both ways round."""
-    node = unwidened(node)
-    if not (is_plain_add(node) or (is_call(node, *SUB) and not node.kwargs)):
+def _terms(rewriter: Rewriter, node: Any, result: Node) -> list[tuple[float, Node, Node]]:
+    """A sum of two products as (sign, x, angle), with each product in every reading."""
+    outer, total = [*_readings(node, result)][-1]
+    if not (is_plain_add(total) or (is_call(total, *SUB) and not total.kwargs)):
         return []
-    found = []
-    for term, sign in zip(node.args, (1, -1 if node.target in SUB else 1), strict=False):
-        product, scale = split_scale(term) if is_tensor(term) else (None, 1.0)
+    products = []
+    for term, sign in zip(total.args, (1, -1 if total.target in SUB else 1), strict=False):
+        if not is_tensor(term):
+            return []
+        flip, term = [*_readings(term, result)][-1]
+        product, scale = split_scale(term)
         if not is_call(product, *MUL) or not all(map(is_tensor, product.args)):
             return []
-        for x, angle in (product.args, product.args[::-1]):
-            x = unwidened(x)
-            negated = is_call(x, aten.neg.default)
-            x, flip = (unwidened(operand(x)), -1) if negated else (x, 1)
-            found.append((sign * scale * flip, x, unwidened(angle)))
+        products.append((outer * sign * flip * scale, operand(product), operand(product, 1)))
+    found = []
+    for scale, one, other in products:
+        for x, factor in ((one, other), (other, one)):
+            flip, angle = _angle(rewriter, factor)
+            found += [(scale * flip * sign, each, angle) for sign, each in _readings(x, result)]
     return found
 
 
-def _by_pairs(joined: Node, first: Node, second: Node, interleaved: bool) -> _Rotation | None:
-    firsts, seconds = _terms(first), _terms(second)
+def _by_pairs(
+    rewriter: Rewriter, joined: Node, first: Node, second: Node, interleaved: bool
+) -> Rotation | None:
+    result = narrowed(joined)
+    firsts, seconds = _terms(rewriter, first, result), _terms(rewriter, second, result)
     for a_sign, a, cos in firsts:
         for b_sign, b, sin in firsts:
-            if (
-                (a_sign, b_sign) == (1, -1)
+            if not (
+                (a_sign, abs(b_sign)) == (1, 1)
                 and (1, b, cos) in seconds
-                and (1, a, sin) in seconds
+                and (-b_sign, a, sin) in seconds
                 and width(cos) == width(sin) == width(a)
             ):
-                if source := _paired(a, b, interleaved):
-                    return _Rotation(joined, *source, cos, sin)
-                if source := _paired(a, b, not interleaved):
-                    if interleaved:
+                continue
+            for layout in (interleaved, not interleaved):
+                if source := paired(a, b, layout):
+                    for piece in (first, second):
+                        [*_readings(piece, result)][-1][1].meta[READ] = True
+                    if interleaved and not layout:
                         raise Refusal(MOVES_CHANNELS)
-                    return _Rotation(joined, *source, cos, sin, to_halves=True)
+                    inverse, to_halves = b_sign == 1, layout != interleaved
+                    return Rotation(joined, *source, cos, sin, layout, inverse, to_halves)
     return None
 
 
-def _by_partner(joined: Node, first: Node, second: Node, interleaved: bool) -> _Rotation | None:
-    first = unwidened(first)
-    if not is_call(first, aten.neg.default):
+def _by_partner(
+    rewriter: Rewriter, joined: Node, first: Node, second: Node, interleaved: bool
+) -> Rotation | None:
+    total, products = joined, 0
+    while is_call(user := sole_user(total), *MUL, aten.neg.default) or is_float_cast(user):
+        total, products = user, products + is_call(user, *MUL)
+    if not products or user is None:
         return None
-    if not (source := _paired(second, operand(first), interleaved)):
-        return None
-    partner = joined
-    while is_widening(user := sole_user(partner)):
-        partner = user
-    product = sole_user(partner)
-    total = sole_user(product) if is_call(product, *MUL) else None
-    if product is not None and total is not None:
-        sin, terms = unwidened(other_operand(product, partner)), _terms(total)
-        for sign, x, cos in terms if (1, joined, sin) in terms else ():
-            if sign == 1 and columns(x) == source and width(cos) == width(sin) == width(x):
-                return _Rotation(total, *source, cos, sin)
-    raise Refusal("the channels are swapped as for RoPE, but not used as x * cos + swapped * sin")
-
-
-def _with_tail(rotation: _Rotation, extra: list[Node]) -> tuple[Node, range]:
-    """The node that holds the whole head again, and the columns of the base that went into it."""
-    root, base, turned = rotation.root, rotation.base, rotation.turned
-    if not extra:
-        root = narrowed(root)
-        user = sole_user(written := root)
-        if is_call(user, aten.copy.default) and operand(user, 1) is root:
-            is_exact = dtype(user) == dtype(root) and same_shape(shape(user), shape(root))
-            written, user = user, sole_user(user) if is_exact else None
-        if is_call(user, aten.slice_scatter.default) and operand(user, 1) is written:
-            source, whole = columns(operand(user))
-            dim, start, step = (argument(user, *at) for at in ((2, "", 0), (3, "", 0), (5, "", 1)))
-            leads = source is base and whole[: len(turned)] == turned
-            if leads and is_last_dim(user, dim) and (start or 0, step) == (0, 1):
-                return narrowed(user), whole
-        is_cat = is_call(user, CAT) and is_last_dim(user, argument(user, 1, "dim", 0))
-        if user is None or not is_cat or len(operand(user)) != 2 or operand(user)[0] is not root:
-            return root, turned
-        whole_head, tail = user, operand(user)[1]
-    else:
-        whole_head, tail = root, extra[0]
-    source, rest = columns(tail)
-    if source is base and rest == range(turned.stop, turned.stop + len(rest)):
-        return narrowed(whole_head), range(turned.start, turned.stop + len(rest))
-    if extra:
-        raise Refusal("the rotated channels are joined with those of another tensor")
-    return root, turned
+    total, result = user, narrowed(user)
+    swaps = [
+        (a_sign, source)
+        for b_sign, b in _readings(first, result)
+        for a_sign, a in _readings(second, result)
+        if a_sign != b_sign and (source := paired(a, b, interleaved))
+    ]
+    terms = _terms(rewriter, total, result) if swaps else []
+    for a_sign, source in swaps:
+        for swapped_sign, swapped, sin in terms:
+            for sign, x, cos in terms if swapped is joined and abs(swapped_sign) == 1 else ():
+                if sign == 1 and columns(x) == source and width(cos) == width(sin) == width(x):
+                    total.meta[READ] = True
+                    return Rotation(total, *source, cos, sin, interleaved, a_sign != swapped_sign)
+    return None

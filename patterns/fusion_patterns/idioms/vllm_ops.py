@@ -85,7 +85,12 @@ class VllmNorm(HostOp, RMSNormIdiom):
 
 
 class VllmRope(HostOp, RopeIdiom):
-    ops = ("vllm_ir::rotary_embedding", "_C::rotary_embedding")
+    ops = (
+        "vllm_ir::rotary_embedding",
+        "vllm_ir::rotary_embedding_query_only",
+        "_C::rotary_embedding",
+        "vllm::flashinfer_rotary_embedding",
+    )
 
     def raised(
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
@@ -93,8 +98,10 @@ class VllmRope(HostOp, RopeIdiom):
         positions, table, head_dim = given["positions"], given["cos_sin_cache"], given["head_size"]
         if given.get("rope_dim_offset"):
             raise Refusal("the rotation starts inside the head")
-        if given["key"] is None or results.keys() != {0, 1}:
+        if given.get("key") is None:
             raise Refusal("only one tensor is rotated, not a q and a k")
+        if results.keys() != {0, 1}:
+            raise Refusal("only one of the rotated q and k is used")
         if len(shape(positions)) != 1 or not (rotary_dim := width(table)):
             raise Refusal("the positions are not one for each token")
         tokens = shape(given["query"])[0]

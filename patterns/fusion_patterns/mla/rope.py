@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import MlaRope
 from fusion_patterns import canonical
-from fusion_patterns.angles import angle_arguments
+from fusion_patterns.angles import angle_arguments, same_angles
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.heads import head_axis
 from fusion_patterns.layout import consumers, same_rows, unreshaped
@@ -62,7 +62,7 @@ class MlaRopePattern(GraphPattern):
         k_rope = unreshaped(operand(node))
         if width(k_rope) != width(node) or (norm := _norm_beside(k_rope)) is None:
             return None
-        q_rope, joined, (base, head) = _queries(node)
+        q_rope, joined, (base, head) = _queries(rewriter, node)
         if node.kwargs["rotary_dim"] != width(node):
             raise Refusal("only a part of the shared key is rotated")
         if norm.kwargs["bias"] is not None:
@@ -70,7 +70,7 @@ class MlaRopePattern(GraphPattern):
         axis, rank = head_axis(operand(q_rope), operand(node), operand(node, 1)), len(shape(node))
         if not same_size(shape(node)[axis], 1):
             raise Refusal("the rotated key is not one for all heads")
-        angles = angle_arguments(rewriter, node, axis)
+        angles = angle_arguments(rewriter, [node, q_rope], axis)
         if "mrope_section" in angles:
             raise Refusal("latent attention with mRoPE")
 
@@ -114,9 +114,9 @@ def _norm_beside(k_rope: Node) -> Node | None:
     return None
 
 
-def _queries(k: Node) -> tuple[Node, Node, tuple[Node, range]]:
+def _queries(rewriter: Rewriter, k: Node) -> tuple[Node, Node, tuple[Node, range]]:
     """q's rotation, the node that holds its whole heads again, and where those came from."""
-    for q in _neighbours(k):
+    for q in _neighbours(rewriter, k):
         base, turned = columns(operand(q))
         for joined in sorted(_within(q, steps=4), reverse=True):
             if (parts := parts_of(joined)) is None or same_rows(parts[1]) is not q:
@@ -129,12 +129,12 @@ def _queries(k: Node) -> tuple[Node, Node, tuple[Node, range]]:
     raise Refusal("the rotated channels of q do not go back to the end of their heads")
 
 
-def _neighbours(k: Node) -> list[Node]:
+def _neighbours(rewriter: Rewriter, k: Node) -> list[Node]:
     """The rotations like k's on either side of it, but not one that k is computed from."""
     alike = [
         other
-        for other in sorted(operand(k, 1).users)
-        if (other.target, other.args[1:], other.kwargs) == (k.target, k.args[1:], k.kwargs)
+        for other in k.graph.find_nodes(op="call_function", target=k.target)
+        if other.kwargs == k.kwargs and same_angles(rewriter, other, k)
     ]
     index = alike.index(k)
     before = [other for other in alike[:index][-1:] if not depends_on(k, other)]
