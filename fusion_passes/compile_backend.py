@@ -12,6 +12,7 @@ from torch.fx import Graph, GraphModule
 
 from fusion_passes.cache_key import identify
 from fusion_passes.constants import specialise_constants
+from fusion_passes.joint_attention import RestoreSoftmax, TakeAttention
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report, Skip
 
@@ -49,10 +50,16 @@ class Backend:
             compiled = self.compile(module, inputs, patches)
         else:
             specialise_constants(module, "attention" in self.pipeline.selection.names)
-            theirs = patches.get(POST_PASS, inductor_config.post_grad_custom_post_pass)
-            ours = Chain(theirs, self.pipeline) if theirs else self.pipeline
+            ours: dict[str, CustomGraphPass] = {
+                "joint_custom_pre_pass": TakeAttention(),
+                "joint_custom_post_pass": RestoreSoftmax(),
+                POST_PASS: self.pipeline,
+            }
+            for hook, each in ours.items():
+                if theirs := patches.get(hook, getattr(inductor_config, hook)):
+                    ours[hook] = Chain(theirs, each)
             try:
-                compiled = self.compile(module, inputs, {**patches, POST_PASS: ours})
+                compiled = self.compile(module, inputs, {**patches, **ours})
             finally:  # If Dynamo starts over, this attempt must not be counted.
                 new = self.pipeline.take_new_reports()
         log.info("%s", new)
@@ -75,7 +82,7 @@ class Backend:
 
 
 class Chain(CustomGraphPass):
-    """The user's own post-grad pass (or list of them), then ours."""
+    """The user's own pass (or list of them), then ours."""
 
     def __init__(self, theirs: Any, ours: Any) -> None:
         self.passes = [*theirs, ours] if isinstance(theirs, list | tuple) else [theirs, ours]

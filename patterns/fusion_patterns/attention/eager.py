@@ -16,7 +16,7 @@ from fusion_patterns.attention.masks import Mask, combined, factor_of, inner_bia
 from fusion_patterns.attention.operands import EXPAND, Found, unpadded
 from fusion_patterns.attention.sdpa import filler
 from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
-from fusion_patterns.idioms.bmm import as_batched_product
+from fusion_patterns.idioms.bmm import as_batch_of_one, as_batched_product
 from fusion_patterns.idioms.softmax import is_shift, softmax_exponent
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
 from fusion_patterns.nodes import (
@@ -47,14 +47,22 @@ PRODUCTS = (aten.bmm.default, aten.sum.dim_IntList)
 
 def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
     result = node
-    while (operands := as_batched_product(result)) is None:
+    while (operands := _as_product(result, True)) is None:
         if not is_call(user := sole_user(result), aten.slice.Tensor):
             return None
         result = user
-    reader = _Reader(rewriter, operands[0])
-    if not reader.softmax() or not _comes_from_product(reader.node):
+    reader = Reader(operands[0])
+    if not reader.softmax() or not _comes_from_product(reader.node, reader.is_flat):
         return None  # Weights of some other kind, such as a router's.
-    return reader.scores(node, operands[1], result)
+    return reader.scores(rewriter, node, operands[1], result)
+
+
+def _as_product(node: Node, is_flat: bool) -> tuple[Node, Node] | None:
+    """A plain `mm` is a linear layer, unless the attention has neither a batch nor heads."""
+    found = as_batched_product(node) or as_batch_of_one(node)
+    if found is None and is_flat and is_call(node, aten.mm.default):
+        return operand(node), operand(node, 1)
+    return found
 
 
 def _unshifted(node: Node) -> tuple[Node, float]:
@@ -73,11 +81,11 @@ def _unshifted(node: Node) -> tuple[Node, float]:
     return node, factor
 
 
-def _comes_from_product(node: Node, depth: int = 14) -> bool:
+def _comes_from_product(node: Node, is_flat: bool, depth: int = 14) -> bool:
     """Whether a batched product reaches `node` in a few steps, with no linear layer between."""
     front = {node}
     for _ in range(depth):
-        if any(is_call(x, aten.baddbmm.default) or as_batched_product(x) for x in front):
+        if any(is_call(x, aten.baddbmm.default) or _as_product(x, is_flat) for x in front):
             return True
         steps = (x for x in front if not is_call(x, aten.mm.default, aten.addmm.default))
         front = {
@@ -85,17 +93,17 @@ def _comes_from_product(node: Node, depth: int = 14) -> bool:
             for x in steps
             for used in x.all_input_nodes
             if is_tensor(used)
-            and len(shape(used)) > 2
+            and (len(shape(used)) > 2 - is_flat or as_batch_of_one(used))
             and getattr(x.target, "namespace", "") != "fusion"
         }
     return False
 
 
-class _Reader:
+class Reader:
     """`node` moves from the weights towards the scores."""
 
-    def __init__(self, rewriter: Rewriter, weights: Node) -> None:
-        self.rewriter, self.node = rewriter, weights
+    def __init__(self, weights: Node) -> None:
+        self.node, self.is_flat = weights, len(shape(weights)) == 2
         self.roundings: set[torch.dtype] = set()
         self.leading: tuple[Any, ...] = ()
         """The batch and the heads, once a step has shown them apart."""
@@ -139,28 +147,34 @@ class _Reader:
             self.move(found[0])
         return product
 
-    def scores(self, second: Node, values: Node, result: Node) -> Found:
+    def up_to_masks(self) -> tuple[float, Node | None, list[Mask]]:
+        """Move on to the unmasked scores. Returns a factor, the sinks, and the masks last first."""
         scale = self.factor(_unshifted)
         sinks = self.sinks()
         masks = list(iter(self.mask, None))
         if scale != 1 and (masks or sinks):
             raise Refusal("the scores are scaled after they are masked")
+        return scale, sinks, masks
+
+    def scores(self, rewriter: Rewriter, second: Node, values: Node, result: Node) -> Found:
+        scale, sinks, masks = self.up_to_masks()
+        sinks = sinks and reshaped(rewriter, sinks, (math.prod(shape(sinks)),))
         scale, softcap = scale * self.factor(), None
         if is_call(self.node, aten.tanh.default):
             self.move(operand(self.node))
             scale, softcap = scale * self.factor(), scale
         first = self.node
-        leading = self.leading or (1, *shape(first)[:1])
+        leading = self.leading or (1, math.prod(shape(values)[:-2]))
         operands: tuple[Node, Node] | None
         if is_call(first, aten.baddbmm.default) and softcap is None:
             operands = operand(first, 1), operand(first, 2)
-            masks += inner_bias(self.rewriter, first, leading, scale)
+            masks += inner_bias(rewriter, first, leading, scale)
             scale *= factor_of(first, "alpha")
-        elif (operands := as_batched_product(first)) is None:
+        elif (operands := _as_product(first, self.is_flat)) is None:
             raise Refusal(f"{describe(first)} acts on the scores, which the kernel cannot do")
         if not _readers(first, second).isdisjoint((*(each.values for each in masks), sinks)):
             raise Refusal("the mask or the sinks are computed from the scores")
-        mask = combined(self.rewriter, masks[::-1])
+        mask = combined(rewriter, masks[::-1])
 
         if is_call(user := sole_user(result), *RESHAPES):
             result = user
@@ -169,17 +183,17 @@ class _Reader:
             raise Refusal("the scores or weights are rounded to a dtype of their own")
 
         def in_4d(x: Node) -> Node:
-            if is_call(x, PERMUTE) and list(operand(x, 1)) == [0, 2, 1]:
-                return permuted(self.rewriter, in_4d(operand(x)), [0, 1, 3, 2])
-            return reshaped(self.rewriter, x, (*leading, *shape(x)[1:]))
+            if is_call(x, PERMUTE) and list(operand(x, 1)) in ([0, 2, 1], [1, 0]):
+                return permuted(rewriter, in_4d(operand(x)), [0, 1, 3, 2])
+            return reshaped(rewriter, x, (*leading, *shape(x)[-2:]))
 
         q, k, v = map(in_4d, (*operands, values))
-        k = permuted(self.rewriter, k, [0, 1, 3, 2])
+        k = permuted(rewriter, k, [0, 1, 3, 2])
         return Found(q, k, v, result, scale, mask, softcap=softcap, sinks=sinks)
 
     def check_axes(self, node: Node) -> None:
         """Operands that broadcast against `node` must do so against the op's batch and heads."""
-        if not same_shape(shape(node)[:-2], self.leading or shape(node)[:1]):
+        if not same_shape(shape(node)[:-2], self.leading or shape(node)[:-2][:1]):
             raise Refusal("the scores are not [batch, heads, queries, keys] where they are masked")
 
     def sinks(self) -> Node | None:
@@ -193,7 +207,7 @@ class _Reader:
             if fits and len(extra) == 1 and same_size(shape(extra[0])[-1], 1):
                 self.check_axes(joined)
                 self.move(scores)
-                return self.per_head(extra[0], shape(joined)[-3])
+                return self.per_head(extra[0], (1, *shape(joined))[-3])
         raise Refusal("some of the attention weights are dropped, and not those of one sink")
 
     def per_head(self, sinks: Node, heads: Any) -> Node:
@@ -204,13 +218,14 @@ class _Reader:
             math.prod(shape(sinks)), heads
         ):
             raise Refusal("the sinks are not one value for each head")
-        return reshaped(self.rewriter, unreshaped(sinks), (heads,))
+        return unreshaped(sinks)
 
     def mask(self) -> Mask | None:
         node = self.node
         if is_plain_add(node) and all(map(is_tensor, node.args)):
             scores, added = sorted(
-                (operand(node), operand(node, 1)), key=lambda x: not _comes_from_product(x)
+                (operand(node), operand(node, 1)),
+                key=lambda x: not _comes_from_product(x, self.is_flat),
             )
             mask = Mask(unpadded(unwidened(added)), dtype(node))
             if not dtype(mask.values).is_floating_point:
@@ -236,6 +251,8 @@ def _is_safe_softmax(node: Node) -> bool:
     """PyTorch's `where((x == -inf).all(-1, True), 0, softmax(x))`, as it is decomposed."""
     steps = (aten.logical_not.default, aten.any.dim, aten.logical_not.default, aten.eq.Scalar)
     zeros, quotient, test = operand(node, 1), operand(node, 2), node
+    if is_float_cast(quotient):
+        quotient = operand(quotient)
     for target in steps:
         if not is_call(test := operand(test), target):
             return False

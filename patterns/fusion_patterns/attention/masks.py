@@ -16,7 +16,7 @@ from fusion_patterns.views import reshaped
 
 _SURELY_HIDDEN = -1e8
 """A score that is filled in to hide a key, whatever the dtype."""
-_ABSORBING = -1e30
+ABSORBING = -1e30
 """Adding a score to this changes nothing, so adding it to a score is the same as filling it in."""
 
 
@@ -95,7 +95,7 @@ def _alone(rewriter: Rewriter, mask: Mask) -> Node:
 
 def _filled(rewriter: Rewriter, mask: Mask, total: Node) -> Node:
     """The mask's own step, on the masks before it instead of the scores."""
-    if (fill := filler(mask.fill) or 0) > _ABSORBING:
+    if (fill := filler(mask.fill) or 0) > ABSORBING:
         raise Refusal(f"beside another mask, a fill of {fill:g} is too small to outweigh any score")
     filling, kept = (1, 2) if mask.fills_true else (2, 1)
     for user in mask.values.users:

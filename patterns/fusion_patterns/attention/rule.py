@@ -1,5 +1,6 @@
 """repeat_kv, then SDPA or a spelled-out softmax(q @ k.T) @ v  ->  fusion.attention"""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from fusion_patterns.attention.sdpa import SDPA, read_sdpa
 from fusion_patterns.base import GraphPattern
 from fusion_patterns.layout import COPIES, PERMUTE, permutation
 from fusion_patterns.nodes import (
+    aten,
     dtype,
     is_call,
     same_shape,
@@ -38,7 +40,7 @@ WAS = "fusion_passes_was"
 
 class AttentionFusionPattern(GraphPattern):
     name = "attention"
-    anchors = (*SDPA, *PRODUCTS)
+    anchors: Sequence[Any] = (*SDPA, *PRODUCTS)
 
     def get_inputs(self) -> list[Tensor]:
         q, k, v = (torch.randn(1, heads, tokens, 16) for heads, tokens in ((4, 1), (2, 9), (2, 9)))
@@ -77,6 +79,22 @@ class AttentionFusionPattern(GraphPattern):
         if has_bias and not (was_repeated and target.may_be_at_most(rows, DECODE_ROWS)):
             return "PyTorch's own kernel is faster with a bias, except in a decode with repeat_kv"
         return None
+
+
+class OneHeadAttentionPattern(AttentionFusionPattern):
+    """With one head at batch 1 the products are `mm`s, which `fused_linear` would take."""
+
+    anchors = (aten.mm.default,)
+    gives_way = True
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(1, tokens, 16).bfloat16() for tokens in (3, 9, 9)]
+
+    def pattern(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # type: ignore[override]
+        def product(a: Tensor, b: Tensor) -> Tensor:
+            return torch.mm(a.squeeze(0), b.squeeze(0)).unsqueeze(0)
+
+        return product((product(q, k.mT) / 4).softmax(-1), v)
 
 
 def read_attention(rewriter: Rewriter, node: Node) -> Found | None:

@@ -1,0 +1,146 @@
+"""Where Inductor's own attention patterns match: SDPA for true attention, and nothing else."""
+
+import math
+
+import pytest
+import torch
+from torch._inductor import config
+
+import fusion_passes
+from fusion_passes.testing import RecordingBackend, assert_same_results
+from fusion_patterns.attention.sdpa import SDPA
+from fusion_patterns.nodes import aten
+from tests.harness import check, indices, randn
+
+
+def swapped(*tensors):
+    return [x.transpose(1, 2) for x in tensors]
+
+
+def heads_last(q, k, v, order=(0, 2, 1, 3), dim=-1):
+    q, k, v = q.transpose(1, 2), k.permute(order), v.transpose(1, 2)
+    return (q @ k.mT / 3.0).softmax(dim) @ v
+
+
+def added(q, k, v, mask):
+    return (q @ k.mT / 3.0 + mask).softmax(-1) @ v
+
+
+def padded(q, k, v, mask, fill=-math.inf, hidden=0):
+    q, k, v = swapped(q, k, v)
+    scores = q @ k.mT / 3.0
+    where = (mask == hidden).view(2, 1, 1, 8).expand_as(scores)
+    return scores.masked_fill(where, scores.new_full((), fill)).softmax(-1) @ v
+
+
+def chosen(q, k, v, seen, bias):
+    scores = q @ k.permute(0, 1, 3, 2) / q.new_full((), 3.0)
+    scores = torch.where(seen, scores, q.new_full((), torch.finfo(q.dtype).min))
+    return (scores + bias).softmax(-1).to(v.dtype) @ v
+
+
+def flat(q, k, v, order=(0, 2, 1)):
+    return q.bmm(k.permute(order)).softmax(-1).bmm(v)
+
+
+def qkv(*size, dtype=torch.bfloat16):
+    """Every axis but the batch has one size, so that any mix-up still fits."""
+    return [randn(*(size or (2, 8, 8, 8)), dtype=dtype) for _ in "qkv"]
+
+
+def segments():
+    return indices([[1, 1, 2, 2, 2, 0, 0, 0], [2, 1, 1, 1, 1, 1, 1, 0]])
+
+
+def first_row_unseen():
+    return (indices(range(8))[:, None] > indices(range(8)))[None, None]
+
+
+TRUE = {
+    "plain": lambda: (lambda q, k, v: (q @ k.mT * 0.3).softmax(-1) @ v, *qkv()),
+    "heads last": lambda: (heads_last, *qkv()),
+    "another permutation of k": lambda: (lambda *x: heads_last(*x, (0, 3, 1, 2)), *qkv()),
+    "a scale of its own": lambda: (added, *qkv(), randn(2, 1, 8, 8)),
+    "a mask of segments": lambda: (padded, *qkv(), segments()),
+    "another segment hidden": lambda: (lambda *x: padded(*x, hidden=2), *qkv(), segments()),
+    "a row of padding": lambda: (
+        lambda *x: padded(*x, fill=-65504.0),
+        *qkv(dtype=torch.float16),
+        segments() * indices([[1], [0]]),
+    ),
+    "two masks": lambda: (chosen, *qkv(), first_row_unseen(), randn(2, 1, 8, 8).float()),
+    "three axes": lambda: (flat, *qkv(8, 8, 8)),
+}
+FALSE = {
+    "over queries": lambda: (lambda q, k, v: (q @ k.mT * 0.3).softmax(-2) @ v, *qkv()),
+    "over heads": lambda: (lambda *x: heads_last(*x, dim=1), *qkv()),
+    "a fill that hides nothing": lambda: (lambda *x: padded(*x, fill=0.5), *qkv(), segments()),
+    "a multiple of the mask": lambda: (
+        lambda q, k, v, mask: (q @ k.mT / 3.0).add(mask, alpha=3).softmax(-1) @ v,
+        *qkv(),
+        randn(2, 1, 8, 8),
+    ),
+}
+
+
+def library_calls(backend):
+    return sum(len(backend.calls(target)) for target in SDPA)
+
+
+@pytest.mark.parametrize("name", TRUE)
+def test_true_attention_reaches_sdpa_without_our_pass(name):
+    backend = check(*TRUE[name](), passes=["add_rms_norm"])
+    assert library_calls(backend) == 1 and not backend.calls(aten.bmm.default)
+
+
+@pytest.mark.parametrize("name", FALSE)
+def test_look_alikes_stay(name):
+    backend = check(*FALSE[name]())
+    assert not library_calls(backend) and "attention" not in backend.report.counts
+    assert not any("keepdim" in node.kwargs for node in backend.calls(aten.sum.dim_IntList))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_what_our_kernel_declines_reaches_sdpa(dynamic):
+    backend = RecordingBackend(force=False)
+    check(heads_last, *qkv(3, 5, 2, 24), backend=backend, dynamic=dynamic)
+    assert library_calls(backend) == 1 and {name for name, _ in backend.reasons} == {"attention"}
+
+
+def test_explain_takes_no_look_alike():
+    function, *_ = FALSE["over queries"]()
+    report = fusion_passes.explain(function, *qkv(1, 2, 64, 64))
+    assert not report.counts and not report.skipped
+
+
+@pytest.mark.slow
+def test_through_inductor_and_beside_passes_of_the_user():
+    def function(q, k, v):
+        return (q @ k.mT * 0.3).softmax(-2) @ v, heads_last(q, k, v, (0, 3, 1, 2)).flatten(1)
+
+    seen, hooks = [], ("joint_custom_pre_pass", "joint_custom_post_pass")
+    with config.patch({hook: lambda graph, hook=hook: seen.append(hook) for hook in hooks}):
+        assert_same_results(function, *qkv(), backend=fusion_passes.backend())
+    assert tuple(seen) == hooks and not any(getattr(config, hook) for hook in hooks)
+
+
+def as_on_a_gpu(a, b):
+    """What Inductor makes of a `bmm` of one pair there."""
+    return torch.mm(*(x.flatten(0, 1).squeeze(0) for x in (a, b))).unsqueeze(0).unflatten(0, (1, 1))
+
+
+@pytest.mark.parametrize("product", [torch.matmul, as_on_a_gpu])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_one_head_at_batch_one(product, queries):
+    def function(q, k, v, mask):
+        return product((product(q, k.mT) * 0.25 + mask).softmax(-1), v)
+
+    inputs = randn(1, 1, queries, 16), *qkv(1, 1, 9, 16)[1:], randn(1, 1, queries, 9)
+    assert check(function, *inputs, passes=["all"]).report.counts == {"attention": 1}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_neither_a_batch_nor_heads(dynamic):
+    inputs = randn(3, 16), *qkv(9, 16)[1:], randn(3, 9)
+    backend = check(added, *inputs, passes=["all"], dynamic=dynamic)
+    assert backend.report.counts == {"attention": 1}
