@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fusion_passes
+from fusion_passes.testing import RecordingBackend, assert_same_results
 from fusion_patterns.layout import storage_owner
-from tests.harness import check, indices, randn
+from tests.harness import DEVICE, check, indices, randn
 from tests.patterns.spellings import rope, rope_by_pairs, rope_interleaved
 
 FUSED = torch.ops.fusion.qk_norm_rope.default
@@ -57,6 +58,7 @@ READ_IN_PLACE = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("name", READ_IN_PLACE)
 def test_the_op_reads_the_stored_table(name):
     turn = {"joined": rope, "repeated": rope_interleaved}.get(name, rope_by_pairs)
@@ -82,6 +84,7 @@ ROWS_FIRST = {
 }
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("name", ROWS_FIRST)
 def test_other_angles_are_computed_once_and_for_the_tokens_only(name):
     backend = check(layers(ROWS_FIRST[name]), *inputs())
@@ -100,6 +103,7 @@ def test_negative_positions_count_from_the_end_of_a_cut_table():
     assert backend.calls(FUSED)[0].args[2].meta["val"].shape[0] == 895
 
 
+@pytest.mark.oldest
 @pytest.mark.slow
 def test_inductor_stores_no_table():
     def function(*arguments):
@@ -114,3 +118,24 @@ def test_inductor_stores_no_table():
     assert sizes and all(math.prod(map(int, re.findall(r"\d+", size))) < ROWS for size in sizes)
     for ours, theirs in zip(sum(got, ()), sum(function(*arguments), ()), strict=True):
         assert (ours - theirs).float().norm() < 0.02 * theirs.float().norm()
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the assertion would end the process")
+def test_a_position_past_a_cut_table_fails():
+    function = torch.compile(layers(READ_IN_PLACE["cast and cut"]), backend=RecordingBackend())
+    with pytest.raises(Exception, match="out of bounds"):
+        function(*inputs((0, 895, 1)))
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_a_table_that_changes_between_lookups():
+    def function(q, k, table, positions):
+        layer = layers(READ_IN_PLACE["cast table"])
+        q, k = layer(q, k, table, positions)
+        table.mul_(-0.5), positions.add_(1)
+        return layer(q, k, table, positions)
+
+    backend = fusion_passes.backend(force=True)
+    assert_same_results(function, *inputs((3, 2, 8)), backend=backend)
+    assert backend.report.counts == {"qk_norm_rope": 4}, str(backend.report)

@@ -73,6 +73,7 @@ def with_partner(join, swap, sign):
     return turn
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("join", [halves, pairs])
 def test_the_direction_is_read_from_every_sign(join):
     turns = {
@@ -145,6 +146,7 @@ def test_float32_with_a_norm(spans):
     assert options["norm"] == spans
 
 
+@pytest.mark.oldest
 def test_a_deliberate_rounding_after_the_norm_stays():
     function = on_both(lambda x, c, s: rope(unit(x).half(), c, s))
     q, k, *angles = inputs(16)
@@ -181,6 +183,7 @@ def complex_layers(layers):
     return [on_both(turn)(*layer) for turn, layer in zip(ways, layers, strict=True)]
 
 
+@pytest.mark.oldest
 def test_complex_numbers():
     backend = check(complex_layers, [inputs() for _ in range(6)])
     assert (backend.report.counts, backend.reasons) == ({"qk_norm_rope": 6}, set())
@@ -209,6 +212,7 @@ def test_a_complex_table_is_read_in_place(is_complex):
     assert storage_owner(backend.calls(ops.qk_norm_rope.default)[0].args[2]).op == "placeholder"
 
 
+@pytest.mark.newest
 @pytest.mark.slow
 def test_complex_numbers_through_inductor():
     def function(layers, *arguments):
@@ -220,6 +224,7 @@ def test_complex_numbers_through_inductor():
     assert backend.report.counts == {"qk_norm_rope": 7}
 
 
+@pytest.mark.newest
 def test_symbolic_sizes():
     def function(q, k, cos, sin):
         back = halves(lambda a, b, c, s: (a * c + b * s, b * c - a * s))
@@ -249,6 +254,7 @@ def test_random_angles_are_not_taken_for_each_other():
     assert backend.reasons == {("qk_norm_rope", "q and k have different cos and sin")}
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("ending", ["static cache", "latent"])
 def test_later_passes_take_these_rotations(ending):
     def cached(q, k, cos, sin, v, keys, values, slots):
@@ -270,7 +276,8 @@ def test_later_passes_take_these_rotations(ending):
         assert backend.report.counts == {"qk_norm_rope": 1, "rope_kv_cache": 1}
 
 
-def test_look_alikes_are_left_in_silence():
+@pytest.mark.oldest
+def test_look_alikes_are_left():
     turns = {
         "reflection": halves(lambda a, b, c, s: (a * c + b * s, a * s - b * c)),
         "shear": halves(lambda a, b, c, s: (a * c + b * s, b * c + a * s)),
@@ -282,7 +289,7 @@ def test_look_alikes_are_left_in_silence():
     function, given = each_of(turns, lambda name: 16 if "whole" in name else 8)
     backend = check(function, *given)
     assert not backend.report.counts
-    # A reflection is a rotation by another angle, with its results in the other order.
+    # A reflection is a rotation whose halves are joined in the other order.
     assert all("joined again" in reason for _, reason in backend.reasons)
 
 
@@ -321,6 +328,7 @@ REASONS = {
 }
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize("reason", REASONS)
 def test_a_rotation_that_is_left_has_its_reason(reason):
     backend = check(REASONS[reason], *inputs())
@@ -328,6 +336,7 @@ def test_a_rotation_that_is_left_has_its_reason(reason):
     assert [reason in text for _, text in backend.reasons] == [True], backend.reasons
 
 
+@pytest.mark.oldest
 def test_a_partner_that_is_not_read_is_named():
     backend = check(lambda q, k, *a: (rope_by_pairs(q, *a), written_by_halves(k, *a)), *inputs())
     assert any("other tensor that this cos multiplies" in text for _, text in backend.reasons)

@@ -5,9 +5,12 @@ On a GPU each result is compared with the op's own; elsewhere with its definitio
 
 import torch
 import torch.nn.functional as F
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import current_platform
 
 from fusion_passes.testing import RecordingBackend
+from fusion_patterns.layout import storage_owner
 from tests.harness import DEVICE, POINTWISE, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
 
@@ -58,8 +61,6 @@ def add_norm():
 
 
 def rotation_of_a_packed_projection():
-    import vllm.model_executor.layers.rotary_embedding  # noqa: F401  It defines FlashInfer's op.
-
     for op, is_neox, turn in (
         (torch.ops._C.rotary_embedding, True, rope_by_pairs),
         (torch.ops._C.rotary_embedding, False, rope_interleaved_by_pairs),
@@ -78,6 +79,20 @@ def rotation_of_a_packed_projection():
 
         inputs = randn(3, 64).float(), indices([4, 0, 2]), randn(5, 16).float()
         check(function, expected, {"qk_norm_rope": 1}, *inputs)
+
+
+def rotation_by_a_float32_table():
+    """vLLM converts the table to q's dtype in every layer. The op must get the stored one."""
+    with set_current_vllm_config(VllmConfig()):
+        layer = RotaryEmbedding(16, 16, 99, 1e4, True, torch.float32).to(DEVICE)
+    backend, inputs = RecordingBackend(POINTWISE), (indices([4, 0, 98]), randn(3, 32), randn(3, 16))
+    result = torch.compile(layer.forward_native, backend=backend, fullgraph=True)(*inputs)
+    (call,) = backend.calls(torch.ops.fusion.qk_norm_rope.default)
+    assert {storage_owner(table).op for table in call.args[2:4]} == {"placeholder"}
+    assert call.kwargs["check_indices"]
+    angles = layer.cos_sin_cache[inputs[0], None].chunk(2, -1)
+    truth = [rope_by_pairs(x.view(3, -1, 16), *angles).flatten(1).to(x) for x in inputs[1:]]
+    torch.testing.assert_close(list(result), truth)
 
 
 def rotation_beside_a_latent():
@@ -104,5 +119,6 @@ if __name__ == "__main__":
         gates()
         add_norm()
         rotation_of_a_packed_projection()
+        rotation_by_a_float32_table()
         rotation_beside_a_latent()
     print("all agree")
