@@ -1,16 +1,12 @@
 """DeepSeek-V2 and Bailing in real vLLM on the CPU. Latent attention takes prompts as decodes."""
 
-from pathlib import Path
-
 import pytest
 import torch
 
-from fusion_passes.testing import assert_snapshot
-from fusion_passes.vllm import releases
 from tests.families import DEEPSEEK, tiny_model
 from tests.vllm import unported
 from tests.vllm.runs import ON_CPU
-from tests.vllm.test_on_cpu import PROMPTS, assert_agrees, generate
+from tests.vllm.test_on_cpu import PROMPTS, assert_agrees, assert_graphs, generate
 
 pytestmark = [
     pytest.mark.slow,
@@ -33,8 +29,7 @@ def test_deepseek_on_our_backend(tmp_path, environment):
     assert_agrees(run, model)
     assert run.summary == "fused: add_rms_norm x4, gated_activation x2, fused_linear x10, mla x6"
     assert "leaves the write" not in run.log
-    name = f"deepseek_v2_{releases.installed().rpartition('.')[0]}.txt"
-    assert_snapshot(Path(__file__).with_name("snapshots") / name, snapshots.read_text())
+    assert_graphs("deepseek_v2", snapshots)
 
 
 @pytest.mark.newest  # 0.26's own prefill is no judge: it decays the state once too little.

@@ -49,6 +49,13 @@ def assert_agrees(run, model, unfused=None):
     assert_accurate(run.logprobs(), baseline, exact, model.dtype)
 
 
+def assert_graphs(family, recorded):
+    """0.35 must give the graphs of 0.36."""
+    release = "0.26" if releases.installed().startswith("0.26") else "0.36"
+    kept = Path(__file__).with_name("snapshots") / f"{family}_{release}.txt"
+    assert_snapshot(kept, recorded.read_text())
+
+
 @pytest.mark.parametrize(
     "family",
     [
@@ -69,10 +76,7 @@ def test_custom_passes(family, tmp_path, environment):
         assert unfused.summary.startswith("no pass ran, because enforce_eager is set; custom_over")
     assert_agrees(run, model, unfused)
     assert run.summary == summary_for(LAYERS)
-    release = releases.installed().rpartition(".")[0]
-    assert_snapshot(
-        Path(__file__).with_name("snapshots") / f"{family}_{release}.txt", snapshots.read_text()
-    )
+    assert_graphs(family, snapshots)
 
     if family == "qwen3":  # Again with a warm cache, in a spawned process: no rule runs.
         snapshots.unlink()
