@@ -8,7 +8,6 @@ import functools
 from typing import Any
 
 import torch
-from torch._inductor import lowering
 from torch._inductor.virtualized import V
 from torch.utils._pytree import tree_map_only
 
@@ -21,6 +20,8 @@ _MISREADS_DTYPES = torch.__version__ < "2.14"
 def install(op: type[Op]) -> None:
     if "ScalarType" not in op.schema or not _MISREADS_DTYPES:
         return
+    from torch._inductor import lowering  # It takes a second, which a newer torch is spared.
+
     overload, parameters = op.overload, op.overload._schema.arguments
     dtypes = [each.name for each in parameters if "ScalarType" in str(each.real_type)]
 
