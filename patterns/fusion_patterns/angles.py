@@ -38,6 +38,7 @@ from fusion_patterns.nodes import (
     static,
     value,
 )
+from fusion_patterns.replay import replayed
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.twins import first_twin
 from fusion_patterns.views import reshaped, sliced
@@ -57,9 +58,7 @@ class _Stored(NamedTuple):
     """The sections, and whether they are interleaved."""
 
     def emit(self, rewriter: Rewriter, tokens: list[Any]) -> Node:
-        node, lookup = self.base, self.first.lookup
-        for view in self.views:
-            node = rewriter.emit(view.target, node, *view.args[1:], **view.kwargs)
+        node, lookup = replayed(rewriter, self.base, self.views), self.first.lookup
         if self.first.part is not None:
             node = rewriter.emit(AS_REAL, node) if dtype(node).is_complex else node
             node = rewriter.emit(aten.select.int, node, -1, self.first.part)
@@ -94,7 +93,7 @@ def angle_arguments(rewriter: Rewriter, ropes: Sequence[Node], axis: int) -> dic
             "sin": reshaped(rewriter, sin, [*sin_tokens, shape(sin)[-1]]),
             "inverse": inverse,
         }
-    arguments = {
+    arguments: dict[str, Any] = {
         "cos": cosines.emit(rewriter, tokens),
         "sin": sines.emit(rewriter, tokens),
         "inverse": inverse != sines.first.negated,
@@ -128,11 +127,12 @@ def _fit(rewriter: Rewriter, cos: _Stored, sin: _Stored) -> bool:
 
 
 def _stored(node: Node, rope: Node, roundings: Collection[torch.dtype]) -> _Stored | None:
-    found, pairs = columns_of(node, roundings), rope.kwargs["rotary_dim"] // 2
+    style: Any = rope.kwargs
+    found, pairs = columns_of(node, roundings), style["rotary_dim"] // 2
     if len({column[2:] for column in found}) != 1:
         return None
     if len(found) == 2 * pairs:
-        halves = (found[0::2], found[1::2]) if rope.kwargs["interleaved"] else None
+        halves = (found[0::2], found[1::2]) if style["interleaved"] else None
         halves = halves or (found[:pairs], found[pairs:])
         found = halves[0] if halves[0] == halves[1] else found
     first, wanted = found[0], [column.index_in_row for column in found]
@@ -180,7 +180,7 @@ def _own_rows(rewriter: Rewriter, angles: Node) -> Node:
     owner = storage_owner(node)
     if node is owner or owner.op != "call_function" or dtype(owner).is_complex:
         return angles
-    layout = {"memory_format": torch.contiguous_format}
+    layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
     copy = angles.next
     if is_call(copy, aten.clone.default) and (copy.args, copy.kwargs) == ((angles,), layout):
         return copy

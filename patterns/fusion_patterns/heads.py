@@ -37,6 +37,7 @@ from fusion_patterns.nodes import (
     value,
     width,
 )
+from fusion_patterns.replay import replayed
 from fusion_patterns.rewriter import Refusal, Rewriter
 
 _SAME_VALUES = (
@@ -119,10 +120,7 @@ def before_widening(rewriter: Rewriter, x: Node) -> Node:
         node = operand(node)
     if not is_widening(node):
         return x
-    node = unwidened(node)
-    for view in reversed(views):
-        node = rewriter.emit(view.target, node, *view.args[1:], **view.kwargs)
-    return node
+    return replayed(rewriter, unwidened(node), reversed(views))
 
 
 def head_axis(q: Node, k: Node, cos: Node) -> int:

@@ -3,6 +3,9 @@
 Inductor generates no code for complex numbers, so unfused this is several kernels for each tensor.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch._inductor.pattern_matcher import PatternMatcherPass
@@ -38,6 +41,7 @@ from fusion_patterns.nodes import (
     value,
     width,
 )
+from fusion_patterns.replay import replayed
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.run import RulePass
 from fusion_patterns.twins import has_twin
@@ -49,7 +53,7 @@ _CONJUGATES = (aten._conj.default, aten._conj_physical.default, aten.conj_physic
 
 class ComplexRopeIdiom(GraphPattern):
     name = "qk_norm_rope"
-    anchors = (AS_REAL, _AS_DTYPE)
+    anchors: Sequence[Any] = (AS_REAL, _AS_DTYPE)
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(3, 2, 8), torch.randn(3, 1, 4, dtype=torch.complex64)]
@@ -135,7 +139,7 @@ def _channels(rewriter: Rewriter, x: Node) -> tuple[Node, range, bool]:
         heads = reshaped(rewriter, pairs, (*shape(x)[:-1], 2 * shape(x)[-1]))
         return *columns(heads), True
     for interleaved in (False, True):
-        if source := paired(*parts, interleaved):
+        if source := paired(parts[0], parts[1], interleaved):
             return *source, interleaved
     raise Refusal("the real and imaginary parts are not the paired channels of one tensor")
 
@@ -148,9 +152,7 @@ def _unconjugated(rewriter: Rewriter, turns: Node) -> tuple[Node, bool]:
         views += [node] if is_call(node, *RESHAPES, PERMUTE) else []
         node = operand(node)
     if conjugations and not value(node).is_conj():
-        for view in reversed(views):
-            node = rewriter.emit(view.target, node, *view.args[1:])
-        return node, conjugations % 2 == 1
+        return replayed(rewriter, node, reversed(views)), conjugations % 2 == 1
     if value(turns).is_conj():
         raise Refusal("the angles are a conjugated view, whose parts cannot be read in place")
     return turns, False

@@ -76,7 +76,7 @@ class RopeIdiom(GraphPattern):
             rotation.in_pairs = joined is None
         elif joined is not None and len(pieces) == 2:
             rotation = _by_partner(rewriter, joined, pieces[0], pieces[1], interleaved)
-        return rotation and rotation.emit(rewriter, pieces[2:])
+        return None if rotation is None else rotation.emit(rewriter, pieces[2:])
 
 
 def _readings(node: Node, result: Node) -> Iterator[tuple[int, Node]]:

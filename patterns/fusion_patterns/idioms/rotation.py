@@ -25,6 +25,7 @@ from fusion_patterns.nodes import (
     value,
     width,
 )
+from fusion_patterns.replay import replayed
 from fusion_patterns.rewriter import Refusal, Rewriter
 from fusion_patterns.views import reshaped, sliced
 
@@ -67,9 +68,7 @@ class Rotation:
         new.meta["val"] = like.to(dtype(end))
         if self.in_pairs:
             new = reshaped(rewriter, new, shape(root))
-        for view in views:
-            new = rewriter.emit(view.target, new, *view.args[1:], **view.kwargs)
-        return {end: new}
+        return {end: replayed(rewriter, new, views)}
 
     def _with_tail(self, extra: Sequence[Node]) -> tuple[Node, range]:
         """The node that holds the whole head again, and the columns of `base` that went into it."""
