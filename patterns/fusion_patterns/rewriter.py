@@ -234,6 +234,8 @@ class Rewriter:
                 raise Refusal("the fused result would have another shape or dtype")
             if not self._may_restride(old, new):
                 raise Refusal(_STRIDES_MATTER)
+        if any(map(self._fixed_layouts.must_stay_unstored, [*replaced, *inputs])):
+            raise Refusal("an in-place op writes to a view of it at a symbolic offset")
         for used in inputs:
             mutation = self._mutations.get(storage_owner(used))
             if mutation is not None and mutation < max(replaced):

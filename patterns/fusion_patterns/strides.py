@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
 from fusion_patterns.layout import is_row_major, is_view, same_strides, storage_owner
-from fusion_patterns.nodes import aten, is_tensor, operand, same_size, value
+from fusion_patterns.nodes import aten, is_tensor, operand, same_size, static, value
 
 _TAKE_ANY_STRIDES = ("flex_attention", "with_effects")
 _FRESH_LAYOUT = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.embedding.default)
@@ -27,6 +27,12 @@ class FixedLayouts:
         """The nodes whose own memory such an op is given."""
         self._upstream = _layout_sources(operands)
         """The nodes whose order of axes may carry over to that memory."""
+        moving = (each for each in operands if static(value(each).storage_offset()) is None)
+        self._unstorable = {storage_owner(each) for each in moving if is_view(each)}
+
+    def must_stay_unstored(self, node: Node) -> bool:
+        """Inductor's copy of a view for such an op loses a symbolic offset into a stored base."""
+        return storage_owner(node) in self._unstorable
 
     def is_disturbed(self, old: Node, new: Node) -> bool:
         """Whether one of those ops could tell `new` from `old`, which has the same values."""
