@@ -153,6 +153,14 @@ def is_row_major(node: Node) -> bool:
     return all(statically_known_true(x > y) for x, y in pairwise(strides))
 
 
+def has_whole_pairs(node: Node) -> bool:
+    """Whether its last axis is dense, and each row starts at an even offset."""
+    tensor, outer = value(node), [axis for axis in long_axes(node) if axis < len(shape(node)) - 1]
+    steps = [tensor.storage_offset(), *map(tensor.stride, outer)]
+    is_dense = tensor.dim() > 0 and same_size(tensor.stride(-1), 1)
+    return is_dense and all(same_size(step % 2, 0) for step in steps)
+
+
 def is_returned(node: Node) -> bool:
     """Whether the graph returns `node` or a view of it."""
     views = (user for user in node.users if is_view(user) and operand(user) is node)

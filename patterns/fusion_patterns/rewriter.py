@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 from fusion_kernels.op import Op
 from fusion_patterns.layout import (
     PERMUTE,
+    has_whole_pairs,
     is_returned,
     is_row_major,
     same_strides,
@@ -244,12 +245,20 @@ class Rewriter:
     def _may_restride(self, old: Node, new: Node) -> bool:
         if not (self._reads_strides or self._reinterprets) or same_strides(old, new):
             return True
+        # Complex RoPE's views are buried with it. If they come back, they need only whole pairs.
+        reinterprets = [
+            each
+            for each in self._reinterprets
+            if self.is_live(each) or not (dtype(each).is_complex and has_whole_pairs(new))
+        ]
+        if not (self._reads_strides or reinterprets):
+            return True
         if self._reads_strides or not (is_row_major(old) and is_row_major(new)):
             return False
         # What is computed from either of them has the same strides. Only their views differ.
         return all(
             self.is_live(each) and storage_owner(old) not in stride_owners(operand(each))
-            for each in self._reinterprets
+            for each in reinterprets
         )
 
     def _find_position(self, old: Iterable[Node], inputs: set[Node]) -> tuple[Node, list[Node]]:

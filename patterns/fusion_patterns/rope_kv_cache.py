@@ -77,6 +77,8 @@ def with_k_as(node: Node, k_index: int) -> dict[str, Any]:
     for suffix in ("", "_weight", "_bias") if k_index == 0 else ():
         q, k = f"q{suffix}", f"k{suffix}"
         arguments[q], arguments[k] = arguments[k], arguments[q]
+    if k_index == 0 and arguments["k_dtype"] is not None:
+        arguments["out_dtype"], arguments["k_dtype"] = arguments["k_dtype"], arguments["out_dtype"]
     return arguments
 
 

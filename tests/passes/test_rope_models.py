@@ -33,11 +33,11 @@ def test_under_autocast_k_stays_in_float32_for_the_cache(family):
 @pytest.mark.oldest
 def test_llama4():
     model = tiny_model("llama4_text", 1, moe_layers=[], intermediate_size_mlp=96, use_qk_norm=False)
-    counts = check(model, RecordingBackend(), (1,)).report.counts
-    assert (counts["qk_norm_rope"], counts["rope_kv_cache"]) == (1, 1)
+    report = check(model, RecordingBackend(), (1,)).report
+    assert report.counts["rope_kv_cache"] == 1 and not report.skipped
 
 
 @pytest.mark.newest
 def test_deepseek_v2():
-    counts = check(tiny_model("deepseek_v2", 1), RecordingBackend(), (1,)).report.counts
-    assert counts["mla"] == 3
+    report = check(tiny_model("deepseek_v2", 1), RecordingBackend(), (3,)).report
+    assert report.counts["mla"] == 3 and not report.skipped
