@@ -37,10 +37,10 @@ class TakeAttention(_JointPass):
         joint_graph.early_patterns.apply(graph)
         use_sdpa(graph)
         for node in _denominators(graph):
-            if (
-                len(node.args) == 3
-            ):  # A pattern matches only as many positional arguments as its own.
-                node.args, node.kwargs = node.args[:2], {**node.kwargs, "keepdim": node.args[2]}
+            # A pattern matches only as many positional arguments as its own.
+            if len(node.args) == 3:
+                node.kwargs = {**node.kwargs, "keepdim": operand(node, 2)}
+                node.args = node.args[:2]
                 node.meta[_RESPELLED] = True
 
 

@@ -73,7 +73,7 @@ def _is_looked_up(node: Any) -> bool:
 
 def _ends(rewriter: Rewriter, start: Node) -> list[Node]:
     """The first products, sums and norms that follow `start` within a few steps."""
-    ends, seen, front = [], {start}, [start]
+    ends, seen, front = list[Node](), {start}, [start]
     for _ in range(_REACH):
         reached = {user: None for node in front for user in users(node) if user not in seen}
         seen.update(reached)
