@@ -195,7 +195,18 @@ def _record(
     call = cls.bind(*tree_map_only(Tensor, Tensor.detach, args))
     call.validate()
     inputs = [tensor for _, tensor in call.tensors()]
-    plan = Plan(inputs, card_of(inputs[0].device), _pdl, outs)
+    card = card_of(inputs[0].device)
+    for name, tensor in call.tensors():
+        problem = "{}: {} is {}, which needs sm_89 or later, not {}"
+        require(
+            card.has_fp8 or not card.capability or tensor.dtype != FP8,
+            problem,
+            cls.overload.name(),
+            name,
+            FP8,
+            card.arch,
+        )
+    plan = Plan(inputs, card, _pdl, outs)
     results = isolated(call.launch, plan)
     for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
         if out is not result:

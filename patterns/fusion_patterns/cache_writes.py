@@ -5,17 +5,17 @@ a closing `copy_` of that into the old one. Our op goes into `auto_functionalize
 input itself, and the `copy_` stays: that is the one form that Inductor makes a write in place.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from fusion_patterns.idioms.arithmetic import is_plain_add
-from fusion_patterns.layout import consumers, is_rearrangement, storage_of
+from fusion_patterns.layout import consumers, is_rearrangement, storage_of, storage_owner
 from fusion_patterns.nodes import (
     CAST,
     argument,
@@ -38,7 +38,12 @@ from fusion_patterns.views import reshaped
 
 _BY_INDEX = (aten.index_put.default, aten._unsafe_index_put.default)
 _WRITES = (*_BY_INDEX, aten.slice_scatter.default)
-_OTHER_WRITES = (aten.select_scatter.default, aten.scatter.src, aten.as_strided_scatter.default)
+_OTHER_WRITES = (
+    aten.copy_.default,
+    aten.select_scatter.default,
+    aten.scatter.src,
+    aten.as_strided_scatter.default,
+)
 _ON_THE_WAY = (CAST, aten.copy.default, aten.expand.default, aten.select.int)
 
 
@@ -73,15 +78,24 @@ class CacheWrite:
         return rewriter.emit(aten.full.default, [], start, **options)
 
 
-def writes_of(node: Node) -> list[Node]:
-    """The nodes that put `node`'s values into another tensor, not those that write into `node`."""
+def writes_of(node: Node, steps: int = 0) -> list[Node]:
+    """The nodes that put `node`'s values into a graph input, after up to `steps` pointwise ops."""
     found = []
     for user in users(node):
         if is_call(user, *_WRITES, *_OTHER_WRITES):
-            found += [user] if operand(user) is not node else []
+            found += [user] if operand(user) is not node and _is_input(operand(user)) else []
         elif is_rearrangement(user) or is_call(user, *_ON_THE_WAY):
-            found += writes_of(user)
+            found += writes_of(user, steps)
+        elif steps and torch.Tag.pointwise in getattr(user.target, "tags", ()):
+            found += writes_of(user, steps - 1)
     return found
+
+
+def _is_input(node: Node) -> bool:
+    """Whether it is a graph input, or a view of one, perhaps after earlier writes."""
+    while is_call(node := storage_owner(node), *_WRITES, *_OTHER_WRITES):
+        node = operand(node)
+    return node.op == "placeholder"
 
 
 def slots_of(write: Node) -> Any:
@@ -141,7 +155,10 @@ def read_write(node: Node, label: str) -> CacheWrite:
     return CacheWrite(node, operand(values) if is_float_cast(values) else values, slots)
 
 
-def refuse_if_appended(results: Iterable[Node]) -> None:
+def refuse_other_caches(results: Collection[Node]) -> None:
+    """For results that go straight into no cache."""
+    if any(writes_of(result, steps=4) for result in results):
+        raise Refusal("k is scaled or otherwise changed between RoPE and the cache")
     cats = [r for result in results for r in consumers(result) if is_call(r, aten.cat.default)]
     if any(argument(cat, 1, "dim", 0) in (2, -2) for cat in cats):
         raise Refusal("the cache grows by concatenation; a StaticCache is written in place")
@@ -169,7 +186,7 @@ def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
         last = x.storage_offset() + sum(
             (n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)
         )
-        return statically_known_true((last + 1) * x.itemsize <= y.storage_offset() * y.itemsize)
+        return guard_or_false((last + 1) * x.itemsize <= y.storage_offset() * y.itemsize)
 
     return ends_before(a, b) or ends_before(b, a)
 

@@ -14,7 +14,7 @@ from fusion_patterns.cache_writes import (
     CacheWrite,
     beside,
     read_write,
-    refuse_if_appended,
+    refuse_other_caches,
     writes_of,
 )
 from fusion_patterns.layout import axes_of, consumers, long_axes
@@ -46,7 +46,7 @@ class RopeKVCacheFusionPattern(GraphPattern):
             (i, write) for i in sorted(results, reverse=True) for write in writes_of(results[i])
         ]
         if not writes:
-            refuse_if_appended(results.values())
+            refuse_other_caches(results.values())
             return None
         k_index, k_write = writes[0][0], read_write(writes[0][1], "k")
         k = results[k_index]

@@ -33,7 +33,7 @@ def pair_of(rewriter: Rewriter, node: Node) -> list[Node] | None:
         break
     if any(is_call(user, *MUL) for user in consumers(operand(node, 1), (CAST, aten.neg.default))):
         raise Refusal("the other tensor that this cos multiplies is not read as a rotation")
-    raise Refusal("a tensor is rotated with no second one left beside it, as k is beside q")
+    raise Refusal("a tensor is rotated with no second one that is independent of it, as k is of q")
 
 
 def _partner(rewriter: Rewriter, node: Node) -> Node | None:

@@ -5,7 +5,7 @@ computed inside the kernel that reads it then costs a pass over memory of its ow
 """
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -43,19 +43,25 @@ class Storage:
                 if is_cheap and all(map(_is_generated, readers)):
                     self._inlined.add(node)
 
-    def objection(self, op: Node, replaced: Iterable[Node], target: Target) -> str | None:
+    def objection(self, op: Node, replaced: Collection[Node], target: Target) -> str | None:
         """Why `op` would cost more memory traffic than the nodes in `replaced` do."""
         owners = {storage_owner(each) for each in op.all_input_nodes}
+        results = max(target.largest(value(each).numel()) for each in replaced)
         for node in sorted(owners & self._inlined):
             size = target.largest(value(node).numel())
-            if size > _AFFORDABLE and size > self._largest_saved(replaced, owners, target):
+            is_broadcast = 4 * size <= results  # As cos and sin are, which all layers share.
+            if (
+                size > _AFFORDABLE
+                and not is_broadcast
+                and size > self._largest_saved(replaced, owners, target)
+            ):
                 return (
                     f"the result of {describe(node)} would be stored for it, where Inductor keeps "
                     "that inside a kernel"
                 )
         return None
 
-    def _largest_saved(self, replaced: Iterable[Node], kept: set[Node], target: Target) -> int:
+    def _largest_saved(self, replaced: Collection[Node], kept: set[Node], target: Target) -> int:
         """The size of the largest tensor that is stored only on the way to `replaced`."""
         results = set(replaced)
         gone, largest, node = set(results), 0, max(results)

@@ -10,7 +10,7 @@ import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_same_results
 from fusion_patterns.attention.sdpa import SDPA
 from fusion_patterns.nodes import aten
-from tests.harness import check, indices, randn
+from tests.harness import DEVICE, check, indices, randn
 
 
 def swapped(*tensors):
@@ -56,6 +56,7 @@ def first_row_unseen():
     return (indices(range(8))[:, None] > indices(range(8)))[None, None]
 
 
+WIDEST_MASK = torch.float32 if DEVICE == "cpu" else torch.bfloat16
 TRUE = {
     "plain": lambda: (lambda q, k, v: (q @ k.mT * 0.3).softmax(-1) @ v, *qkv()),
     "heads last": lambda: (heads_last, *qkv()),
@@ -68,7 +69,7 @@ TRUE = {
         *qkv(dtype=torch.float16),
         segments() * indices([[1], [0]]),
     ),
-    "two masks": lambda: (chosen, *qkv(), first_row_unseen(), randn(2, 1, 8, 8).float()),
+    "two masks": lambda: (chosen, *qkv(), first_row_unseen(), randn(2, 1, 8, 8, dtype=WIDEST_MASK)),
     "three axes": lambda: (flat, *qkv(8, 8, 8)),
 }
 FALSE = {
@@ -144,3 +145,21 @@ def test_neither_a_batch_nor_heads(dynamic):
     inputs = randn(3, 16), *qkv(9, 16)[1:], randn(3, 9)
     backend = check(added, *inputs, passes=["all"], dynamic=dynamic)
     assert backend.report.counts == {"attention": 1}
+
+
+def test_a_float32_bias_is_not_rounded_for_sdpa():
+    q, (k, v) = randn(2, 2, 4, 16), (randn(2, 2, 512, 16) for _ in "kv")
+    alibi = 0.7 * indices(range(512)).float().view(1, 1, 1, 512)
+    seen = indices([[[[1] * 512] * 4]], torch.bool)
+    assert_same_results(chosen, q, k, v, seen, alibi, backend=RecordingBackend(force=False))
+
+
+def test_one_head_whose_products_inductor_has_padded():
+    def product(a, b):
+        return torch.mm(torch.nn.functional.pad(a, (0, 0, 0, 5)), b)[:-5]
+
+    def function(q, k, v):
+        return product((product(q, k.T) / 4).softmax(-1), v)
+
+    inputs = (randn(tokens, 16) for tokens in (3, 9, 9))
+    assert check(function, *inputs, passes=["all"]).report.counts == {"attention": 1}

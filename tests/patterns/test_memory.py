@@ -161,6 +161,18 @@ def test_caches_in_one_tensor_are_written_in_place(name):
     assert all(math.prod(map(int, re.findall(r"\d+", size))) <= inputs[0].numel() for size in sizes)
 
 
+def test_caches_in_one_tensor_of_a_symbolic_length():
+    *inputs, _, _ = step_inputs()
+    backend = RecordingBackend()
+    compiled = torch.compile(step, backend=backend)
+    for length in (9, 12):
+        expected = (whole := randn(2, 2, 2, length, 16)).clone()
+        for run, both in ((step, expected), (compiled, whole)):
+            run(*inputs, *both, indices([3]))
+        torch.testing.assert_close(whole, expected, atol=0.05, rtol=0.02)
+    assert backend.report.counts["rope_kv_cache"] == len(backend.after) == 2
+
+
 def test_caches_that_overlap_are_left_alone():
     *inputs, _, _ = step_inputs()
     whole, backend = randn(2, 2, 9, 32), RecordingBackend()
@@ -277,6 +289,14 @@ def test_a_large_operand_that_inductor_never_stores_is_not_worth_it(tokens):
     inputs = randn(tokens, 4, 64), randn(tokens, 2, 64), *randn(2, tokens, 1, 64)
     report = fusion_passes.explain(function, *inputs)
     assert (STORED in str(report)) == (not report.counts) == (tokens > 1)
+
+
+def test_angles_that_all_heads_share_are_worth_storing():
+    def function(q, k, angles):
+        return [rope(x, angles.cos(), angles.sin()) for x in (q, k)]
+
+    inputs = randn(8193, 4, 64), randn(8193, 1, 64), randn(8193, 1, 64)
+    assert fusion_passes.explain(function, *inputs).counts == {"qk_norm_rope": 1}
 
 
 def test_a_weight_that_is_converted_inside_a_reduction_stays_there():

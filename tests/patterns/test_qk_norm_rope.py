@@ -192,7 +192,7 @@ def test_look_alikes_are_left_alone(function):
         ),
         (
             lambda q, k, qw, kw, *a: rope(rope(q, *a), *a),
-            "a tensor is rotated with no second one left beside it, as k is beside q",
+            "a tensor is rotated with no second one that is independent of it, as k is of q",
         ),
         (
             on_both(lambda x, w, *a: rope(norm(x.view(5, -1, 8), w[:8]).view(x.shape), *a)),

@@ -94,6 +94,10 @@ def accumulates(k_cache, v_cache, slots, k, v):
             "the k cache is not a graph input that this write alone updates",
         ),
         (
+            lambda kc, vc, s, k, v: store(kc, vc, s, (k / 2).clamp(-9, 9), v),
+            "k is scaled or otherwise changed between RoPE and the cache",
+        ),
+        (
             lambda kc, vc, s, k, v: torch.cat((kc, k), 2),
             "the cache grows by concatenation; a StaticCache is written in place",
         ),

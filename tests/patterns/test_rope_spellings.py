@@ -340,3 +340,14 @@ def test_a_rotation_that_is_left_has_its_reason(reason):
 def test_a_partner_that_is_not_read_is_named():
     backend = check(lambda q, k, *a: (rope_by_pairs(q, *a), written_by_halves(k, *a)), *inputs())
     assert any("other tensor that this cos multiplies" in text for _, text in backend.reasons)
+
+
+def test_one_product_is_not_read_as_both_terms():
+    def turn(x, c, s):
+        a, b = x.chunk(2, -1)
+        return torch.cat((a * b + c * s, b * b - a * a), -1)
+
+    def function(q, c, s):
+        return turn(q, c, s), turn(q, s, c + 1)
+
+    assert not check(function, randn(5, 2, 16), *randn(2, 5, 2, 8)).report.counts

@@ -3,6 +3,8 @@
 On a GPU each result is compared with the op's own; elsewhere with its definition in PyTorch.
 """
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 from vllm.config import VllmConfig, set_current_vllm_config
@@ -66,6 +68,8 @@ def rotation_of_a_packed_projection():
         (torch.ops._C.rotary_embedding, False, rope_interleaved_by_pairs),
         (torch.ops.vllm.flashinfer_rotary_embedding, True, rope_by_pairs),
     ):
+        if DEVICE == "cuda" and "flashinfer" in str(op) and not find_spec("flashinfer"):
+            continue
 
         def function(qkv, positions, table, op=op, is_neox=is_neox):
             q, k, v = (qkv * 2).split([32, 16, 16], -1)

@@ -18,7 +18,7 @@ from fusion_kernels.linear.quant_matmul import dequantised
 from fusion_kernels.op import FP8
 from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
 from fusion_passes.testing.accuracy import relative_error
-from tests.harness import DEVICE, randn
+from tests.harness import DEVICE, parameter, randn
 from tests.kernels.quant_cases import quantised_weight, scalar
 
 C, WIDTH, EPS = torch.ops._C, 256, 2**-20
@@ -166,7 +166,9 @@ def vllm_means_the_same(theirs, definitions, layer):
 def each_source():
     x, residual, text = randn(5, WIDTH), randn(5, WIDTH), ""
     for name, quantisers, definition, stored in sources():
-        layers = [quantised_weight(n, WIDTH, *stored) for n in (2 * WIDTH, WIDTH)]
+        layers = [
+            [*map(parameter, quantised_weight(n, WIDTH, *stored))] for n in (2 * WIDTH, WIDTH)
+        ]
         function = mlp(*quantisers, cutlass, layers)
         definitions = unfused(definition) if definition else quantisers
         # A gate in the epilogue sees the products before they are rounded. A float32 one stays out.

@@ -16,7 +16,7 @@ from fusion_patterns.attention.masks import Mask, combined, factor_of, inner_bia
 from fusion_patterns.attention.operands import EXPAND, Found, unpadded
 from fusion_patterns.attention.sdpa import filler
 from fusion_patterns.idioms.arithmetic import close, is_plain_add, split_scale
-from fusion_patterns.idioms.bmm import as_batch_of_one, as_batched_product
+from fusion_patterns.idioms.bmm import MM, as_batch_of_one, as_batched_product, is_plain_product
 from fusion_patterns.idioms.softmax import is_shift, softmax_exponent
 from fusion_patterns.layout import COPIES, PERMUTE, RESHAPES, is_returned, long_axes, unreshaped
 from fusion_patterns.nodes import (
@@ -60,7 +60,7 @@ def read_eager(rewriter: Rewriter, node: Node) -> Found | None:
 def _as_product(node: Node, is_flat: bool) -> tuple[Node, Node] | None:
     """A plain `mm` is a linear layer, unless the attention has neither a batch nor heads."""
     found = as_batched_product(node) or as_batch_of_one(node)
-    if found is None and is_flat and is_call(node, aten.mm.default):
+    if found is None and is_flat and is_plain_product(node):
         return operand(node), operand(node, 1)
     return found
 
@@ -87,7 +87,7 @@ def _comes_from_product(node: Node, is_flat: bool, depth: int = 14) -> bool:
     for _ in range(depth):
         if any(is_call(x, aten.baddbmm.default) or _as_product(x, is_flat) for x in front):
             return True
-        steps = (x for x in front if not is_call(x, aten.mm.default, aten.addmm.default))
+        steps = (x for x in front if not is_call(x, aten.addmm.default, *MM))
         front = {
             used
             for x in steps
@@ -232,6 +232,8 @@ class Reader:
                 raise Refusal(f"a tensor of {dtype(mask.values)} is added to the scores")
         elif is_call(node, aten.where.self):
             fills_true = filler(operand(node, 1)) is not None
+            if all(_comes_from_product(operand(node, i), self.is_flat) for i in (1, 2)):
+                raise Refusal("the scores are scaled by a tensor, or chosen from two forms of them")
             scores, fill = (operand(node, i) for i in ((2, 1) if fills_true else (1, 2)))
             mask = Mask(unpadded(operand(node)), dtype(node), fill, fills_true)
             mask.check_fill()

@@ -33,6 +33,7 @@ from fusion_patterns.nodes import (
     same_shape,
     same_size,
     shape,
+    value,
 )
 from fusion_patterns.rewriter import Refusal
 
@@ -89,6 +90,10 @@ def _read(match: pm.Match) -> _Spelled:
         raise Refusal("q, k and v do not have one dtype, or v is scaled")
     if not reader.roundings <= {torch.float32, dtype(result)}:
         raise Refusal("the scores or weights are rounded to a dtype of their own")
+    added = {dtype(each.values) for each in masks if each.fill is None}
+    widest = torch.float32 if value(q).is_cpu else dtype(q)  # What SDPA's fused kernels take.
+    if any(torch.promote_types(each, widest) != widest for each in added - {dtype(q)}):
+        raise Refusal("SDPA would need the additive mask rounded to the dtype of q")
     leading = reader.leading or (1, shape(first)[0])
     return _Spelled(q, k, v, scale * q_factor * k_factor, masks[::-1], leading)
 
@@ -156,12 +161,12 @@ def _masked(
     q: Tensor, steps: Sequence[Mask], tensors: Sequence[Tensor]
 ) -> tuple[Tensor, Tensor | None]:
     """q and SDPA's one mask. A row that is filled throughout keeps its equal weights."""
-    lowest, total, absorbs = torch.finfo(q.dtype).min, None, False
+    total, absorbs = None, False
     for step, values in zip(steps, tensors, strict=True):
         values = values[(None,) * (4 - values.dim())]
         if (fill := filler(step.fill)) is None:
             if values.dtype != q.dtype:
-                values = values.where(values.isinf(), values.clamp_min(lowest)).to(q.dtype)
+                values = values.to(torch.promote_types(q.dtype, torch.float32))
             total = values if total is None else total + values
             continue
         hidden = values if step.fills_true else ~values

@@ -17,9 +17,9 @@ from fusion_patterns.attention.eager import PRODUCTS, read_eager
 from fusion_patterns.attention.operands import Found, as_4d_mask, original
 from fusion_patterns.attention.sdpa import SDPA, read_sdpa
 from fusion_patterns.base import GraphPattern
+from fusion_patterns.idioms.bmm import MM
 from fusion_patterns.layout import COPIES, PERMUTE, permutation
 from fusion_patterns.nodes import (
-    aten,
     dtype,
     is_call,
     same_shape,
@@ -84,7 +84,7 @@ class AttentionFusionPattern(GraphPattern):
 class OneHeadAttentionPattern(AttentionFusionPattern):
     """With one head at batch 1 the products are `mm`s, which `fused_linear` would take."""
 
-    anchors = (aten.mm.default,)
+    anchors = MM
     gives_way = True
 
     def get_inputs(self) -> list[Tensor]:

@@ -2,7 +2,15 @@
 
 from torch.fx import Node
 
+from fusion_patterns import canonical
 from fusion_patterns.nodes import argument, aten, is_call, operand, same_shape, shape, starts_at
+
+MM = (aten.mm.default, canonical.matmul)
+
+
+def is_plain_product(node: Node) -> bool:
+    """An `mm` with nothing added, also if Inductor has padded it."""
+    return is_call(node, *MM) and len(node.args) == 2
 
 
 def as_batched_product(node: Node) -> tuple[Node, Node] | None:
@@ -32,7 +40,7 @@ def as_batched_product(node: Node) -> tuple[Node, Node] | None:
 
 def as_batch_of_one(node: Node) -> tuple[Node, Node] | None:
     """The operands of a `bmm` of one pair of matrices, which on a GPU Inductor makes an `mm`."""
-    if not is_call(node, aten.mm.default):
+    if not is_plain_product(node):
         return None
     a, b = operand(node), operand(node, 1)
     if all(

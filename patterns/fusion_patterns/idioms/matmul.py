@@ -70,7 +70,7 @@ class PaddedMatmulIdiom(GraphPattern):
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         *bias, left, right = (operand(node, i) for i in range(len(node.args)))
-        x, matrix = before_padding(left), before_padding(right)
+        x, matrix, *bias = map(before_padding, (left, right, *bias))
         if (
             (x, matrix) == (left, right)
             or node.kwargs

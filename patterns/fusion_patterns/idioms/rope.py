@@ -11,6 +11,7 @@ whichever place, the rotation is inverse. Interleaved pairs that are joined as h
 `canonical.rope_to_halves`.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -103,8 +104,12 @@ def _angle(rewriter: Rewriter, node: Node) -> tuple[int, Node]:
         node = operand(node)
 
 
-def _terms(rewriter: Rewriter, node: Any, result: Node) -> list[tuple[float, Node, Node]]:
-    """A sum of two products as (sign, x, angle), with each product in every reading."""
+_Term = tuple[float, Node, Node]
+"""A product's sign, x and angle."""
+
+
+def _terms(rewriter: Rewriter, node: Any, result: Node) -> list[tuple[_Term, _Term]]:
+    """A sum of two products, in both orders and in every reading of each."""
     outer, total = [*_readings(node, result)][-1]
     if not (is_plain_add(total) or (is_call(total, *SUB) and not total.kwargs)):
         return []
@@ -117,12 +122,12 @@ def _terms(rewriter: Rewriter, node: Any, result: Node) -> list[tuple[float, Nod
         if not is_call(product, *MUL) or not all(map(is_tensor, product.args)):
             return []
         products.append((outer * sign * flip * scale, operand(product), operand(product, 1)))
-    found = []
-    for scale, one, other in products:
+    readings: list[list[_Term]] = [[], []]
+    for found, (scale, one, other) in zip(readings, products, strict=True):
         for x, factor in ((one, other), (other, one)):
             flip, angle = _angle(rewriter, factor)
             found += [(scale * flip * sign, each, angle) for sign, each in _readings(x, result)]
-    return found
+    return [*itertools.product(*readings), *itertools.product(*readings[::-1])]
 
 
 def _by_pairs(
@@ -130,23 +135,21 @@ def _by_pairs(
 ) -> Rotation | None:
     result = narrowed(joined)
     firsts, seconds = _terms(rewriter, first, result), _terms(rewriter, second, result)
-    for a_sign, a, cos in firsts:
-        for b_sign, b, sin in firsts:
-            if not (
-                (a_sign, abs(b_sign)) == (1, 1)
-                and (1, b, cos) in seconds
-                and (-b_sign, a, sin) in seconds
-                and width(cos) == width(sin) == width(a)
-            ):
-                continue
-            for layout in (interleaved, not interleaved):
-                if source := paired(a, b, layout):
-                    for piece in (first, second):
-                        [*_readings(piece, result)][-1][1].meta[READ] = True
-                    if interleaved and not layout:
-                        raise Refusal(MOVES_CHANNELS)
-                    inverse, to_halves = b_sign == 1, layout != interleaved
-                    return Rotation(joined, *source, cos, sin, layout, inverse, to_halves)
+    for (a_sign, a, cos), (b_sign, b, sin) in firsts:
+        if not (
+            (a_sign, abs(b_sign)) == (1, 1)
+            and ((1, b, cos), (-b_sign, a, sin)) in seconds
+            and width(cos) == width(sin) == width(a)
+        ):
+            continue
+        for layout in (interleaved, not interleaved):
+            if source := paired(a, b, layout):
+                for piece in (first, second):
+                    [*_readings(piece, result)][-1][1].meta[READ] = True
+                if interleaved and not layout:
+                    raise Refusal(MOVES_CHANNELS)
+                inverse, to_halves = b_sign == 1, layout != interleaved
+                return Rotation(joined, *source, cos, sin, layout, inverse, to_halves)
     return None
 
 
@@ -167,9 +170,9 @@ def _by_partner(
     ]
     terms = _terms(rewriter, total, result) if swaps else []
     for a_sign, source in swaps:
-        for swapped_sign, swapped, sin in terms:
-            for sign, x, cos in terms if swapped is joined and abs(swapped_sign) == 1 else ():
-                if sign == 1 and columns(x) == source and width(cos) == width(sin) == width(x):
-                    total.meta[READ] = True
-                    return Rotation(total, *source, cos, sin, interleaved, a_sign != swapped_sign)
+        for (swapped_sign, swapped, sin), (sign, x, cos) in terms:
+            is_turn = swapped is joined and (abs(swapped_sign), sign) == (1, 1)
+            if is_turn and columns(x) == source and width(cos) == width(sin) == width(x):
+                total.meta[READ] = True
+                return Rotation(total, *source, cos, sin, interleaved, a_sign != swapped_sign)
     return None

@@ -60,7 +60,7 @@ class _Product(NamedTuple):
 
 
 class UnreadRope(ComplexRopeIdiom):
-    anchors = (*ADD, *SUB, aten.mul.Tensor)
+    anchors = (*ADD, *SUB, aten.mul.Tensor, aten.addcmul.default)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if READ in node.meta or not is_tensor(node) or len(shape(node)) < 2:
@@ -72,6 +72,8 @@ class UnreadRope(ComplexRopeIdiom):
         if not (terms := _sum_of_products(node)):
             return None
         if x := _swapped(node, terms):
+            if node.target is aten.addcmul.default:
+                raise Refusal("the rotation is summed by addcmul")
             spelling = "swapped by one cat or stack of b and a, one of them negated, for it alone"
         elif x := _crossed(rewriter, node, terms):
             spelling = "the pairs of one tensor, joined again by one cat or stack"
@@ -105,6 +107,8 @@ def _product(node: Node, depth: int = 4) -> _Product:
 
 
 def _sum_of_products(node: Any) -> list[_Product]:
+    if is_call(node, aten.addcmul.default):
+        return [_product(operand(node)), _Product(1.0, [operand(node, 1), operand(node, 2)], set())]
     is_sum = is_plain_add(node) or (is_call(node, *SUB) and not node.kwargs)
     if not is_sum or not all(map(is_tensor, node.args)) or not dtype(node).is_floating_point:
         return []

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import MlaRope, MlaRopeCache
 from fusion_patterns.base import GraphPattern
-from fusion_patterns.cache_writes import CacheWrite, read_write, refuse_if_appended, writes_of
+from fusion_patterns.cache_writes import CacheWrite, read_write, refuse_other_caches, writes_of
 from fusion_patterns.layout import unreshaped
 from fusion_patterns.mla.rope import MlaRopePattern
 from fusion_patterns.nodes import outputs_of, same_shape, shape
@@ -34,7 +34,7 @@ class MlaCachePattern(GraphPattern):
         results = outputs_of(node)
         latent_write, rope_write = (_write_of(results.get(index)) for index in (1, 2))
         if latent_write is None or rope_write is None:
-            refuse_if_appended(results.values())
+            refuse_other_caches(results.values())
             if latent_write or rope_write:
                 raise Refusal("only one of the latent and the rotated key is written to a cache")
             return None
