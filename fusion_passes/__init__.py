@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fusion_passes.compile_backend import backend, default_backend
-    from fusion_passes.dry_run import explain
+    from fusion_passes.compile.backend import backend, default_backend
+    from fusion_passes.compile.dry_run import explain
     from fusion_passes.pipeline import QKNormRopeFusionPass
     from fusion_passes.report import Report, Skip
     from fusion_patterns import FusionPattern, QKNormRopeFusionPattern
@@ -29,9 +29,9 @@ _HOMES = {
     "QKNormRopeFusionPattern": "fusion_patterns",
     "Report": "fusion_passes.report",
     "Skip": "fusion_passes.report",
-    "backend": "fusion_passes.compile_backend",
-    "default_backend": "fusion_passes.compile_backend",
-    "explain": "fusion_passes.dry_run",
+    "backend": "fusion_passes.compile.backend",
+    "default_backend": "fusion_passes.compile.backend",
+    "explain": "fusion_passes.compile.dry_run",
 }
 
 

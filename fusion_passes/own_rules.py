@@ -9,7 +9,7 @@ from torch._inductor.pattern_matcher import PatternMatcherPass, stable_topologic
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.fx import Graph, Node
 
-from fusion_patterns.nodes import aten
+from fusion_patterns.graph.nodes import aten
 
 Admits = Callable[[str, Node], bool]
 

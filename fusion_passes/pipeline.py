@@ -9,37 +9,40 @@ from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 
-from fusion_kernels.hardware import Card
+from fusion_kernels.cards.card import Card
 from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.origins import source_line
 from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
 from fusion_passes.selection import is_forced, select
-from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
-from fusion_patterns.attention.rule import (
+from fusion_patterns.engine.parameters import parameters_key
+from fusion_patterns.engine.run import Run
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.idioms.cache_lengths import batch_length_updates
+from fusion_patterns.idioms.cache_writes import separate_caches
+from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.rules.attention import (
     AttentionFusionPattern,
     OneHeadAttentionPattern,
     share_mask_ranges,
 )
-from fusion_patterns.base import GraphPattern
-from fusion_patterns.cache_lengths import batch_length_updates
-from fusion_patterns.cache_writes import separate_caches
-from fusion_patterns.fused_linear import FusedLinearPattern
-from fusion_patterns.gated_activation import GatedActivationFusionPattern
-from fusion_patterns.linear_attention.gated_norm import GatedNormPattern, MeanSquarePattern
-from fusion_patterns.linear_attention.step import LightningStepPattern
-from fusion_patterns.mla.attention import MlaAttentionPattern
-from fusion_patterns.mla.cache import MlaCachePattern
-from fusion_patterns.mla.rope import MlaRopePattern
-from fusion_patterns.moe.experts import ExpertsPattern
-from fusion_patterns.moe.router import RouterLinearPattern
-from fusion_patterns.moe.routing import RoutingPattern
-from fusion_patterns.parameters import parameters_key
-from fusion_patterns.qk_norm_rope import QKNormRopeFusionPattern
-from fusion_patterns.quant.matmul import QuantMatmulPattern
-from fusion_patterns.quant.producers import ActivationQuantFusionPattern, NormQuantFusionPattern
-from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
-from fusion_patterns.run import Run
+from fusion_patterns.rules.fused_linear import FusedLinearPattern
+from fusion_patterns.rules.gated_activation import GatedActivationFusionPattern
+from fusion_patterns.rules.linear_attention.gated_norm import GatedNormPattern, MeanSquarePattern
+from fusion_patterns.rules.linear_attention.step import LightningStepPattern
+from fusion_patterns.rules.mla.attention import MlaAttentionPattern
+from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.rules.mla.rope import MlaRopePattern
+from fusion_patterns.rules.moe.experts import ExpertsPattern
+from fusion_patterns.rules.moe.router import RouterLinearPattern
+from fusion_patterns.rules.moe.routing import RoutingPattern
+from fusion_patterns.rules.qk_norm_rope import QKNormRopeFusionPattern
+from fusion_patterns.rules.quant_matmul import QuantMatmulPattern
+from fusion_patterns.rules.quant_producers import (
+    ActivationQuantFusionPattern,
+    NormQuantFusionPattern,
+)
+from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
 # The passes whose ops a pass is built from. They run for it even when they are not selected,
 # and their near misses then go to the first pass here that needs them.

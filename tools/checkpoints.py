@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.linear.quant_matmul import dequantised
-from fusion_kernels.op import FP8
 from fusion_kernels.quant.quantiser import LARGEST
+from fusion_kernels.runtime.op import FP8
 
 _BLOCK = 128
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.keys import PACKED_GROUP
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 
 
 def packed(cache: Tensor, latent: int) -> Tensor:

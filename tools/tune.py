@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import fusion_kernels
-from fusion_kernels.hardware import card_of
+from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import TOKEN_BUCKETS, Problem
 from fusion_passes.tuning.search import Heads, climb

@@ -32,7 +32,7 @@ from fusion_passes.cli.outcome import (
     require_gpu,
     require_writable,
 )
-from fusion_passes.dry_run import compile_afresh
+from fusion_passes.compile.dry_run import compile_afresh
 from fusion_passes.timing import capture, copy_bandwidth, gpu_time
 
 _SAMPLES = 21

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fusion_passes.cli.models import Requests, experts_of, random_ids
 from fusion_passes.cli.outcome import Failure, progress
-from fusion_passes.dry_run import compile_afresh
+from fusion_passes.compile.dry_run import compile_afresh
 from fusion_passes.origins import module_path, source_line
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.testing import RecordingBackend, relative_error

@@ -29,7 +29,7 @@ def _version(package: str) -> str | None:
 def _gpu() -> Finding:
     import torch
 
-    from fusion_kernels.hardware import card_of
+    from fusion_kernels.cards.card import card_of
     from fusion_passes.testing import assert_accurate
 
     if not torch.cuda.is_available():

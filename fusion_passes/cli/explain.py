@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusion_kernels.hardware import HOPPER, card_of
+from fusion_kernels.cards.card import HOPPER, card_of
 from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes
 from fusion_passes.cli.outcome import Outcome, progress, require_writable
 from fusion_passes.cli.survey import Part, Site, Survey

@@ -13,8 +13,8 @@ from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from fusion_passes.dry_run import DryRunBackend
-from fusion_patterns.nodes import aten
+from fusion_passes.compile.dry_run import DryRunBackend
+from fusion_patterns.graph.nodes import aten
 
 _PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten._grouped_mm, aten.linear)
 

@@ -13,18 +13,18 @@ from torch import nn
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from fusion_kernels.hardware import Card
+from fusion_kernels.cards.card import Card
 from fusion_kernels.linear.config import Problem
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_passes.cli.hollow import HollowBackend, SkipProducts, hollow
 from fusion_passes.cli.models import Requests, Source, decoder_layers, random_ids
 from fusion_passes.cli.outcome import Failure, progress
-from fusion_passes.dry_run import compile_afresh
+from fusion_passes.compile.dry_run import compile_afresh
 from fusion_passes.origins import module_path, source_frame
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
-from fusion_patterns.layout import is_view
-from fusion_patterns.nodes import describe, is_call, value
+from fusion_patterns.graph.layout import is_view
+from fusion_patterns.graph.nodes import describe, is_call, value
 
 _CONTEXT = 8
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fusion_kernels.hardware import Card, card_of
+from fusion_kernels.cards.card import Card, card_of
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, Problem
 from fusion_passes.cli.models import Source

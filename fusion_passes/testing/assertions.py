@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusion_passes.compile_backend import Backend
+from fusion_passes.compile.backend import Backend
 from fusion_passes.testing.accuracy import assert_accurate
 
 BackendT = TypeVar("BackendT", bound=Backend)

@@ -6,9 +6,9 @@ from typing import Any
 from functorch.compile import make_boxed_func
 from torch.fx import Graph, GraphModule, Node
 
-from fusion_kernels.hardware import Card
-from fusion_passes.compile_backend import POST_PASS, Backend
-from fusion_passes.dry_run import without_code
+from fusion_kernels.cards.card import Card
+from fusion_passes.compile.backend import POST_PASS, Backend
+from fusion_passes.compile.dry_run import without_code
 from fusion_passes.pipeline import Pipeline
 
 

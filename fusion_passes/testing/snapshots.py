@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from fusion_patterns.layout import is_rearrangement, storage_owner
-from fusion_patterns.nodes import aten, called_op, named_arguments, operand, value
+from fusion_patterns.graph.layout import is_rearrangement, storage_owner
+from fusion_patterns.graph.nodes import aten, called_op, named_arguments, operand, value
 
 _SHORT = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32", torch.int64: "i64"}
 _SHORT |= {torch.float8_e4m3fn: "fp8", torch.int8: "i8"}

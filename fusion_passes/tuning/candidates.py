@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fusion_kernels.launch import cdiv, next_power_of_2
 from fusion_kernels.linear.config import LinearConfig, Problem
+from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 
 def seeds(problem: Problem) -> list[LinearConfig]:

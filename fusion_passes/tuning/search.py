@@ -18,10 +18,10 @@ import torch
 import triton
 from torch import Tensor
 
-from fusion_kernels.hardware import card_of
-from fusion_kernels.launch import Plan
+from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem, untuned_config
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.runtime.launch import Plan
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import capture, gpu_time
 from fusion_passes.tuning.candidates import at_random, is_sensible, neighbours, seeds

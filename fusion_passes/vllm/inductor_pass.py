@@ -10,13 +10,13 @@ from vllm.logger import init_logger
 from fusion_passes.cache_key import identify
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
-from fusion_passes.vllm.latent_cache import PagedMlaCachePattern
-from fusion_passes.vllm.norm_moe import NormMoePattern
-from fusion_passes.vllm.paged_cache import PagedCacheFusionPattern
-from fusion_patterns.base import GraphPattern
-from fusion_patterns.mla.cache import MlaCachePattern
-from fusion_patterns.quant.producers import LoneQuantisePattern
-from fusion_patterns.rope_kv_cache import RopeKVCacheFusionPattern
+from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
+from fusion_passes.vllm.rules.norm_moe import NormMoePattern
+from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.rules.quant_producers import LoneQuantisePattern
+from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.
 logger = init_logger("vllm.fusion_passes")

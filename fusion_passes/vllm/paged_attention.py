@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import PagedAttentionInto
-from fusion_kernels.hardware import card_of
-from fusion_kernels.op import FP8
+from fusion_kernels.cards.card import card_of
+from fusion_kernels.runtime.op import FP8
 
 PLAIN_CACHES = ("auto", "float16", "bfloat16")
 FP8_CACHES = () if torch.version.hip else ("fp8", "fp8_e4m3")

@@ -12,7 +12,7 @@ from dataclasses import field
 from types import ModuleType
 from typing import Any
 
-from fusion_passes.vllm.imports import after_import
+from fusion_passes.vllm.hooks.imports import after_import
 from fusion_passes.vllm.releases import cannot_hook
 
 _CONFIG_MODULE = "vllm.config.compilation"
@@ -31,7 +31,7 @@ def _offer_backend(module: ModuleType) -> None:
     with contextlib.suppress(Exception):
         custom = module.AttentionBackendEnum.CUSTOM
         if not custom.is_overridden():
-            module.register_backend(custom, "fusion_passes.vllm.any_backend.Backend")
+            module.register_backend(custom, "fusion_passes.vllm.backends.any_backend.Backend")
 
 
 def _hook(module: ModuleType, too_late: bool) -> None:
@@ -50,7 +50,7 @@ def _with_custom_passes(module: ModuleType) -> type:
 
     def arm_overrides(config: Any) -> None:
         if vars(config).get("custom_overrides"):
-            from fusion_passes.vllm.configure import add_overrides
+            from fusion_passes.vllm.hooks.configure import add_overrides
 
             add_overrides(config)
 
@@ -73,7 +73,7 @@ def _with_custom_passes(module: ModuleType) -> type:
             super().__post_init__()
             arm_overrides(self)
             if self.custom_passes:
-                from fusion_passes.vllm.configure import add_passes
+                from fusion_passes.vllm.hooks.configure import add_passes
 
                 add_passes(self)
 
@@ -82,7 +82,7 @@ def _with_custom_passes(module: ModuleType) -> type:
             super().set_splitting_ops_for_v1(*args, **kwargs)
             arm_overrides(self)
             if self.custom_passes:
-                from fusion_passes.vllm.configure import add_passes, keep_cache_write_in_graph
+                from fusion_passes.vllm.hooks.configure import add_passes, keep_cache_write_in_graph
 
                 add_passes(self)  # The field may have been set after construction.
                 if is_default:

@@ -1,14 +1,11 @@
 """Triton kernels and their PyTorch references. Importing this defines `torch.ops.fusion.*`."""
 
-from fusion_kernels import call_sites
-from fusion_kernels.add_rms_norm import AddRmsNorm, RmsNorm
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.mask_ranges import MaskRanges
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, PagedAttentionInto, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.gated_activation import GatedActivation
-from fusion_kernels.hc_head import HcHead
+from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
@@ -24,12 +21,15 @@ from fusion_kernels.moe.experts import MoeExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.moe.weighted_sum import MoeSum
-from fusion_kernels.op import set_pdl
-from fusion_kernels.penalties import RepetitionPenalties
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm, RmsNorm
+from fusion_kernels.norm.hc_head import HcHead
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
 from fusion_kernels.rope.in_place import RopeInPlace
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
+from fusion_kernels.runtime import call_sites
+from fusion_kernels.runtime.op import set_pdl
+from fusion_kernels.sampling.penalties import RepetitionPenalties
 
 __all__ = ["set_pdl"]
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.sparse import MlaSparse
-from fusion_kernels.op import FP8, require
+from fusion_kernels.runtime.op import FP8, require
 
 __all__ = ["flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata"]
 

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import LinearConfig, Problem
 from fusion_passes.cli import bench, plot, tune

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusion_passes.testing import RecordingBackend
-from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
 from tests.families import tiny_model
 
 pytestmark = pytest.mark.slow

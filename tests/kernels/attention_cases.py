@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from fusion_kernels.launch import cdiv
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.launch import cdiv
+from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE, indices, randn
 
 NAN = float("nan")

@@ -12,15 +12,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from fusion_kernels.add_rms_norm import AddRmsNorm
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.gated_activation import GatedActivation
-from fusion_kernels.hardware import HOPPER, Card
-from fusion_kernels.hc_head import HcHead
-from fusion_kernels.launch import Plan
+from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear.config import LinearConfig, columns_config
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
@@ -36,11 +33,14 @@ from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
-from fusion_kernels.op import FP8
-from fusion_kernels.penalties import RepetitionPenalties
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm
+from fusion_kernels.norm.hc_head import HcHead
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import FP8
+from fusion_kernels.sampling.penalties import RepetitionPenalties
 
 
 class AbsentDriver:

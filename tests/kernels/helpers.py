@@ -1,8 +1,8 @@
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fusion_kernels.hardware import card_of
-from fusion_kernels.launch import Plan
+from fusion_kernels.cards.card import card_of
+from fusion_kernels.runtime.launch import Plan
 from fusion_passes.testing import as_float64
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import DEVICE, randn

@@ -3,8 +3,8 @@
 import torch
 
 from fusion_kernels.linear.quant_matmul import dequantised
-from fusion_kernels.op import FP8
 from fusion_kernels.quant.quantiser import LARGEST
+from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE, randn
 
 EIGHT_BITS = [FP8, torch.int8]

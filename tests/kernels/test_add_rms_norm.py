@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.add_rms_norm import AddRmsNorm
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart
 

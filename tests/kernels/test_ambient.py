@@ -10,12 +10,12 @@ from torch._subclasses import FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusion_kernels import op
-from fusion_kernels.ambient import isolated_in_float32
 from fusion_kernels.attention import library
 from fusion_kernels.attention.dense import Attention
-from fusion_kernels.hardware import card_of
+from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear.fused_linear import FusedLinear
+from fusion_kernels.runtime import op
+from fusion_kernels.runtime.ambient import isolated_in_float32
 from tests.harness import DEVICE, randn
 from tests.kernels.op_calls import copied, every_call
 

@@ -6,7 +6,7 @@ import torch
 from fusion_kernels.attention.config import Problem, attention_config
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
-from fusion_kernels.hardware import card_of
+from fusion_kernels.cards.card import card_of
 from tests.harness import indices, randn
 from tests.kernels.helpers import launch
 from tests.kernels.quant_cases import EIGHT_BITS, assert_same_steps, scalar

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fusion_kernels.hardware import Card
+from fusion_kernels.cards.card import Card
 from tests.kernels.compile_ahead import cases
 
 SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}

@@ -5,8 +5,8 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import fusion_passes
-from fusion_kernels import fences
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.runtime import fences
 from tests.harness import randn
 
 ops = torch.ops.fusion

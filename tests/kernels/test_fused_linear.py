@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.hardware import HOPPER, Card
+from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem
 from fusion_kernels.linear.fused_linear import FusedLinear

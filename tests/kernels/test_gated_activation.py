@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.gated_activation import ACTIVATIONS, GatedActivation
+from fusion_kernels.gate.gated_activation import ACTIVATIONS, GatedActivation
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart
 

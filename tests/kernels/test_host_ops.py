@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from fusion_kernels.add_rms_norm import RmsNorm
-from fusion_kernels.hc_head import HcHead
 from fusion_kernels.moe.route import MoeRoute
+from fusion_kernels.norm.add_rms_norm import RmsNorm
+from fusion_kernels.norm.hc_head import HcHead
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op
 

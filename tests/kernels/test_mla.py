@@ -12,7 +12,7 @@ from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear
 from fusion_kernels.mla.masked import MlaAttention
 from fusion_kernels.mla.sparse import MlaSparse
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import assert_accurate, relative_error
 from fusion_passes.timing import capture
 from tests.harness import DEVICE, indices, randn

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fusion_kernels.mla.rope import MlaRope, MlaRopeCache
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart
 

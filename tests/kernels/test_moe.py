@@ -7,7 +7,7 @@ from fusion_kernels.moe.experts import MoeExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.moe.weighted_sum import MoeSum
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing import as_float64
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import DEVICE, indices, randn

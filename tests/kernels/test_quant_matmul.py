@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from fusion_kernels.linear.quant_config import QuantConfig
 from fusion_kernels.linear.quant_matmul import QuantMatmul
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart, launch

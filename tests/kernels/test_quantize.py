@@ -2,9 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.op import FP8
 from fusion_kernels.quant.kernel import RowConfig
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
+from fusion_kernels.runtime.op import FP8
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, far_apart, launch
 from tests.kernels.quant_cases import EIGHT_BITS, SCHEMES, assert_same_steps, scalar

@@ -7,7 +7,7 @@ import torch
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing import as_float64
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import DEVICE, indices, randn

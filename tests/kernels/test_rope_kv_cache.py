@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from fusion_kernels.op import FP8
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
+from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.helpers import DTYPES, far_apart
 

@@ -6,8 +6,8 @@ import torch
 from torch._dynamo.utils import counters
 
 import fusion_passes
-from fusion_passes import compile_backend
-from fusion_passes.compile_backend import POST_PASS
+from fusion_passes.compile import backend as compile_backend
+from fusion_passes.compile.backend import POST_PASS
 from fusion_passes.testing import RecordingBackend
 from tests.families import static_cache, tiny_model
 from tests.harness import DEVICE, check, randn

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusion_passes
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import DEEPSEEK, VOCABULARY, in_float64, run_steps, tiny_model

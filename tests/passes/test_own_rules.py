@@ -7,7 +7,7 @@ from torch._inductor import pattern_matcher as pm
 
 import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_counts, assert_same_results, snapshot
-from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
 from tests.families import VOCABULARY, tiny_model
 from tests.harness import DEVICE, randn
 from tests.patterns.spellings import norm

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._pytree import tree_leaves
 
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.testing.accuracy import relative_error
 from tests.kernels.quant_cases import assert_same_steps

@@ -6,11 +6,11 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fusion_kernels.attention.dense import Attention
-from fusion_kernels.hardware import HOPPER, Card
-from fusion_passes.dry_run import DryRunBackend
+from fusion_kernels.cards.card import HOPPER, Card
+from fusion_passes.compile.dry_run import DryRunBackend
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.testing import RecordingBackend
-from fusion_patterns.nodes import aten, shape
+from fusion_patterns.graph.nodes import aten, shape
 from tests.harness import check, randn
 from tests.kernels.attention_cases import additive, causal_mask
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.hardware import HOPPER, Card
+from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.testing import RecordingBackend
 from tests.harness import check, parameter, randn
 from tests.patterns.spellings import norm, wide

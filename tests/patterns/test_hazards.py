@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import fusion_passes
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend
-from fusion_patterns import run
+from fusion_patterns.engine import run
 from tests.harness import DEVICE, check, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, unit, wide
 

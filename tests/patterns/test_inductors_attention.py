@@ -8,8 +8,8 @@ from torch._inductor import config
 
 import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_same_results
-from fusion_patterns.attention.sdpa import SDPA
-from fusion_patterns.nodes import aten
+from fusion_patterns.graph.nodes import aten
+from fusion_patterns.idioms.attention.sdpa import SDPA
 from tests.harness import DEVICE, check, indices, randn
 
 

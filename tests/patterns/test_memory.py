@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch._inductor.utils import run_and_get_code
 
 import fusion_passes
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend, assert_counts
 from tests.harness import DEVICE, check, indices, randn
 from tests.patterns.mutations import flip_, negate_

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import in_float64, tiny_model

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from fusion_kernels.hardware import HOPPER, Card
-from fusion_kernels.op import FP8
+from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.testing.accuracy import relative_error
 from tests.harness import parameter, randn

@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 
 import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_same_results
-from fusion_patterns.layout import storage_owner
+from fusion_patterns.graph.layout import storage_owner
 from tests.harness import DEVICE, check, indices, randn
 from tests.patterns.spellings import rope, rope_by_pairs, rope_interleaved
 

@@ -5,7 +5,7 @@ import torch
 
 import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_same_results
-from fusion_patterns.layout import storage_owner
+from fusion_patterns.graph.layout import storage_owner
 from tests.harness import check, indices, randn
 from tests.patterns.spellings import (
     as_complex,

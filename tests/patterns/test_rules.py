@@ -7,12 +7,12 @@ from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only
 from fusion_passes import QKNormRopeFusionPass, QKNormRopeFusionPattern
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.testing import RecordingBackend, copy_of
-from fusion_patterns.add_rms_norm import AddRMSNormFusionPattern
-from fusion_patterns.idioms import idiom_rules
-from fusion_patterns.linear_attention.gated_norm import MeanSquarePattern
-from fusion_patterns.mla.cache import MlaCachePattern
-from fusion_patterns.moe.router import RouterLinearPattern
-from fusion_patterns.run import Run
+from fusion_patterns.engine.run import Run
+from fusion_patterns.idioms.sweeps import idiom_rules
+from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.rules.linear_attention.gated_norm import MeanSquarePattern
+from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.rules.moe.router import RouterLinearPattern
 from tests.harness import DEVICE, check, randn
 from tests.patterns.quant_spellings import check as check_quantised
 from tests.patterns.spellings import norm, rope

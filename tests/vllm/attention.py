@@ -10,10 +10,11 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from fusion_kernels.hardware import HOPPER, Card
-from fusion_kernels.op import FP8
-from fusion_passes.vllm import decodes, paged_attention
-from fusion_passes.vllm.backend import FusionAttentionBackend, FusionAttentionImpl
+from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.runtime.op import FP8
+from fusion_passes.vllm import paged_attention
+from fusion_passes.vllm.backends.dense import FusionAttentionBackend, FusionAttentionImpl
+from fusion_passes.vllm.takeovers import decodes
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import starts
 from tests.kernels.quant_cases import assert_same_steps

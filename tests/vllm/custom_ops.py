@@ -12,7 +12,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.platforms import current_platform
 
 from fusion_passes.testing import RecordingBackend
-from fusion_patterns.layout import storage_owner
+from fusion_patterns.graph.layout import storage_owner
 from tests.harness import DEVICE, POINTWISE, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
 

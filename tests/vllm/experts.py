@@ -12,9 +12,10 @@ from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.layers.linear import ReplicatedLinear
 
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing.accuracy import assert_accurate
-from fusion_passes.vllm import experts, releases
+from fusion_passes.vllm import releases
+from fusion_passes.vllm.takeovers import experts
 from tests.harness import DEVICE, indices, randn
 from tests.vllm.stand_ins import choose_experts_as_on_hopper
 

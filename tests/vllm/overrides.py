@@ -11,8 +11,8 @@ from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.model_executor.layers.activation import SiluAndMul
 
-from fusion_kernels.hardware import Card
-from fusion_kernels.op import plans
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.op import plans
 from fusion_passes.vllm import overrides, paged_attention
 from fusion_passes.vllm.overrides import adapters
 from fusion_passes.vllm.overrides.sites import Dispatch

@@ -11,9 +11,10 @@ from vllm.utils.torch_utils import LayerName
 from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from fusion_kernels.hardware import Card
+from fusion_kernels.cards.card import Card
 from fusion_passes.testing import RecordingBackend
-from fusion_passes.vllm import VllmPass, latent_cache, layer_ops, paged_attention, paged_cache
+from fusion_passes.vllm import VllmPass, paged_attention
+from fusion_passes.vllm.rules import latent_cache, layer_ops, paged_cache
 from tests.harness import indices, randn
 from tests.patterns.spellings import rope
 

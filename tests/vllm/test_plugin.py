@@ -83,7 +83,8 @@ def test_latent_layers_in_company(environment):
         from types import SimpleNamespace as Has
         from vllm.compilation.backends import set_model_tag
         from vllm.config import CompilationConfig
-        from fusion_passes.vllm import any_backend, configure
+        from fusion_passes.vllm.backends import any_backend
+        from fusion_passes.vllm.hooks import configure
 
         def is_cut(ranks, **options):
             config = CompilationConfig(mode=3, custom_passes=["all"], **options)

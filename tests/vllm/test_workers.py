@@ -5,7 +5,8 @@ from types import SimpleNamespace as Space
 
 import pytest
 
-from fusion_passes.vllm import stack, warm_up, workers
+from fusion_passes.vllm.hooks import stack, workers
+from fusion_passes.vllm.releases import v0_26 as warm_up
 
 
 class Layer:

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusion_kernels.hardware import HOPPER
+from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.linear.config import CUBLAS, Problem, untuned_config
 from fusion_passes.tuning.search import Chain
 from tools.bench.jobs import Job, Measurements, row

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusion_kernels
 from fusion_kernels.moe.config import ROUTER_TOKENS
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn, time_calls

@@ -10,11 +10,11 @@ from torch import Tensor
 
 import fusion_kernels
 import fusion_passes
-from fusion_kernels.hardware import card_of
-from fusion_kernels.launch import Plan
+from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear.quant_config import gemv_config
 from fusion_kernels.linear.quant_matmul import QuantMatmul, dequantised
-from fusion_kernels.op import FP8
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import copy_bandwidth
 from tools import models

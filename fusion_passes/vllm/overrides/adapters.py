@@ -6,22 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import AddRmsNorm, RmsNorm
 from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
-from fusion_kernels.gated_activation import GatedActivation
-from fusion_kernels.hc_head import HcHead
+from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear.quant_config import ALIGNMENT
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.weighted_sum import MoeSum
-from fusion_kernels.op import FP8, Op, require
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm, RmsNorm
+from fusion_kernels.norm.hc_head import HcHead
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.rope.in_place import RopeInPlace
-from fusion_passes.vllm.latent_cache import store_latents
+from fusion_kernels.runtime.op import FP8, Op, require
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
-from fusion_passes.vllm.paged_cache import leave_write
+from fusion_passes.vllm.rules.latent_cache import store_latents
+from fusion_passes.vllm.rules.paged_cache import leave_write
 
 
 @functools.cache

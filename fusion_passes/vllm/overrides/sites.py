@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fusion_passes.report import Report
-from fusion_passes.vllm import workers
+from fusion_passes.vllm.hooks import workers
 
 Adapter = Callable[..., Any]
 Undo = Callable[[], None]

@@ -9,9 +9,9 @@ import torch
 from vllm import envs
 from vllm.logger import init_logger
 
-from fusion_kernels.hardware import card_of
+from fusion_kernels.cards.card import card_of
 from fusion_passes.selection import is_forced, select_names
-from fusion_passes.vllm import workers
+from fusion_passes.vllm.hooks import workers
 from fusion_passes.vllm.overrides.sites import Layers, Setting, Unfit
 from fusion_passes.vllm.overrides.table import OVERRIDES, Override, Wins
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from fusion_kernels.hc_head import HcHead
 from fusion_kernels.moe.align import FEW_CHOICES
-from fusion_kernels.penalties import RepetitionPenalties
-from fusion_passes.vllm import sparse
+from fusion_kernels.norm.hc_head import HcHead
+from fusion_kernels.sampling.penalties import RepetitionPenalties
 from fusion_passes.vllm.overrides import adapters as ours
 from fusion_passes.vllm.overrides.sites import (
     Dispatch,
@@ -18,6 +17,7 @@ from fusion_passes.vllm.overrides.sites import (
     Site,
     Subclass,
 )
+from fusion_passes.vllm.takeovers import sparse
 
 
 class Wins(Enum):
@@ -81,12 +81,12 @@ OVERRIDES = {
         "(Tensor kv_c, Tensor k_pe, Tensor! kv_cache, Tensor slot_mapping, str kv_cache_dtype, "
         "Tensor scale) -> ()", "bool skip_scale=False")),
     "attention": _override(Wins.ALWAYS, Layers(
-        "attention", "fusion_passes.vllm.decodes:route_decodes")),
+        "attention", "fusion_passes.vllm.takeovers.decodes:route_decodes")),
     "vision_attention": _override(Wins.NEVER, OutOfTree(
         f"{_LAYERS}.attention.mm_encoder_attention:MMEncoderAttention", ours.vision_attention,
         "self, query, key, value, cu_seqlens, max_seqlen, sequence_lengths")),
     "mla_decode": _override(Wins.ALWAYS, Layers(
-        "mla", "fusion_passes.vllm.latent_decodes:route_latents")),
+        "mla", "fusion_passes.vllm.takeovers.latent_decodes:route_latents")),
     "group_quant": _override(Wins.CAPTURED, Dispatch(
         "_C::per_token_group_fp8_quant", ours.group_quant,
         "(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
@@ -98,8 +98,8 @@ OVERRIDES = {
         pays=ours.scaled_mm_pays)),
     "moe": _override(
         Wins.ALWAYS,
-        Subclass("RoutedExperts", "fusion_passes.vllm.experts:offer_layer"),
-        Layers("moe", "fusion_passes.vllm.experts:route_experts")),
+        Subclass("RoutedExperts", "fusion_passes.vllm.takeovers.experts:offer_layer"),
+        Layers("moe", "fusion_passes.vllm.takeovers.experts:route_experts")),
     "moe_topk": _override(
         Wins.NEVER,
         Dispatch("_moe_C::topk_softmax", ours.topk_softmax, f"{_TOP_K}) -> ()",

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.kernel import STATE_PADDING, attention_kernel
-from fusion_kernels.launch import Plan, next_power_of_2
-from fusion_kernels.op import Op, require, require_float, widen
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.launch import Plan, next_power_of_2
+from fusion_kernels.runtime.op import Op, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 MAX_HEAD_DIM = 512
 UNLIMITED = 2**29

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import next_power_of_2
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.launch import next_power_of_2
 
 DECODE_ROWS = 64
 """Up to this many query rows (tokens times the heads of a group), a request is a decode."""

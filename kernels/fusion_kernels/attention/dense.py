@@ -11,10 +11,10 @@ from fusion_kernels.attention import library
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
 from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import Plan, cdiv
-from fusion_kernels.op import Empty, register, require, require_float
-from fusion_kernels.rows import strides_of
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import Empty, register, require, require_float
+from fusion_kernels.runtime.rows import strides_of
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask=None, float? scale=None, bool causal=False, "

@@ -23,8 +23,8 @@ from fusion_kernels.attention.softmax import (
     largest_score,
     merge,
 )
-from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
+from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
 
 STATE_PADDING = tl.constexpr(16)
 """A row of `partial` is the weighted values, then the top and the total in this many floats."""

@@ -20,7 +20,7 @@ import triton.language as tl
 
 from fusion_kernels.attention.mask_ranges import hides
 from fusion_kernels.attention.softmax import HIDDEN, absorb, in_score_units
-from fusion_kernels.device_functions import dot, exact_float, narrow, prefetch
+from fusion_kernels.runtime.device_functions import dot, exact_float, narrow, prefetch
 
 _FEW_ROWS = tl.constexpr(32)
 PACKED_GROUP = tl.constexpr(128)

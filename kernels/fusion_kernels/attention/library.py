@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from fusion_kernels.hardware import Card
+from fusion_kernels.cards.card import Card
 
 Kernel = Callable[..., Tensor]
 

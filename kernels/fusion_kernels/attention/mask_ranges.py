@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import publish, wait_for_inputs
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.op import FLOATS, Empty, Op, register, require
+from fusion_kernels.runtime.device_functions import publish, wait_for_inputs
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import FLOATS, Empty, Op, register, require
 
 # The kinds of row.
 SOLID = tl.constexpr(0)

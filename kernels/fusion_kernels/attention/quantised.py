@@ -7,9 +7,9 @@ import torch
 
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import SCHEMA, Attention
-from fusion_kernels.launch import Plan
-from fusion_kernels.op import FP8, Empty, register, require
 from fusion_kernels.quant.ops import RESULT_SCHEMA, QuantisedResult
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import FP8, Empty, register, require
 
 
 @register

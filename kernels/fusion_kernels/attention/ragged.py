@@ -11,12 +11,12 @@ from torch import Tensor
 
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
-from fusion_kernels.kv_cache import INDEX_DTYPES, check_scale
-from fusion_kernels.launch import Plan, cdiv
-from fusion_kernels.op import FLOATS, FP8, Empty, register, require, require_float, widen
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.quant.quantiser import Scheme
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.kv_cache import INDEX_DTYPES, check_scale
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import FLOATS, FP8, Empty, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 _OPTIONS = (
     "float? scale=None, bool causal={}, int? window=None, float? softcap=None, "

@@ -9,7 +9,7 @@ and in float32 the extra rounding shows.
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import dot, narrow
+from fusion_kernels.runtime.device_functions import dot, narrow
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))

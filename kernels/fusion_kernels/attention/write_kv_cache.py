@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.kv_cache import (
+from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM
+from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.kv_cache import (
     INDEX_DTYPES,
     as_cached,
     check_cache,
@@ -15,10 +16,9 @@ from fusion_kernels.kv_cache import (
     paged_places,
     write,
 )
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.op import Empty, Op, register, require, require_float
-from fusion_kernels.rope.qk_norm_rope import MAX_HEAD_DIM
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float
+from fusion_kernels.runtime.rows import strides_of
 
 
 @triton.jit

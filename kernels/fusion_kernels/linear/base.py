@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import launch_norm, require_vector, rms_norm
-from fusion_kernels.gated_activation import NO_GATE, Gate
-from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.gate.gated_activation import NO_GATE, Gate
 from fusion_kernels.linear.config import Problem, bucket
 from fusion_kernels.linear.tiles import sum_splits_kernel
-from fusion_kernels.op import Empty, Op, require, require_float, widen
+from fusion_kernels.norm.add_rms_norm import launch_norm, require_vector, rms_norm
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import Empty, Op, require, require_float, widen
 
 MAX_WEIGHTS = 3
 SCHEMA = (

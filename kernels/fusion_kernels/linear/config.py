@@ -9,8 +9,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import cdiv, next_power_of_2
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 TABLE_VERSION = 1
 TOKEN_BUCKETS = (1, 16, 32, 64)

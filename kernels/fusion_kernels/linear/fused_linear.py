@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_kernels.gated_activation import launch_gate
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import Plan, next_power_of_2
+from fusion_kernels.cards.card import Card
+from fusion_kernels.gate.gated_activation import launch_gate
 from fusion_kernels.linear.base import SCHEMA, LinearOp
 from fusion_kernels.linear.config import (
     LinearConfig,
@@ -18,7 +17,8 @@ from fusion_kernels.linear.config import (
     linear_config,
 )
 from fusion_kernels.linear.kernels import gemm_kernel, gemv_kernel
-from fusion_kernels.op import register, require, require_float, widen
+from fusion_kernels.runtime.launch import Plan, next_power_of_2
+from fusion_kernels.runtime.op import register, require, require_float, widen
 
 
 @register

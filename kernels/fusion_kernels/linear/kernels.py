@@ -7,7 +7,6 @@ only once.
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import dot, load, narrow, start_successor, wait_for_inputs
 from fusion_kernels.linear.tiles import (
     choose,
     finish,
@@ -17,6 +16,13 @@ from fusion_kernels.linear.tiles import (
     prefetch_rows,
     store_partial,
     write_total,
+)
+from fusion_kernels.runtime.device_functions import (
+    dot,
+    load,
+    narrow,
+    start_successor,
+    wait_for_inputs,
 )
 
 

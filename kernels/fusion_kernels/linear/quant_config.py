@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import cdiv, next_power_of_2
+from fusion_kernels.cards.card import Card
 from fusion_kernels.linear.config import MAX_TOKENS, Problem
+from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 ALIGNMENT = 16
 _SMS = 132

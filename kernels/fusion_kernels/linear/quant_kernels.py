@@ -7,13 +7,6 @@ Those of x cover one token, or all if their stride is 0, and `X_GROUP` columns.
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import (
-    INTERPRETED,
-    dot,
-    exact_float,
-    start_successor,
-    wait_for_inputs,
-)
 from fusion_kernels.linear.tiles import (
     RUN,
     choose,
@@ -28,6 +21,13 @@ from fusion_kernels.linear.tiles import (
 )
 from fusion_kernels.quant.kernel import norm_factor
 from fusion_kernels.quant.quantiser import quantise, row_scale
+from fusion_kernels.runtime.device_functions import (
+    INTERPRETED,
+    dot,
+    exact_float,
+    start_successor,
+    wait_for_inputs,
+)
 
 
 @triton.jit

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import LinearOp, by_sibling
 from fusion_kernels.linear.config import bucket
 from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
-from fusion_kernels.op import FLOATS, FP8, register, require, require_float
 from fusion_kernels.quant import quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
 from fusion_kernels.quant.quantiser import GROUPS, LARGEST, Scheme, rounded
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import FLOATS, FP8, register, require, require_float
 
 _BLOCK_ROWS = 128
 

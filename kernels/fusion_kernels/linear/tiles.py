@@ -8,8 +8,14 @@ rows of the up projection. No sum uses atomics: the same call always gives the s
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import load, prefetch, start_successor, store, wait_for_inputs
-from fusion_kernels.gated_activation import apply_gate
+from fusion_kernels.gate.gated_activation import apply_gate
+from fusion_kernels.runtime.device_functions import (
+    load,
+    prefetch,
+    start_successor,
+    store,
+    wait_for_inputs,
+)
 
 RUN = tl.constexpr(16)
 """The 8-bit weights of one 16-byte load. They stay in one thread, and share a scale."""

@@ -12,17 +12,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels import rows
-from fusion_kernels.add_rms_norm import norm_config, require_vector
-from fusion_kernels.device_functions import (
+from fusion_kernels.norm.add_rms_norm import norm_config, require_vector
+from fusion_kernels.runtime import rows
+from fusion_kernels.runtime.device_functions import (
     load,
     row_offsets,
     start_successor,
     store,
     wait_for_inputs,
 )
-from fusion_kernels.launch import Plan, cdiv
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 
 GATES = ("sigmoid", "silu")
 

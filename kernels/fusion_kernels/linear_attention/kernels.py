@@ -7,7 +7,7 @@ A program takes one head of one request, and `BLOCK_V` columns of its state. q, 
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import (
+from fusion_kernels.runtime.device_functions import (
     dot,
     load,
     narrow,

@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import check_indices
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.cards.card import Card
 from fusion_kernels.linear_attention.kernels import block_kernel, step_kernel
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 MAX_HEAD_DIM = 256
 _OPTIONS = "float scale=1.0, bool silu=False"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.keys import PACKED_GROUP
-from fusion_kernels.hardware import Card
-from fusion_kernels.kv_cache import check_scale
+from fusion_kernels.cards.card import Card
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
-from fusion_kernels.op import FP8, Op, require, require_float, widen
+from fusion_kernels.runtime.kv_cache import check_scale
+from fusion_kernels.runtime.op import FP8, Op, require, require_float, widen
 
 
 def packed_width(latent: int, rope: int) -> int:

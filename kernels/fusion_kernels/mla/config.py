@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from fusion_kernels.attention.config import AttentionConfig
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import next_power_of_2
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.launch import next_power_of_2
 
 MAX_LATENT, MAX_ROPE = 512, 64
 NOT_TUNED = "only known to be faster on Hopper, in 16 bits, for a latent of 512 and 64 channels"

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.ragged import MAX_REQUESTS, PagedAttention, check_indices, check_table
-from fusion_kernels.launch import Plan
 from fusion_kernels.mla.base import PagedLatentOp
 from fusion_kernels.mla.config import LatentProblem, latent_config
-from fusion_kernels.op import Empty, register, require, widen
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import Empty, register, require, widen
 
 
 @register

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
-from fusion_kernels.launch import Plan
 from fusion_kernels.mla.base import LatentOp
 from fusion_kernels.mla.config import LatentProblem, latent_config
-from fusion_kernels.op import Empty, register, require
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import Empty, register, require
 
 
 @register

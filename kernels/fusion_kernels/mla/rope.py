@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import require_vector, rms_norm
-from fusion_kernels.device_functions import ASSERTING
-from fusion_kernels.kv_cache import check_cache, check_slots, paged_places, places_of, write
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.mla.rope_kernel import mla_rope_kernel
-from fusion_kernels.op import Empty, Op, register, require, require_float
+from fusion_kernels.norm.add_rms_norm import require_vector, rms_norm
 from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA, MAX_HEAD_DIM, QKNormRope
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.device_functions import ASSERTING
+from fusion_kernels.runtime.kv_cache import check_cache, check_slots, paged_places, places_of, write
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float
+from fusion_kernels.runtime.rows import strides_of
 
 OPTIONS_SCHEMA = (
     "Tensor? positions=None, Tensor? weight=None, float eps=1e-06, float weight_offset=0.0, "

@@ -6,8 +6,6 @@ A token has one program for each `BLOCK_HEADS` heads of q, and one for its laten
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.kv_cache import as_cached, assert_slots, destination
 from fusion_kernels.rope.heads import (
     assert_positions,
     load_cos_sin,
@@ -15,6 +13,8 @@ from fusion_kernels.rope.heads import (
     norm_and_rotate,
     store_head,
 )
+from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.kv_cache import as_cached, assert_slots, destination
 
 
 @triton.jit

@@ -10,11 +10,11 @@ from fusion_kernels.attention.base import UNLIMITED
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention, even_splits
 from fusion_kernels.attention.ragged import check_indices, contiguous_rows
-from fusion_kernels.kv_cache import INDEX_DTYPES
-from fusion_kernels.launch import Plan, cdiv
 from fusion_kernels.mla.base import PagedLatentOp
 from fusion_kernels.mla.config import LatentProblem, latent_config
-from fusion_kernels.op import Empty, register, require, widen
+from fusion_kernels.runtime.kv_cache import INDEX_DTYPES
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import Empty, register, require, widen
 
 
 @register

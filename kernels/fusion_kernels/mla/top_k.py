@@ -12,10 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import check_indices
-from fusion_kernels.device_functions import exact_float, order_of, start_successor, wait_for_inputs
-from fusion_kernels.launch import Plan, next_power_of_2
-from fusion_kernels.op import Empty, Op, register, require, require_float
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.device_functions import (
+    exact_float,
+    order_of,
+    start_successor,
+    wait_for_inputs,
+)
+from fusion_kernels.runtime.launch import Plan, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float
+from fusion_kernels.runtime.rows import strides_of
 
 _DIGIT, _BINS = tl.constexpr(5), tl.constexpr(32)
 """A digit's bits and values. A histogram with a bin for each lane of a warp is the cheapest."""

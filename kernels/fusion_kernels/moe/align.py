@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import start_successor, wait_for_inputs
-from fusion_kernels.kv_cache import INDEX_DTYPES
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.moe.route import MAX_EXPERTS
-from fusion_kernels.op import Empty, Op, register, require
+from fusion_kernels.runtime.device_functions import start_successor, wait_for_inputs
+from fusion_kernels.runtime.kv_cache import INDEX_DTYPES
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require
 
 FEW_CHOICES = 1024
 """Up to so many choices, each program counts all experts' for itself, which saves a launch."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fusion_kernels.hardware import Card
-from fusion_kernels.launch import cdiv, next_power_of_2
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 MAX_TOKENS = 64
 FLASHINFER_TOKENS = 8

@@ -7,16 +7,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_kernels.gated_activation import Gate
-from fusion_kernels.launch import Plan, cdiv
+from fusion_kernels.gate.gated_activation import Gate
 from fusion_kernels.linear.quant_matmul import dequantised, scale_block
 from fusion_kernels.moe.align import MoeAlign, check_ids
 from fusion_kernels.moe.config import ExpertsConfig, ExpertsProblem, Tiles, experts_config
 from fusion_kernels.moe.kernels import down_kernel, grouped_kernel, up_kernel
 from fusion_kernels.moe.route import MAX_CHOSEN, MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
-from fusion_kernels.op import FP8, Empty, Op, register, require, require_float, widen
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 
 class _Layer(NamedTuple):

@@ -7,7 +7,10 @@ of those three, then the rows and the columns that one scale covers, where 0 sta
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import (
+from fusion_kernels.gate.gated_activation import apply_gate
+from fusion_kernels.linear.tiles import RUN, load_runs
+from fusion_kernels.moe.align import load_choices
+from fusion_kernels.runtime.device_functions import (
     INTERPRETED,
     dot,
     exact_float,
@@ -17,9 +20,6 @@ from fusion_kernels.device_functions import (
     store,
     wait_for_inputs,
 )
-from fusion_kernels.gated_activation import apply_gate
-from fusion_kernels.linear.tiles import RUN, load_runs
-from fusion_kernels.moe.align import load_choices
 
 
 @triton.jit

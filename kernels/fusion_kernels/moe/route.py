@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import require_vector
-from fusion_kernels.device_functions import (
+from fusion_kernels.norm.add_rms_norm import require_vector
+from fusion_kernels.runtime.device_functions import (
     exact_float,
     load,
     order_of,
@@ -17,10 +17,10 @@ from fusion_kernels.device_functions import (
     store,
     wait_for_inputs,
 )
-from fusion_kernels.kv_cache import INDEX_DTYPES
-from fusion_kernels.launch import Plan, next_power_of_2
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.kv_cache import INDEX_DTYPES
+from fusion_kernels.runtime.launch import Plan, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 SCORINGS = ("softmax", "sigmoid", "none")
 MAX_EXPERTS, MAX_CHOSEN, MAX_GROUPS = 1024, 32, 32

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import require_vector, rms_norm
-from fusion_kernels.device_functions import (
+from fusion_kernels.linear.tiles import load_input
+from fusion_kernels.norm.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.runtime.device_functions import (
     exact_float,
     load,
     narrow,
@@ -17,10 +18,9 @@ from fusion_kernels.device_functions import (
     store,
     wait_for_inputs,
 )
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.linear.tiles import load_input
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 MAX_WIDTH = 16384
 

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.moe.align import check_ids
 from fusion_kernels.moe.route import MAX_CHOSEN
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 
 
 @triton.jit

@@ -3,7 +3,9 @@
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import (
+from fusion_kernels.gate.gated_activation import apply_gate
+from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
+from fusion_kernels.runtime.device_functions import (
     load,
     prefetch,
     row_offsets,
@@ -11,10 +13,8 @@ from fusion_kernels.device_functions import (
     store,
     wait_for_inputs,
 )
-from fusion_kernels.gated_activation import apply_gate
-from fusion_kernels.launch import cdiv, next_power_of_2
-from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
-from fusion_kernels.rows import RowConfig
+from fusion_kernels.runtime.launch import cdiv, next_power_of_2
+from fusion_kernels.runtime.rows import RowConfig
 
 
 def row_config(count: int, width: int, whole_rows: bool) -> RowConfig:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels import rows
-from fusion_kernels.add_rms_norm import AddRmsNorm, rms_norm
-from fusion_kernels.gated_activation import NO_GATE, GatedActivation
-from fusion_kernels.launch import Plan, cdiv
-from fusion_kernels.op import FP8, Empty, Op, register, require, require_float, widen
+from fusion_kernels.gate.gated_activation import NO_GATE, GatedActivation
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm, rms_norm
 from fusion_kernels.quant.kernel import quantize_kernel, row_config
 from fusion_kernels.quant.quantiser import SCHEMA, Scheme, rounded
-from fusion_kernels.rows import RowConfig
+from fusion_kernels.runtime import rows
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import RowConfig
 
 RESULT_SCHEMA = f"ScalarType? dtype=None, {SCHEMA}, bool column_major=False, int row_multiple=1"
 _NO_PROLOGUE: dict[str, Any] = {

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.device_functions import INTERPRETED, exact_float, narrow
-from fusion_kernels.hardware import Card
-from fusion_kernels.op import FP8, require, require_float, widen
+from fusion_kernels.cards.card import Card
+from fusion_kernels.runtime.device_functions import INTERPRETED, exact_float, narrow
+from fusion_kernels.runtime.op import FP8, require, require_float, widen
 
 LARGEST = {FP8: 448.0, torch.int8: 127.0}
 GROUPS = (64, 128)

@@ -8,7 +8,7 @@ unrotated tail. `LAYOUT` is (head_dim, pairs, interleaved, block for the pairs, 
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import load, require_in_range, store
+from fusion_kernels.runtime.device_functions import load, require_in_range, store
 
 
 @triton.jit

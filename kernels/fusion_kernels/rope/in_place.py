@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from fusion_kernels.launch import Plan
-from fusion_kernels.op import Empty, Op, register
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
+from fusion_kernels.runtime.launch import Plan
+from fusion_kernels.runtime.op import Empty, Op, register
 
 
 @register

@@ -10,9 +10,6 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from fusion_kernels.device_functions import load, start_successor, store, wait_for_inputs
-from fusion_kernels.kv_cache import as_cached, assert_slots, destination
-from fusion_kernels.launch import next_power_of_2
 from fusion_kernels.rope.heads import (
     assert_positions,
     load_cos_sin,
@@ -20,6 +17,9 @@ from fusion_kernels.rope.heads import (
     norm_and_rotate,
     store_head,
 )
+from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.kv_cache import as_cached, assert_slots, destination
+from fusion_kernels.runtime.launch import next_power_of_2
 
 NO_CACHE: dict[str, Any] = {
     **dict.fromkeys(("v", "k_cache", "v_cache", "slots", "k_scale", "v_scale", "PAGE")),

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.add_rms_norm import rms_norm
-from fusion_kernels.device_functions import ASSERTING
-from fusion_kernels.kv_cache import INDEX_DTYPES, check_range
-from fusion_kernels.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.norm.add_rms_norm import rms_norm
 from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_kernel
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.device_functions import ASSERTING
+from fusion_kernels.runtime.kv_cache import INDEX_DTYPES, check_range
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
 
 NORMS = ("none", "head", "all_heads")
 MAX_NORM_WIDTH = 32768

@@ -5,9 +5,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fusion_kernels.kv_cache import check_cache, check_slots, places_of, write
-from fusion_kernels.launch import next_power_of_2
-from fusion_kernels.op import Empty, register, require, require_float
 from fusion_kernels.rope.kernel import NO_CACHE
 from fusion_kernels.rope.qk_norm_rope import (
     LAST_QK_OPTIONS_SCHEMA,
@@ -15,7 +12,10 @@ from fusion_kernels.rope.qk_norm_rope import (
     OPTIONS_SCHEMA,
     QKNormRope,
 )
-from fusion_kernels.rows import strides_of
+from fusion_kernels.runtime.kv_cache import check_cache, check_slots, places_of, write
+from fusion_kernels.runtime.launch import next_power_of_2
+from fusion_kernels.runtime.op import Empty, register, require, require_float
+from fusion_kernels.runtime.rows import strides_of
 
 
 @register

@@ -1,4 +1,4 @@
-"""silu(gate) * up, gelu(gate) * up, and their clamped forms  ->  canonical.gate
+"""silu(gate) * up, gelu(gate) * up, and their clamped forms  ->  ir.gate
 
 Inductor has decomposed the activation by now, so the search starts from its one transcendental op.
 """
@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.op import FLOATS
-from fusion_patterns import canonical
-from fusion_patterns.base import GraphPattern
-from fusion_patterns.idioms.arithmetic import (
+from fusion_kernels.runtime.op import FLOATS
+from fusion_patterns import ir
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.graph.arithmetic import (
     POW,
     close,
     is_plain_add,
@@ -26,7 +27,7 @@ from fusion_patterns.idioms.arithmetic import (
     split_offset,
     split_scale,
 )
-from fusion_patterns.nodes import (
+from fusion_patterns.graph.nodes import (
     DIV,
     MUL,
     aten,
@@ -41,7 +42,6 @@ from fusion_patterns.nodes import (
     sole_user,
     unwidened,
 )
-from fusion_patterns.rewriter import Refusal, Rewriter
 
 _TANH_GELU = {1: math.sqrt(2 / math.pi), 3: 0.044715 * math.sqrt(2 / math.pi)}
 
@@ -96,7 +96,7 @@ class GateIdiom(GraphPattern):
             raise Refusal("it rounds to a lower precision on the way")
         gate, up, limit, up_offset = _unclamp(x, up)
         new = rewriter.emit(
-            canonical.gate, gate, up, activation=activation.name, limit=limit,
+            ir.gate, gate, up, activation=activation.name, limit=limit,
             alpha=activation.alpha, up_offset=up_offset, dtype=dtype(root), like=root,
         )  # fmt: skip
         return {root: new}

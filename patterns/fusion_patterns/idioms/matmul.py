@@ -1,14 +1,15 @@
-"""What Inductor makes of a matrix product before our passes see it  ->  canonical.matmul"""
+"""What Inductor makes of a matrix product before our passes see it  ->  ir.matmul"""
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_patterns import canonical
-from fusion_patterns.base import GraphPattern
-from fusion_patterns.idioms.bmm import before_padding
-from fusion_patterns.layout import RESHAPES
-from fusion_patterns.nodes import (
+from fusion_patterns import ir
+from fusion_patterns.engine.rewriter import Rewriter
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.graph.bmm import before_padding
+from fusion_patterns.graph.layout import RESHAPES
+from fusion_patterns.graph.nodes import (
     argument,
     as_slice,
     aten,
@@ -23,7 +24,6 @@ from fusion_patterns.nodes import (
     static,
     unwidened,
 )
-from fusion_patterns.rewriter import Rewriter
 
 
 class MatmulIdiom(GraphPattern):
@@ -53,7 +53,7 @@ class MatmulIdiom(GraphPattern):
         fits = fits and same_shape(shape(matrix), shape(sheet)[1:])
         if not fits or not dtype(x) == dtype(matrix) == dtype(root):
             return None
-        return {root: rewriter.emit(canonical.matmul, x, matrix, like=root)}
+        return {root: rewriter.emit(ir.matmul, x, matrix, like=root)}
 
 
 class PaddedMatmulIdiom(GraphPattern):
@@ -84,4 +84,4 @@ class PaddedMatmulIdiom(GraphPattern):
                 root = piece if as_slice(piece) == (root, axis, range(static(size) or 0)) else None
         if root is None or not all(same_shape(shape(each), shape(root)[1:]) for each in bias):
             return None
-        return {root: rewriter.emit(canonical.matmul, *bias, x, matrix, like=root)}
+        return {root: rewriter.emit(ir.matmul, *bias, x, matrix, like=root)}

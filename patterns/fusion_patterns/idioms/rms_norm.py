@@ -1,4 +1,4 @@
-"""x * rsqrt(mean(x**2) + eps) * (weight + offset) + bias  ->  canonical.rms_norm"""
+"""x * rsqrt(mean(x**2) + eps) * (weight + offset) + bias  ->  ir.rms_norm"""
 
 from typing import Any
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.op import FLOATS
-from fusion_patterns import canonical
-from fusion_patterns.base import GraphPattern
-from fusion_patterns.idioms.arithmetic import (
+from fusion_kernels.runtime.op import FLOATS
+from fusion_patterns import ir
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.graph.arithmetic import (
     POW,
     close,
     is_plain_add,
@@ -18,8 +19,8 @@ from fusion_patterns.idioms.arithmetic import (
     split_offset,
     split_scale,
 )
-from fusion_patterns.layout import long_axes, same_rows
-from fusion_patterns.nodes import (
+from fusion_patterns.graph.layout import long_axes, same_rows
+from fusion_patterns.graph.nodes import (
     argument,
     aten,
     dtype,
@@ -36,7 +37,6 @@ from fusion_patterns.nodes import (
     unwidened,
     width,
 )
-from fusion_patterns.rewriter import Refusal, Rewriter
 
 
 class RMSNormIdiom(GraphPattern):
@@ -93,7 +93,7 @@ def emit_rms_norm(
             weight, more = split_offset(operand(weight))
             offset += more
     return rewriter.emit(
-        canonical.rms_norm, x, weight=weight, bias=bias, eps=eps, weight_offset=offset,
+        ir.rms_norm, x, weight=weight, bias=bias, eps=eps, weight_offset=offset,
         dtype=dtype(like), like=like,
     )  # fmt: skip
 

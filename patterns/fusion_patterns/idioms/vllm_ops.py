@@ -11,14 +11,22 @@ import torch
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
-from fusion_patterns import canonical
-from fusion_patterns.base import GraphPattern
+from fusion_patterns import ir
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.views import reshaped, sliced
+from fusion_patterns.graph.nodes import (
+    aten,
+    called_op,
+    dtype,
+    named_arguments,
+    outputs_of,
+    shape,
+    width,
+)
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom, emit_rms_norm
-from fusion_patterns.idioms.rope import RopeIdiom
-from fusion_patterns.nodes import aten, called_op, dtype, named_arguments, outputs_of, shape, width
-from fusion_patterns.rewriter import Refusal, Rewriter
-from fusion_patterns.views import reshaped, sliced
+from fusion_patterns.idioms.rope.real import RopeIdiom
 
 
 class HostOp(GraphPattern):
@@ -113,7 +121,7 @@ class VllmRope(HostOp, RopeIdiom):
             heads = torch.Size(shape(x)[1:]).numel() // head_dim
             x = reshaped(rewriter, x, (tokens, heads, head_dim))
             rotated = rewriter.emit(
-                canonical.rope, x, cos, sin, rotary_dim=rotary_dim, dtype=dtype(x),
+                ir.rope, x, cos, sin, rotary_dim=rotary_dim, dtype=dtype(x),
                 interleaved=not given["is_neox"], inverse=bool(given.get("inverse")),
             )  # fmt: skip
             replaced[results[index]] = reshaped(rewriter, rotated, shape(results[index]))
@@ -142,7 +150,7 @@ class VllmGate(HostOp, GateIdiom):
             whole = range(width(packed) or 0)
             halves, up_offset = [whole[0::2], whole[1::2]], 1.0
         gated = rewriter.emit(
-            canonical.gate, *(sliced(rewriter, packed, half) for half in halves),
+            ir.gate, *(sliced(rewriter, packed, half) for half in halves),
             activation=self._ACTIVATIONS[op], limit=given.get("limit"),
             alpha=given.get("alpha", 1.0), up_offset=given.get("beta", up_offset),
             dtype=dtype(result), like=result,

@@ -1,0 +1,1 @@
+"""The rules and ops for what only vLLM's graphs hold."""

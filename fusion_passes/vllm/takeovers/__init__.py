@@ -1,0 +1,1 @@
+"""Our kernels inside the layers that are opaque in vLLM's graphs."""

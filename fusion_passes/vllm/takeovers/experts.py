@@ -1,0 +1,174 @@
+"""The `moe` pass in vLLM, whose op hides the router's linear layer, the routing and the experts.
+
+Each of the three is taken over by itself, so a layer whose experts stay with vLLM is still routed
+by us. The experts are reached as an out-of-tree `RoutedExperts`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+
+from fusion_kernels.cards.card import card_of
+from fusion_kernels.moe.config import FLASHINFER_TOKENS, most_tokens, untuned
+from fusion_kernels.moe.experts import MoeExperts
+from fusion_passes.report import Report, Skip
+from fusion_passes.vllm.hooks.workers import stand_in
+from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.paged_attention import lacks_fp8
+from fusion_passes.vllm.takeovers import expert_layouts, routers
+
+# They hand their arguments to the layer's kernel and do nothing else.
+_METHODS = (
+    "UnquantizedFusedMoEMethod",
+    "Fp8MoEMethod",
+    "Fp8PerTensorOnlineMoEMethod",
+    "Fp8PerBlockOnlineMoEMethod",
+    "Fp8PtpcOnlineMoEMethod",
+    "CompressedTensorsW8A8Fp8MoEMethod",
+)
+
+
+def offer_layer() -> Callable[[], Any]:
+    """Have vLLM build our subclass, unless it has been given one. Returns what undoes that."""
+    from vllm.model_executor.custom_op import op_registry_oot
+    from vllm.model_executor.layers.fused_moe import routed_experts
+
+    stock: Any = routed_experts.RoutedExperts
+    if stock.__name__ in op_registry_oot:
+        return lambda: None
+
+    class RoutedExperts(stock):
+        fused: "_Experts | None" = None
+
+        def forward_modular(self, *args: Any, **kwargs: Any) -> Tensor:
+            return (self.fused or super().forward_modular)(*args, **kwargs)
+
+    stock.register_oot(RoutedExperts)
+    RoutedExperts.name = stock.name
+    return lambda: op_registry_oot.pop(stock.__name__, None)
+
+
+class _Experts:
+    """Computes one layer's `forward_modular`."""
+
+    def __init__(self, layer: Any, options: tuple[Any, ...]) -> None:
+        from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+        self.layer, self.options, self.most_tokens = layer, options, math.inf
+        self.theirs = functools.partial(RoutedExperts.forward_modular, layer)
+
+    def __call__(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, *args: Any, **kwargs: Any
+    ) -> Tensor:
+        if x.shape[0] <= self.most_tokens:
+            return MoeExperts.run(x, topk_ids, topk_weights, *self.arguments())
+        return self.theirs(x, topk_weights, topk_ids, *args, **kwargs)
+
+    def arguments(self) -> tuple[Any, ...]:
+        """Read at each call, because reloading weights replaces them."""
+        layer = self.layer
+        stored = layer.quant_method.moe_quant_config
+        scales = stored.w1_scale, stored.w2_scale
+        if scales[0] is not None:
+            scales = (*(x if x.dim() == 3 else x.view(len(x), -1, 1) for x in scales),)
+        biases = stored.w1_bias, stored.w2_bias
+        return layer.w13_weight, layer.w2_weight, *scales, *biases, *self.options
+
+
+def route_experts(config: Any, device: torch.device, force: bool) -> Report:
+    """Count the layers whose routing is now ours, and those whose experts are in decode."""
+    report = Report()
+    for name, runner in config.compilation_config.static_forward_context.items():
+        if (layer := getattr(runner, "routed_experts", None)) is None:
+            continue
+        if shared := _shared_obstacle(runner, config) or (not force and _slower(layer, device)):
+            report.skipped.append(Skip("moe", shared, name))
+            continue
+        for reason in (routers.route(runner, force), _take_experts(layer, force)):
+            if reason:
+                report.skipped.append(Skip("moe", reason, name))
+            else:
+                report.counts["moe"] += 1
+    return report
+
+
+def _shared_obstacle(runner: Any, config: Any) -> str | None:
+    if envs.VLLM_BATCH_INVARIANT:
+        return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
+    if config.lora_config is not None:
+        return "LoRA adapters may act on the router and the experts"
+    if (method := runner.routed_experts.quant_method).is_monolithic:
+        hint = '; moe_backend="triton" parts them' if known_name(type(method)) in _METHODS else ""
+        return f"vLLM has one kernel for this layer's routing and experts{hint}"
+    return None
+
+
+def _slower(layer: Any, device: torch.device) -> str | None:
+    sizes = layer.moe_config
+    inner = sizes.intermediate_size_per_partition
+    return untuned(card_of(device), sizes.in_dtype, sizes.hidden_dim, inner)
+
+
+def _take_experts(layer: Any, force: bool) -> str | None:
+    """Returns why not."""
+    layer._ensure_moe_quant_config_init()
+    if reason := _obstacle(layer):
+        return reason
+    if (options := expert_layouts.options_of(layer)) is None:
+        kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
+        return f'the weights are laid out for {kernel}; moe_backend="triton" leaves them to us'
+    experts = _Experts(layer, options)
+    x = layer.w2_weight.new_empty(0, layer.moe_config.hidden_dim, dtype=layer.moe_config.in_dtype)
+    weights = x.new_empty(0, layer.moe_config.experts_per_token)
+    ids = weights.to(layer.quant_method.topk_indices_dtype or torch.int32)
+    try:
+        (call := MoeExperts.bind(x, ids, weights, *experts.arguments())).validate()
+    except ValueError as error:
+        return str(error)
+    if not force:
+        experts.most_tokens = most_tokens(call.problem)
+        if expert_layouts.kernel_name(layer) != expert_layouts.TRITON:
+            experts.most_tokens = min(experts.most_tokens, FLASHINFER_TOKENS)
+    # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
+    place = "fused" if type(layer).__module__ == __name__ else "forward_modular"
+    if not isinstance(getattr(layer, place), _Experts):
+        stand_in(layer, place, experts)
+    return None
+
+
+def _obstacle(layer: Any) -> str | None:
+    """What no choice of `moe_backend` would change."""
+    kind, method = type(layer), layer.quant_method
+    is_stock = known_name(kind.forward_modular) == "RoutedExperts.forward_modular"
+    if not is_stock and kind.__module__ != __name__:
+        return f"it does not know what {kind.__module__}.{kind.__name__} computes"
+    if known_name(type(method)) not in _METHODS:
+        return f"our experts are 16-bit or FP8, and these are a {type(method).__name__}'s"
+    if (kernel := method.moe_kernel) is None:
+        return "the platform computes the experts in its own way"
+    experts = kernel.fused_experts
+    for owner, *names in (
+        (layer, "forward_modular"),
+        (method, "apply", "forward"),
+        (kernel, "apply"),
+        (experts, "apply", "activation"),
+    ):
+        if reason := replaced_method(owner, *names):
+            return reason
+    if layer.activation.value not in expert_layouts.ACTIVATIONS:
+        return f"our experts have no {layer.activation.value} activation"
+    if layer.expert_map is not None or "NoDPEP" not in type(kernel.prepare_finalize).__name__:
+        return "our experts have no expert or data parallelism"
+    if layer.apply_router_weight_on_input:
+        return "the router's weights apply to the experts' input"
+    is_deferred = getattr(layer.moe_config, "use_deferred_moe_finalize", False)
+    is_deferred = is_deferred or getattr(experts, "defer_finalize", False)
+    if is_deferred or getattr(experts, "post_gemm2_hook", None) is not None:
+        return "the model needs each expert's result before the sum"
+    is_fp8 = known_name(type(method)) != _METHODS[0]
+    return lacks_fp8(layer.w2_weight.device) if is_fp8 else None

@@ -1,0 +1,1 @@
+"""RMSNorm, alone and with its neighbours."""

@@ -1,1 +1,0 @@
-"""The `attention` pass: reading each spelling, and what replaces it."""

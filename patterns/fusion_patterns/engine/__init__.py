@@ -1,0 +1,1 @@
+"""The matcher, the reversible rewriter, and the stages that run rules."""

@@ -1,0 +1,149 @@
+"""One run of the rules over one graph: normalise, raise, fuse, lower."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch._inductor import pattern_matcher as pm
+from torch.fx import Graph, Node
+
+from fusion_kernels.cards.card import Card, card_of
+from fusion_patterns.engine.normalise import normalise
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.storage import Storage
+from fusion_patterns.engine.target import Target
+from fusion_patterns.engine.widths import pin_widths
+from fusion_patterns.graph.nodes import is_tensor, value
+
+if TYPE_CHECKING:
+    from fusion_patterns.engine.step import GraphPattern
+
+_OLDEST_CARD = 80
+
+log = logging.getLogger("fusion_passes")
+
+
+class Run:
+    """Applies rules to `graph`. A site stays if its pass is in `selected` and it pays.
+
+    With `strict`, a rule's exception is raised instead of reported. `admits` may veto each site.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        selected: Collection[str],
+        force: bool,
+        card: Card | None = None,
+        token_range: range | None = None,
+        strict: bool = False,
+        admits: Callable[[str, Node], bool] = lambda name, node: True,
+    ) -> None:
+        self.rewriter = Rewriter(graph)
+        self.near_misses: list[tuple[str, str, Node]] = []
+        """The pass, the reason and the place of each."""
+        self.fused: list[tuple[str, Node]] = []
+        """The pass and the place of each site that stayed, or that is part of one that stayed."""
+        self._selected, self._force, self._card = selected, force, card
+        self._token_range, self._strict, self._admits = token_range, strict, admits
+        self._storage = Storage(graph)
+        self._raising = False
+
+    def rewrite(self, rules: Sequence["GraphPattern"]) -> None:
+        from fusion_patterns.idioms.sweeps import sweeps  # They are `GraphPattern`s themselves.
+
+        rewriter = self.rewriter
+        try:
+            # Guards outlive `restore`, and a host that gives a token range drops them.
+            if self._token_range is None and self._may_fuse():
+                pin_widths(rewriter.graph)
+            normalise(rewriter)
+            self._raising = True
+            for idioms in sweeps(rewriter.graph, any(rule.reads_quantised for rule in rules)):
+                self._apply(idioms)
+            self._raising = False
+            for rule in rules:  # One sweep each, since a rule builds on those before it.
+                self._apply([rule])
+            rewriter.lower()
+            self._tally()
+        except Exception as error:
+            if self._strict:
+                rewriter.restore()
+                rewriter.finish()
+                raise
+            log.debug("the graph could not be rewritten", exc_info=True)
+            reason, output = f"rewriting the graph raised {error!r}", rewriter.graph.output_node()
+            self.fused, self.near_misses = [], [(name, reason, output) for name in self._selected]
+        if not self.fused:
+            rewriter.restore()
+        rewriter.finish()
+
+    def _may_fuse(self) -> bool:
+        devices = {value(n).device for n in self.rewriter.graph.nodes if is_tensor(n)}
+        cards = [self._card] if self._card else map(card_of, devices)
+        return self._force or any(card.capability >= _OLDEST_CARD for card in cards)
+
+    def _apply(self, rules: Iterable["GraphPattern"]) -> None:
+        matcher = RulePass(self)
+        for rule in rules:
+            rule.register(matcher)
+        matcher.apply(self.rewriter.graph)
+
+    def attempt(self, rule: "GraphPattern", node: Node) -> None:
+        rewriter = self.rewriter
+        if not rewriter.is_live(node):
+            return
+        try:
+            if replaced := rule.replacement(rewriter, node):
+                selected = not self._raising and rule.name in self._selected
+                objection = self._objection(rule, replaced) if selected else None
+                if objection and rule.gives_way:
+                    raise Refusal(objection)
+                if not selected or self._admits(rule.name, node):
+                    rewriter.replace(rule, node, replaced, selected, objection)
+        except Refusal as refusal:
+            self.near_misses.append((rule.name, str(refusal), node))
+        except Exception as error:  # A faulty rule costs its site, not the compilation.
+            if self._strict:
+                raise
+            log.debug("%s failed at %s", type(rule).__name__, node, exc_info=True)
+            self.near_misses.append((rule.name, f"the rule raised {error!r}", node))
+        finally:
+            rewriter.abandon()
+
+    def _objection(self, rule: "GraphPattern", replaced: dict[Node, Node]) -> str | None:
+        card = self._card or card_of(value(next(iter(replaced))).device)
+        op, target = self.rewriter.pending_op(), Target(card, self._token_range)
+        if (obstacle := rule.obstacle(op, target)) or self._force:
+            return obstacle
+        if card.capability < _OLDEST_CARD:
+            return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
+        return rule.objection(op, target) or self._storage.objection(op, replaced, target)
+
+    def _tally(self) -> None:
+        for site in self.rewriter.sites:
+            if site.lowered and site.objection is not None:
+                self.near_misses.append((site.rule.name, site.objection, site.anchor))
+            elif site.selected and not site.lowered:
+                self.fused.append((site.rule.name, site.anchor))
+
+
+class RulePass(pm.PatternMatcherPass):
+    """A sweep of Inductor's matcher whose rules act through `run`."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__(pass_name="fusion_passes")
+        self.run = run
+
+
+class _WholeGraph(pm.CallFunctionVarArgs):
+    op = "output"
+
+
+def register_standalone(rule: "GraphPattern", pm_pass: pm.PatternMatcherPass) -> None:
+    """Register a rule with a matcher that knows nothing of the stages, and run those too."""
+
+    def rewrite(match: pm.Match, *args: Any) -> None:
+        Run(match.graph, [rule.name], force=True).rewrite([rule])
+
+    pm.register_graph_pattern(_WholeGraph("output", users=pm.MULTIPLE), pass_dict=pm_pass)(rewrite)

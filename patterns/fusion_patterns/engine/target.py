@@ -1,0 +1,65 @@
+"""What a graph is being compiled for, which decides whether a rewrite pays."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx.experimental.symbolic_shapes import (
+    free_symbols,
+    has_free_unbacked_symbols,
+    statically_known_true,
+)
+
+from fusion_kernels.cards.card import Card
+from fusion_patterns.graph.nodes import static
+
+
+@dataclass(frozen=True)
+class Target:
+    card: Card
+    token_range: range | None = None
+    """The token counts that the graph will serve, in a host that drops Dynamo's guards."""
+
+    def may_be_at_most(self, tokens: Any, limit: int) -> bool:
+        """Whether the graph will see up to `limit` tokens.
+
+        Where guards are kept this adds one, so that calls on the other side get their own graph.
+        """
+        if static(tokens) is None and self.token_range is not None:
+            return self.token_range.start <= limit
+        return (
+            bool(tokens <= limit)
+            if may_guard(tokens)
+            else not statically_known_true(tokens > limit)
+        )
+
+    def is_at_most(self, tokens: Any, limit: int) -> bool:
+        """Whether the graph will never see more than `limit` tokens. It may add a guard too."""
+        if static(tokens) is None and self.token_range is not None:
+            return self.token_range[-1] <= limit
+        return (
+            bool(tokens <= limit) if may_guard(tokens) else statically_known_true(tokens <= limit)
+        )
+
+    def largest(self, size: Any) -> int:
+        """A size at the top of the token range, or else in the traced call. This adds no guard."""
+        if (known := static(size)) is not None:
+            return known
+        symbols, hints = free_symbols(size), size.node.shape_env.backed_var_to_val
+        tokens = self.token_range[-1] if self.token_range else None
+        return int(size.node.expr.subs({each: tokens or hints.get(each, 1) for each in symbols}))
+
+
+def may_guard(size: Any) -> bool:
+    """False for a size that depends on data, or that the user has marked as dynamic."""
+    if static(size) is not None:
+        return True
+    marked = {
+        symbol
+        for tracked in size.node.shape_env.tracked_fakes or ()
+        for axis, rule in enumerate(
+            getattr(tracked.symbolic_context, "constraint_sizes", None) or ()
+        )
+        if rule is not None and not rule.warn_only
+        for symbol in free_symbols(tracked.fake.shape[axis])
+    }
+    return not has_free_unbacked_symbols(size) and marked.isdisjoint(free_symbols(size))

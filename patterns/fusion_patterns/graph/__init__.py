@@ -1,0 +1,1 @@
+"""Reading nodes, layouts and arithmetic. Nothing here changes a graph."""

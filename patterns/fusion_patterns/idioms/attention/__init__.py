@@ -1,0 +1,1 @@
+"""Parsers of attention and its masks."""

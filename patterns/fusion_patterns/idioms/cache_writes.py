@@ -1,0 +1,215 @@
+"""Reading a write to a static KV cache, and letting Inductor make our op's write in place.
+
+In a functional graph the write is an `index_put` or a `slice_scatter` that returns a new cache, and
+a closing `copy_` of that into the old one. Our op goes into `auto_functionalized` on the cache
+input itself, and the `copy_` stays: that is the one form that Inductor makes a write in place.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.views import reshaped
+from fusion_patterns.graph.arithmetic import is_plain_add
+from fusion_patterns.graph.layout import consumers, is_rearrangement, storage_of, storage_owner
+from fusion_patterns.graph.nodes import (
+    CAST,
+    argument,
+    aten,
+    describe,
+    dtype,
+    is_call,
+    is_float_cast,
+    is_tensor,
+    operand,
+    prims,
+    same_shape,
+    shape,
+    static,
+    users,
+    value,
+)
+
+_BY_INDEX = (aten.index_put.default, aten._unsafe_index_put.default)
+_WRITES = (*_BY_INDEX, aten.slice_scatter.default)
+_OTHER_WRITES = (
+    aten.copy_.default,
+    aten.select_scatter.default,
+    aten.scatter.src,
+    aten.as_strided_scatter.default,
+)
+_ON_THE_WAY = (CAST, aten.copy.default, aten.expand.default, aten.select.int)
+
+
+@dataclass(frozen=True)
+class CacheWrite:
+    """`node` is `cache` after `cache[:, :, slots] = values`."""
+
+    node: Node
+    values: Node
+    """`[batch, heads, tokens, dim]` or that without its leading axes of size 1, before any cast."""
+    slots: Node | range | tuple[Any, Any]
+    """An index tensor, a slice, or the bounds of a slice that are not both known."""
+
+    @property
+    def cache(self) -> Node:
+        return operand(self.node)
+
+    def values_of_full_rank(self, rewriter: Rewriter) -> Node:
+        sizes = shape(self.values)
+        return reshaped(rewriter, self.values, (1,) * (4 - len(sizes)) + sizes)
+
+    def slots_argument(self, rewriter: Rewriter) -> Node:
+        """The slots as our ops take them. The first of consecutive ones saves their kernel."""
+        if isinstance(self.slots, Node):
+            return _first_slot(self.slots) or self.slots
+        start = self.slots.start if isinstance(self.slots, range) else self.slots[0]
+        options = {"dtype": torch.int64, "device": value(self.cache).device}
+        # All layers share one, so that it takes a single launch.
+        for node in rewriter.graph.find_nodes(op="call_function", target=aten.full.default):
+            if (node.args, node.kwargs) == (([], start), options):
+                return node
+        return rewriter.emit(aten.full.default, [], start, **options)
+
+
+def writes_of(node: Node, steps: int = 0) -> list[Node]:
+    """The nodes that put `node`'s values into a graph input, after up to `steps` pointwise ops."""
+    found = []
+    for user in users(node):
+        if is_call(user, *_WRITES, *_OTHER_WRITES):
+            found += [user] if operand(user) is not node and _is_input(operand(user)) else []
+        elif is_rearrangement(user) or is_call(user, *_ON_THE_WAY):
+            found += writes_of(user, steps)
+        elif steps and torch.Tag.pointwise in getattr(user.target, "tags", ()):
+            found += writes_of(user, steps - 1)
+    return found
+
+
+def _is_input(node: Node) -> bool:
+    """Whether it is a graph input, or a view of one, perhaps after earlier writes."""
+    while is_call(node := storage_owner(node), *_WRITES, *_OTHER_WRITES):
+        node = operand(node)
+    return node.op == "placeholder"
+
+
+def slots_of(write: Node) -> Any:
+    """Which entries of axis 2 a write of a cache's kind goes to; otherwise `None`."""
+    if not is_call(write, *_WRITES) or len(shape(write)) != 4:
+        return None
+    if write.target in _BY_INDEX:
+        *skipped, slots = operand(write, 1)
+        is_index = skipped == [None, None] and len(shape(slots)) == 1
+        return slots if is_index and dtype(slots).itemsize >= 4 else None
+    if argument(write, 2, "dim", 0) not in (2, -2) or argument(write, 5, "step", 1) != 1:
+        return None
+    start, end = argument(write, 3, "start") or 0, argument(write, 4, "end")
+    if (size := static(shape(write)[2])) and not any(isinstance(n, Node) for n in (start, end)):
+        return range(size)[start:end]
+    # A slice clamps a start that is too far from the end, and our op would not.
+    is_forward = statically_known_true((value(start) if isinstance(start, Node) else start) >= 0)
+    return (start, end) if is_forward else None
+
+
+def beside(write: CacheWrite) -> list[Node]:
+    """The other writes to the same slots."""
+    if isinstance(write.slots, Node):
+        near = sorted(write.slots.users)
+    else:
+        near = write.node.graph.find_nodes(op="call_function", target=aten.slice_scatter.default)
+    return [each for each in near if each is not write.node and slots_of(each) == write.slots]
+
+
+def read_write(node: Node, label: str) -> CacheWrite:
+    """A write that can happen in place."""
+    if (slots := slots_of(node)) is None:
+        raise Refusal(f"{label} is not written as cache[:, :, slots] = {label}")
+    cache, own, rest = operand(node), {node}, None
+    if node.target in _BY_INDEX:
+        if argument(node, 3, "accumulate"):
+            raise Refusal(f"{label} is added to the cache, not stored")
+        values, tokens = operand(node, 2), shape(slots)[0]
+    else:
+        values, tokens = operand(node, 1), shape(operand(node, 1))[2]
+        if is_call(values, aten.copy.default):  # It takes only a shape from the cache's slice.
+            values, rest = operand(values, 1), operand(values)
+            own |= {rest} if users(rest) == [operand(node, 1)] else set()
+    sizes = (1,) * (4 - len(shape(values))) + shape(values)
+    if not same_shape(sizes, (*shape(cache)[:2], tokens, shape(cache)[3])):
+        raise Refusal(f"{label} is broadcast into the cache")
+    others = [user for user in users(cache) if user not in own]
+    commits = [user for user in others if is_call(user, aten.copy_.default)]
+    if cache.op != "placeholder" or [commit.args[:2] for commit in commits] != [(cache, node)]:
+        raise Refusal(f"the {label} cache is not a graph input that this write alone updates")
+    if readers := [user for user in others if user not in commits]:
+        raise Refusal(f"{describe(readers[0])} reads the {label} cache as it was before the write")
+    if static(shape(cache)[2]) == 0:
+        raise Refusal(f"the {label} cache has no slots")
+    if not all(_are_apart(value(cache), other) for other in _in_same_storage(cache)):
+        raise Refusal(f"the {label} cache may overlap another input of the graph")
+    return CacheWrite(node, operand(values) if is_float_cast(values) else values, slots)
+
+
+def refuse_other_caches(results: Collection[Node]) -> None:
+    """For results that go straight into no cache."""
+    if any(writes_of(result, steps=4) for result in results):
+        raise Refusal("k is scaled or otherwise changed between RoPE and the cache")
+    cats = [r for result in results for r in consumers(result) if is_call(r, aten.cat.default)]
+    if any(argument(cat, 1, "dim", 0) in (2, -2) for cat in cats):
+        raise Refusal("the cache grows by concatenation; a StaticCache is written in place")
+
+
+def _first_slot(slots: Node) -> Node | None:
+    """`start`, if `slots` is `arange(n) + start`."""
+    for steps, start in (slots.args, slots.args[::-1]) if is_plain_add(slots) else ():
+        counts = is_call(steps, prims.iota.default) and steps.kwargs["start"] == 0
+        if counts and steps.kwargs["step"] == 1 and is_tensor(start) and not shape(start):  # type: ignore[union-attr]
+            alike = value(start).device == value(slots).device
+            return start if alike and dtype(start) == dtype(slots) else None
+    return None
+
+
+def _in_same_storage(cache: Node) -> list[torch.Tensor]:
+    others = [
+        n for n in cache.graph.find_nodes(op="placeholder") if n is not cache and is_tensor(n)
+    ]
+    return [value(n) for n in others if storage_of(value(n)) == storage_of(value(cache))]
+
+
+def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
+    def ends_before(x: torch.Tensor, y: torch.Tensor) -> bool:
+        last = x.storage_offset() + sum(
+            (n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)
+        )
+        return guard_or_false((last + 1) * x.itemsize <= y.storage_offset() * y.itemsize)
+
+    return ends_before(a, b) or ends_before(b, a)
+
+
+def separate_caches(graph: Graph) -> None:
+    """Give each cache that our ops write a fake storage of its own.
+
+    Inductor writes an input in place only if nothing else in its storage is in use, and otherwise
+    clones it. Caches that are parts of one tensor do not overlap: `read_write` has made sure.
+    """
+    for node in graph.find_nodes(op="call_function", target=auto_functionalized):
+        op = operand(node)
+        written = [p.name for p in op._schema.arguments if p.is_write and op.namespace == "fusion"]
+        for cache in (node.kwargs[name] for name in written):
+            if is_tensor(cache) and cache.op == "placeholder" and _is_separable(cache):
+                old = value(cache)
+                with old.fake_mode:
+                    whole = old.new_empty(old.untyped_storage().nbytes() // old.itemsize)
+                    cache.meta["val"] = whole.as_strided(
+                        old.shape, old.stride(), old.storage_offset()
+                    )
+
+
+def _is_separable(cache: Node) -> bool:
+    others = _in_same_storage(cache)
+    return bool(others) and all(_are_apart(value(cache), other) for other in others)

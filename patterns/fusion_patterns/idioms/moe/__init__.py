@@ -1,0 +1,1 @@
+"""Parsers of routing and of experts."""

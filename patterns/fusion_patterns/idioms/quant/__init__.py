@@ -1,0 +1,1 @@
+"""Parsers of quantisers and of products with 8-bit weights."""

@@ -1,0 +1,1 @@
+"""Parsers of rotations, their angles and their heads."""

@@ -1,0 +1,148 @@
+"""Reading q or k on its way into RoPE: its norm, and which of its axes holds the heads."""
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusion_patterns import ir
+from fusion_patterns.engine.replay import replayed
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.graph.layout import (
+    COPIES,
+    PERMUTE,
+    RESHAPES,
+    axes_of,
+    is_rearrangement,
+    is_view,
+    long_axes,
+    permutation,
+)
+from fusion_patterns.graph.nodes import (
+    SPLITS,
+    aten,
+    describe,
+    dtype,
+    is_call,
+    is_float_cast,
+    is_last_dim,
+    is_widening,
+    operand,
+    same_shape,
+    same_size,
+    shape,
+    static,
+    unwidened,
+    users,
+    value,
+    width,
+)
+
+_SAME_VALUES = (
+    *RESHAPES, *SPLITS, PERMUTE, aten.select.int, aten.slice.Tensor, aten.unbind.int,
+    operator.getitem,
+)  # fmt: skip
+
+
+@dataclass
+class Heads:
+    """q or k: `rope` rotates `x`, which is `norm` (if there is one) after the ops in `path`."""
+
+    label: str
+    rope: Node
+    x: Node
+    norm: Node | None
+    path: list[Node]
+
+    @classmethod
+    def read(cls, label: str, rope: Node) -> "Heads":
+        x = node = operand(rope)
+        path: list[Node] = []
+        while is_rearrangement(node) or is_float_cast(node):
+            path.insert(0, node)
+            node = operand(node)
+        if not is_call(node, ir.rms_norm):
+            return cls(label, rope, x, None, [])
+        roundings = {torch.float32, dtype(operand(node)), dtype(rope)}
+        if not all(dtype(step) in roundings for step in [node, *path]):
+            return cls(label, rope, x, None, [])  # The kernel would skip a deliberate rounding.
+        for step, reader in zip([node, *path], [*path, rope], strict=True):
+            if others := [user for user in users(step) if user is not reader]:
+                raise Refusal(f"normalised {label} has a second consumer, {describe(others[0])}")
+        return cls(label, rope, x, node, path)
+
+    def option(self, name: str) -> Any:
+        return None if self.norm is None else self.norm.kwargs[name]
+
+    @property
+    def is_normed_by_head(self) -> bool:
+        """Whether each row that was normalised arrives at RoPE as one head."""
+        head_dim = width(self.x) or 1
+        return (
+            self.norm is not None
+            and width(self.norm) == head_dim
+            and all((width(step) or 1) % head_dim == 0 for step in self.path)
+            and all(is_last_dim(s, permutation(s)[-1]) for s in self.path if s.target is PERMUTE)
+        )
+
+    def is_normed_across(self, before_norm: Node, axis: int) -> bool:
+        """Whether each row that was normalised arrives as all the heads along `axis`."""
+        if same_size(shape(self.x)[axis], 1):
+            return self.is_normed_by_head
+        source, axes = axes_of(before_norm)
+        rank = len(shape(source))
+        return (
+            self.norm is not None
+            and is_call(source, *RESHAPES)
+            and operand(source) is operand(self.norm)
+            and width(operand(source)) == shape(self.x)[axis] * shape(self.x)[-1]
+            and (axes[axis], axes.get(len(shape(self.x)) - 1)) == (rank - 2, rank - 1)
+        )
+
+    def before_norm(self, rewriter: Rewriter) -> Node:
+        """The norm's input, laid out as `x` is."""
+        if self.norm is None:
+            return self.x
+        node = operand(self.norm)
+        for step in self.path:
+            if is_rearrangement(step) and step.target not in COPIES:
+                node = rewriter.emit(step.target, node, *step.args[1:])
+        return node
+
+
+def before_widening(rewriter: Rewriter, x: Node) -> Node:
+    """`x` from the tensor that it was widened from, so that no float32 copy of that is stored."""
+    views, node = [], x
+    while is_view(node) and is_call(node, *_SAME_VALUES):
+        views.append(node)
+        node = operand(node)
+    if not is_widening(node):
+        return x
+    return replayed(rewriter, unwidened(node), reversed(views))
+
+
+def head_axis(q: Node, k: Node, cos: Node) -> int:
+    """The axis of q and k that holds the heads. cos must not vary along it."""
+    rank = len(shape(q))
+    if rank not in (3, 4) or len(shape(k)) != rank:
+        raise Refusal(f"q and k have {rank} and {len(shape(k))} dimensions, not 3 or 4")
+    varying = [axis + rank - len(shape(cos)) for axis in long_axes(cos)]
+    possible = [
+        axis
+        for axis in range(rank - 1)
+        if axis not in varying
+        and same_shape(*((*shape(x)[:axis], *shape(x)[axis + 1 :]) for x in (q, k)))
+    ]
+    if not possible:
+        raise Refusal("q and k have no axis of heads that cos and sin are shared by")
+    # Any of them is correct, but the kernel is compiled anew for each number of heads.
+    possible = [axis for axis in possible if static(shape(q)[axis])] or possible
+    # The heads are usually what lies just outside a head in memory.
+    adjacent = [
+        axis
+        for axis in possible
+        if axis in long_axes(q) and same_size(value(q).stride(axis), shape(q)[-1])
+    ]
+    return (adjacent or [axis for axis in possible if axis] or possible)[0]

@@ -1,1 +1,0 @@
-"""Finding quantisers and products with 8-bit weights, and fusing them with their neighbours."""

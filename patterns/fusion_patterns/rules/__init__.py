@@ -1,0 +1,1 @@
+"""The fusing rules, by pass."""

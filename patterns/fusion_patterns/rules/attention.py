@@ -1,0 +1,143 @@
+"""repeat_kv, then SDPA or a spelled-out softmax(q @ k.T) @ v  ->  fusion.attention"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
+from fusion_kernels.attention.dense import Attention
+from fusion_kernels.attention.mask_ranges import MaskRanges
+from fusion_kernels.attention.quantised import AttentionQuant
+from fusion_kernels.mla.masked import MlaAttention
+from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.target import Target, may_guard
+from fusion_patterns.engine.views import permuted, reshaped
+from fusion_patterns.graph.bmm import MM
+from fusion_patterns.graph.layout import COPIES, PERMUTE, permutation
+from fusion_patterns.graph.nodes import (
+    dtype,
+    is_call,
+    same_shape,
+    same_size,
+    shape,
+    sole_user,
+    static,
+    value,
+)
+from fusion_patterns.idioms.attention.eager import PRODUCTS, read_eager
+from fusion_patterns.idioms.attention.operands import Found, as_4d_mask, original
+from fusion_patterns.idioms.attention.sdpa import SDPA, read_sdpa
+
+SWAP = [0, 2, 1, 3]
+WAS = "fusion_passes_was"
+"""A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
+
+
+class AttentionFusionPattern(GraphPattern):
+    name = "attention"
+    anchors: Sequence[Any] = (*SDPA, *PRODUCTS)
+
+    def get_inputs(self) -> list[Tensor]:
+        q, k, v = (torch.randn(1, heads, tokens, 16) for heads, tokens in ((4, 1), (2, 9), (2, 9)))
+        return [q.bfloat16(), k.bfloat16(), v.bfloat16(), torch.arange(9).view(1, 1, 1, 9) < 6]
+
+    def pattern(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+        k, v = (x.repeat_interleave(2, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).contiguous()
+
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
+        if (found := read_attention(rewriter, node)) is None:
+            return None
+        q, k, v, scale = operands_of(rewriter, found)
+        mask = found.mask and as_4d_mask(rewriter, found.mask, shape(k)[2])
+        fused = rewriter.emit_op(
+            Attention, q=permuted(rewriter, q, SWAP), k=k, v=v, mask=mask, scale=scale,
+            causal=found.causal, softcap=found.softcap, sinks=found.sinks,
+        )  # fmt: skip
+        fused.meta[WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
+        return replaced_by(rewriter, found.result, fused)
+
+    def objection(self, node: Node, target: Target) -> str | None:
+        call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
+        was_library_call, was_repeated = node.meta[WAS]
+        sizes = [int(x.shape[3]) if may_guard(x.shape[3]) else None for x in (call.q, call.v)]
+        if not is_tuned(target.card, call.q.dtype, *sizes):
+            return f"{NOT_TUNED} (force=True fuses it anyway)"
+        if not all(same_size(x.stride(3), 1) for x in (call.q, call.k, call.v)):
+            return "the kernel is slow where a head's channels do not lie side by side"
+        rows = call.q.shape[1] * (call.q.shape[2] // call.k.shape[1])
+        if not was_library_call:
+            return None
+        if call.mask is None and not was_repeated and (static(rows) or 0) > DECODE_ROWS:
+            return "PyTorch's own kernel is faster for a prefill with no mask, and copies nothing"
+        has_bias = call.mask is not None and call.mask.is_floating_point()
+        if has_bias and not (was_repeated and target.may_be_at_most(rows, DECODE_ROWS)):
+            return "PyTorch's own kernel is faster with a bias, except in a decode with repeat_kv"
+        return None
+
+
+class OneHeadAttentionPattern(AttentionFusionPattern):
+    """With one head at batch 1 the products are `mm`s, which `fused_linear` would take."""
+
+    anchors = MM
+    gives_way = True
+
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(1, tokens, 16).bfloat16() for tokens in (3, 9, 9)]
+
+    def pattern(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:  # type: ignore[override]
+        def product(a: Tensor, b: Tensor) -> Tensor:
+            return torch.mm(a.squeeze(0), b.squeeze(0)).unsqueeze(0)
+
+        return product((product(q, k.mT) / 4).softmax(-1), v)
+
+
+def read_attention(rewriter: Rewriter, node: Node) -> Found | None:
+    return read_sdpa(node) if is_call(node, *SDPA) else read_eager(rewriter, node)
+
+
+def operands_of(rewriter: Rewriter, found: Found) -> tuple[Node, Node, Node, float | None]:
+    """q, k and v in the result's dtype and with their own numbers of heads, and the scale."""
+    wanted, scaled = dtype(found.result), found.scale is not None
+    (q, q_factor), (k, k_factor), (v, _) = (
+        original(rewriter, x, wanted, scaled and index < 2)
+        for index, x in enumerate((found.q, found.k, found.v))
+    )
+    if not same_shape(shape(q), shape(found.q)):
+        q, q_factor = found.q, 1.0
+    if not same_size(shape(k)[1], shape(v)[1]):
+        k, k_factor, v = found.k, 1.0, found.v
+    if {dtype(q), dtype(k), dtype(v)} != {wanted}:
+        raise Refusal("q, k, v and the result do not have one dtype")
+    return q, k, v, None if found.scale is None else found.scale * q_factor * k_factor
+
+
+def replaced_by(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
+    """The op's result has tokens before heads, so it also stands for the copy that puts them so."""
+    heads_first = [shape(fused)[axis] for axis in SWAP]
+    swap = sole_user(old)
+    if same_shape(shape(old), heads_first) and is_call(swap, PERMUTE) and permutation(swap) == SWAP:
+        copy = sole_user(swap)
+        return {copy if is_call(copy, *COPIES) else swap: fused}
+    return {old: reshaped(rewriter, permuted(rewriter, fused, SWAP), shape(old))}
+
+
+def share_mask_ranges(graph: Graph) -> None:
+    """Scan each mask once, for all the layers that use it."""
+    scans: dict[Node, Node] = {}
+    masked = (Attention.overload, AttentionQuant.overload, MlaAttention.overload)
+    for node in [n for n in graph.nodes if is_call(n, *masked)]:
+        mask: Any = node.kwargs.get("mask")
+        if WAS not in node.meta or mask is None or "ranges" in node.kwargs:
+            continue
+        if mask not in scans:
+            with graph.inserting_before(node):
+                scans[mask] = graph.call_function(MaskRanges.overload, (mask,))
+            with value(mask).fake_mode:
+                scans[mask].meta["val"] = MaskRanges.overload(value(mask))
+        node.kwargs = {**node.kwargs, "ranges": scans[mask], "settled_ranges": True}
