@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from fusion_passes.compile.dry_run import explain
     from fusion_passes.pipeline import QKNormRopeFusionPass
     from fusion_passes.report import Report, Skip
-    from fusion_patterns import FusionPattern, QKNormRopeFusionPattern
+    from fusion_patterns import FusionPattern, QKNormRopeFusionPattern, Refusal, Rule
 
 __all__ = [
     "FusionPattern",
     "QKNormRopeFusionPass",
     "QKNormRopeFusionPattern",
+    "Refusal",
     "Report",
+    "Rule",
     "Skip",
     "backend",
     "default_backend",
@@ -28,6 +30,8 @@ _HOMES = {
     "QKNormRopeFusionPass": "fusion_passes.pipeline",
     "QKNormRopeFusionPattern": "fusion_patterns",
     "Report": "fusion_passes.report",
+    "Refusal": "fusion_patterns",
+    "Rule": "fusion_patterns",
     "Skip": "fusion_passes.report",
     "backend": "fusion_passes.compile.backend",
     "default_backend": "fusion_passes.compile.backend",

@@ -15,47 +15,16 @@ from fusion_passes.origins import source_line
 from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
 from fusion_passes.selection import is_forced, select
+from fusion_patterns import passes as table
 from fusion_patterns.engine.parameters import parameters_key
 from fusion_patterns.engine.run import Run
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.idioms.cache_lengths import batch_length_updates
 from fusion_patterns.idioms.cache_writes import separate_caches
-from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.idioms.sweeps import sweeps
 from fusion_patterns.rules.attention import (
-    AttentionFusionPattern,
-    OneHeadAttentionPattern,
     share_mask_ranges,
 )
-from fusion_patterns.rules.fused_linear import FusedLinearPattern
-from fusion_patterns.rules.gated_activation import GatedActivationFusionPattern
-from fusion_patterns.rules.linear_attention.gated_norm import GatedNormPattern, MeanSquarePattern
-from fusion_patterns.rules.linear_attention.step import LightningStepPattern
-from fusion_patterns.rules.mla.attention import MlaAttentionPattern
-from fusion_patterns.rules.mla.cache import MlaCachePattern
-from fusion_patterns.rules.mla.rope import MlaRopePattern
-from fusion_patterns.rules.moe.experts import ExpertsPattern
-from fusion_patterns.rules.moe.router import RouterLinearPattern
-from fusion_patterns.rules.moe.routing import RoutingPattern
-from fusion_patterns.rules.qk_norm_rope import QKNormRopeFusionPattern
-from fusion_patterns.rules.quant_matmul import QuantMatmulPattern
-from fusion_patterns.rules.quant_producers import (
-    ActivationQuantFusionPattern,
-    NormQuantFusionPattern,
-)
-from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
-
-# The passes whose ops a pass is built from. They run for it even when they are not selected,
-# and their near misses then go to the first pass here that needs them.
-_BUILT_FROM = {
-    "rope_kv_cache": ("qk_norm_rope",),
-    "fused_linear": ("add_rms_norm", "gated_activation"),
-    "quant_matmul": (
-        "add_rms_norm", "gated_activation", "quantize", "norm_quant", "activation_quant",
-    ),
-    "norm_quant": ("add_rms_norm", "quantize"),
-    "activation_quant": ("gated_activation", "quantize"),
-    "moe": ("add_rms_norm",),
-}  # fmt: skip
 
 
 class Pipeline(CustomGraphPass):
@@ -77,6 +46,9 @@ class Pipeline(CustomGraphPass):
         self.seconds = 0.0
         """The CPU time that the passes have taken."""
         self._report = Report()
+        for own in self.selection.own:
+            if isinstance(own, Step):
+                own.anchors  # noqa: B018  A pattern that cannot be read fails here, by its name.
         self._own_keys = [identify(own) for own in self.selection.own]
 
     def uuid(self) -> str:
@@ -86,32 +58,9 @@ class Pipeline(CustomGraphPass):
         options = self.selection.names, self._own_keys, self.force, self.card, self.strict
         return cache_key(type(self).__qualname__, *options)
 
-    def rules(self) -> list[GraphPattern]:
-        """Every fusing rule, in the order in which they run: each may absorb the ops before it.
-
-        Those for one kind of model go first, since the general ones would take their parts.
-        """
-        return [
-            MlaRopePattern(),
-            MlaCachePattern(),
-            MlaAttentionPattern(),
-            LightningStepPattern(),
-            GatedNormPattern(),
-            MeanSquarePattern(),
-            RoutingPattern(),
-            ExpertsPattern(),
-            QKNormRopeFusionPattern(),
-            RopeKVCacheFusionPattern(),
-            AddRMSNormFusionPattern(),
-            RouterLinearPattern(),
-            GatedActivationFusionPattern(),
-            OneHeadAttentionPattern(),
-            FusedLinearPattern(),
-            AttentionFusionPattern(),
-            NormQuantFusionPattern(),
-            ActivationQuantFusionPattern(),
-            QuantMatmulPattern(),
-        ]
+    def rules(self) -> list[Step]:
+        """Every fusing rule, in the order in which they run."""
+        return table.rules()
 
     def token_range(self) -> range | None:
         """The token counts that the graph being compiled will serve, if guards do not say."""
@@ -159,23 +108,23 @@ class Pipeline(CustomGraphPass):
 
         # The user's traced rules come first: they are written against the graph as it was traced.
         for own in self.selection.own:
-            if not isinstance(own, GraphPattern):
+            if not isinstance(own, Step):
                 for outcome in apply_own(own, graph, self.strict, self.admits):
                     record(*outcome)
 
-        own_rules = [own for own in self.selection.own if isinstance(own, GraphPattern)]
+        own_rules = [own for own in self.selection.own if isinstance(own, Step)]
         selected = [*self.selection.names, *(rule.name for rule in own_rules)]
-        wholes = [name for name in reversed(_BUILT_FROM) if name in selected]
-        reported_as = {part: name for name in wholes for part in _BUILT_FROM[name]}
-        reported_as.update({name: name for name in selected})
+        reported_as = table.reporters(self.selection.names)
         if selected:
             run = Run(
                 graph, selected, self.force, self.card, self.token_range(), self.strict, self.admits
             )
-            run.rewrite([rule for rule in self.rules() if rule.name in reported_as] + own_rules)
+            built_in = [rule for rule in self.rules() if rule.name in reported_as]
+            run.rewrite(sweeps, own_rules + built_in)  # Ours would take what theirs look for.
             separate_caches(graph)
             batch_length_updates(graph)
             share_mask_ranges(graph)
+            reported_as |= {rule.name: rule.name for rule in own_rules}
             for name, node in run.fused:
                 record(name, node, None)
             for name, reason, node in reversed(run.near_misses):

@@ -8,20 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-PASS_NAMES = (
-    "qk_norm_rope",
-    "rope_kv_cache",
-    "add_rms_norm",
-    "gated_activation",
-    "fused_linear",
-    "attention",
-    "norm_quant",
-    "activation_quant",
-    "quant_matmul",
-    "mla",
-    "linear_attention",
-    "moe",
-)
+from fusion_patterns.passes import PASS_NAMES
 
 
 @dataclass(frozen=True)

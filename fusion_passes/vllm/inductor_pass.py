@@ -13,14 +13,14 @@ from fusion_passes.report import Report
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
 from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.rules.mla.cache import MlaCachePattern
 from fusion_patterns.rules.quant_producers import LoneQuantisePattern
 from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.
 logger = init_logger("vllm.fusion_passes")
-_PAGED: dict[type, Callable[[], GraphPattern]] = {
+_PAGED: dict[type, Callable[[], Step]] = {
     RopeKVCacheFusionPattern: PagedCacheFusionPattern,
     MlaCachePattern: PagedMlaCachePattern,
 }
@@ -42,7 +42,7 @@ class VllmPass(Pipeline, InductorPass):
         self.after = after
         self._own_keys += [identify(after)] if after else []
 
-    def rules(self) -> list[GraphPattern]:
+    def rules(self) -> list[Step]:
         rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
         # `quant_matmul` may absorb a lone quantiser.
         return [*rules[:-1], LoneQuantisePattern(), rules[-1], NormMoePattern()]

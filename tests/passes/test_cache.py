@@ -51,7 +51,7 @@ def test_a_hit_runs_no_rule_and_keeps_the_report_and_a_changed_kernel_misses(pac
     report = fusion_passes.Report.from_json(cold)
     assert ran and report.counts == {"add_rms_norm": 1} and len(report.skipped) == 1
     assert json.loads(run(PROGRAM, packages)) == [False, cold]
-    touch(packages / "fusion_kernels/add_rms_norm.py")
+    touch(packages / "fusion_kernels/norm/add_rms_norm.py")
     assert json.loads(run(PROGRAM, packages)) == [True, cold]
 
 
@@ -60,7 +60,7 @@ def test_every_source_file_enters_the_key(packages):
     program = "from fusion_passes.cache_key import cache_key; print(cache_key())"
     keys = [run(program, packages)]
     assert run(program, packages) == keys[0]
-    for file in ("kernels/op.py", "kernels/tables/sm_90.json", "patterns/idioms/rope.py"):
+    for file in ("kernels/runtime/op.py", "kernels/tables/sm_90.json", "patterns/idioms/gate.py"):
         touch(packages / f"fusion_{file}")
         keys.append(run(program, packages))
     assert len(set(keys)) == 4

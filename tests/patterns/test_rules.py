@@ -2,26 +2,22 @@
 
 import pytest
 import torch
-from torch._inductor.pattern_matcher import PatternMatcherPass, fwd_only
+import torch.nn.functional as F
+from torch._inductor.pattern_matcher import PatternMatcherPass
 
 from fusion_passes import QKNormRopeFusionPass, QKNormRopeFusionPattern
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.testing import RecordingBackend, copy_of
 from fusion_patterns.engine.run import Run
-from fusion_patterns.idioms.sweeps import idiom_rules
+from fusion_patterns.engine.traced import trace
+from fusion_patterns.idioms.sweeps import sweeps
 from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.rules.linear_attention.gated_norm import MeanSquarePattern
 from fusion_patterns.rules.mla.cache import MlaCachePattern
 from fusion_patterns.rules.moe.router import RouterLinearPattern
 from tests.harness import DEVICE, check, randn
 from tests.patterns.quant_spellings import check as check_quantised
-from tests.patterns.spellings import norm, rope
-
-
-def traced(rule):
-    module = fwd_only(lambda *inputs: rule.pattern(*inputs), rule.get_inputs())
-    torch._inductor.fx_passes.post_grad.view_to_reshape(module)
-    return module
+from tests.patterns.spellings import norm, rope, unit
 
 
 def fusing_rules():
@@ -44,19 +40,35 @@ def test_each_rule_fuses_its_own_example_once(rule):
     assert again.graph.python_code("self").src == backend.after[0].graph.python_code("self").src
 
 
-@pytest.mark.parametrize("rule", idiom_rules()[:6], ids=lambda rule: type(rule).__name__)
-def test_each_idiom_is_raised_and_then_lowered_to_the_same_graph(rule):
-    module = traced(rule)
+def complex_rope(x, w):
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * torch.view_as_complex(w.view(4, 4, 2))[:1]).flatten(-2)
+
+
+IDIOMS = {
+    "RMSNormIdiom": lambda x, w: unit(x),
+    "RopeIdiom": lambda x, w: rope(w, x, x.sin()),
+    "ComplexRopeIdiom": complex_rope,
+    "GateIdiom": lambda x, w: F.silu(w) * w.cos(),
+    "MatmulIdiom": lambda x, w: (x.unsqueeze(2) * w.t().unsqueeze(0)).sum(1),
+    "PaddedMatmulIdiom": lambda x, w: (F.pad(x, (0, 0, 0, 7)) @ w.t())[:-7],
+}
+
+
+@pytest.mark.parametrize("idiom", IDIOMS)
+def test_each_idiom_is_raised_and_then_lowered_to_the_same_graph(idiom):
+    module = trace(IDIOMS[idiom], [torch.randn(1, 8), torch.randn(4, 8)])
     before, run = str(module.graph), Run(module.graph, [], force=True)
-    run.rewrite([])
-    assert [type(site.rule) for site in run.rewriter.sites] == [type(rule)]
+    run.rewrite(sweeps, [])
+    assert [type(site.rule).__name__ for site in run.rewriter.sites] == [idiom]
     assert str(module.graph) == before
 
 
 @pytest.mark.parametrize("route", ["pattern", "pass"])
 def test_the_public_examples_work_on_a_graph_of_ones_own(route):
     rule = QKNormRopeFusionPattern()
-    module, inputs = traced(rule), rule.get_inputs()
+    inputs = rule.get_inputs()
+    module = trace(lambda *inputs: rule.pattern(*inputs), inputs)
     if route == "pattern":
         matcher = PatternMatcherPass()
         rule.register(matcher)

@@ -94,7 +94,8 @@ def _start_worker(wrapper: Any) -> None:
     if "moe" in ours.selection.names and not _why_not_compiled(config):
         # Before vLLM profiles its memory, which with `force` then counts ours.
         workers.around(
-            wrapper, "load_model", lambda: _call("moe", "fusion_passes.vllm.takeovers.experts:offer_layer"),
+            wrapper, "load_model",
+            lambda: _call("moe", "fusion_passes.vllm.takeovers.experts:offer_layer"),
             lambda: _route(config, wrapper.worker.device, ["moe"]),
         )  # fmt: skip
 

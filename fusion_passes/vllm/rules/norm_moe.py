@@ -105,7 +105,7 @@ class NormMoePattern(AddRMSNormFusionPattern):
             replaced[total] = reshaped(rewriter, rewriter.item(fused, 1 + shared), shape(total))
         return replaced
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         x = operand(node)
         if not target.is_at_most(shape(x)[0], MAX_TOKENS):
             return f"in a graph for more than {MAX_TOKENS} tokens the router stays with cuBLAS"

@@ -76,7 +76,7 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
         if not hasattr(getattr(layer, "impl", None), "forward_mqa"):
             continue
         is_sparse = getattr(layer.impl, "is_sparse", False)
-        reason = sparse.obstacle(layer) if is_sparse else _dense_obstacle(layer)
+        reason = sparse.unsupported(layer) if is_sparse else _dense_obstacle(layer)
         reason = reason or _shared_obstacle(layer, config, device)
         if not (reason or force):
             reason = sparse.SLOWER if is_sparse else _objection(layer, device)

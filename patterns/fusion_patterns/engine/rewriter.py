@@ -63,13 +63,13 @@ class Site:
     created: list[Node]
     selected: bool
     """Whether the user asked for it. Otherwise it is only a step towards a later site."""
-    objection: str | None
+    why_undone: str | None
     """Why it does not pay by itself."""
     lowered: bool = False
 
     @property
     def provisional(self) -> bool:
-        return not self.selected or self.objection is not None
+        return not self.selected or self.why_undone is not None
 
 
 class Rewriter:
@@ -90,7 +90,7 @@ class Rewriter:
                 self._mutations.update({storage_owner(each): node for each in written})
         self._fixed_layouts = FixedLayouts(graph)
         self._parameters = parameter_inputs(graph)
-        self._fake_mode = _shared_fake_mode(graph)
+        self.fake_mode = _shared_fake_mode(graph)
 
     def is_live(self, node: Node) -> bool:
         return node not in self._buried
@@ -111,7 +111,7 @@ class Rewriter:
             result = value(like)
         else:
             fake_args, fake_kwargs = map_arg((args, kwargs), value)
-            with self._fake_mode, enable_python_dispatcher():
+            with self.fake_mode, enable_python_dispatcher():
                 try:
                     result = target(*fake_args, **fake_kwargs)
                 except ValueError as error:  # Our ops state their limits this way.
@@ -161,7 +161,7 @@ class Rewriter:
         anchor: Node,
         replaced: dict[Node, Node],
         selected: bool,
-        objection: str | None,
+        why_undone: str | None,
     ) -> None:
         """Hand each key's users to its value. Changes nothing if it raises `Refusal`."""
         replaced = self._unshared(replaced)
@@ -182,7 +182,7 @@ class Rewriter:
             self._successor[old] = new
             self._fixed_layouts.hand_over(old, new, created)
         self._bury_unused([*replaced, *created])
-        self.sites.append(Site(rule, anchor, replaced, created, selected, objection))
+        self.sites.append(Site(rule, anchor, replaced, created, selected, why_undone))
 
     def redirect(self, old: Node, new: Node) -> None:
         """Hand `old`'s users to an earlier node with the same value, if its layout will do."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
 
 from torch._inductor import pattern_matcher as pm
 from torch.fx import Graph, Node
@@ -10,13 +9,14 @@ from torch.fx import Graph, Node
 from fusion_kernels.cards.card import Card, card_of
 from fusion_patterns.engine.normalise import normalise
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.storage import Storage
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.widths import pin_widths
-from fusion_patterns.graph.nodes import is_tensor, value
+from fusion_patterns.graph.nodes import is_call, is_tensor, value
 
-if TYPE_CHECKING:
-    from fusion_patterns.engine.step import GraphPattern
+Sweeps = Callable[[Graph, bool], Iterable[Iterable[Step]]]
+"""The idioms to raise in a graph, sweep by sweep, with or without the quantised ones."""
 
 _OLDEST_CARD = 80
 
@@ -49,9 +49,7 @@ class Run:
         self._storage = Storage(graph)
         self._raising = False
 
-    def rewrite(self, rules: Sequence["GraphPattern"]) -> None:
-        from fusion_patterns.idioms.sweeps import sweeps  # They are `GraphPattern`s themselves.
-
+    def rewrite(self, sweeps: Sweeps, rules: Sequence[Step]) -> None:
         rewriter = self.rewriter
         try:
             # Guards outlive `restore`, and a host that gives a token range drops them.
@@ -83,24 +81,32 @@ class Run:
         cards = [self._card] if self._card else map(card_of, devices)
         return self._force or any(card.capability >= _OLDEST_CARD for card in cards)
 
-    def _apply(self, rules: Iterable["GraphPattern"]) -> None:
-        matcher = RulePass(self)
+    def _apply(self, rules: Iterable[Step]) -> None:
+        graph, matcher = self.rewriter.graph, pm.PatternMatcherPass(pass_name="fusion_passes")
         for rule in rules:
-            rule.register(matcher)
-        matcher.apply(self.rewriter.graph)
+            if rule.reads_complex:
+                for node in [n for n in reversed(graph.nodes) if is_call(n, *rule.anchors)]:
+                    self.attempt(rule, node)
+            elif rule.anchors:
+                anchor = pm.CallFunctionVarArgs(list(rule.anchors), users=pm.MULTIPLE)
+                pm.register_graph_pattern(anchor, pass_dict=matcher)(self._handler(rule))
+        matcher.apply(graph)
 
-    def attempt(self, rule: "GraphPattern", node: Node) -> None:
+    def _handler(self, rule: Step) -> Callable[..., None]:
+        return lambda match, *args, **kwargs: self.attempt(rule, match.nodes[0])
+
+    def attempt(self, rule: Step, node: Node) -> None:
         rewriter = self.rewriter
         if not rewriter.is_live(node):
             return
         try:
             if replaced := rule.replacement(rewriter, node):
                 selected = not self._raising and rule.name in self._selected
-                objection = self._objection(rule, replaced) if selected else None
-                if objection and rule.gives_way:
-                    raise Refusal(objection)
+                why_undone = self._why_undone(rule, replaced) if selected else None
+                if why_undone and rule.gives_way:
+                    raise Refusal(why_undone)
                 if not selected or self._admits(rule.name, node):
-                    rewriter.replace(rule, node, replaced, selected, objection)
+                    rewriter.replace(rule, node, replaced, selected, why_undone)
         except Refusal as refusal:
             self.near_misses.append((rule.name, str(refusal), node))
         except Exception as error:  # A faulty rule costs its site, not the compilation.
@@ -111,39 +117,18 @@ class Run:
         finally:
             rewriter.abandon()
 
-    def _objection(self, rule: "GraphPattern", replaced: dict[Node, Node]) -> str | None:
+    def _why_undone(self, rule: Step, replaced: dict[Node, Node]) -> str | None:
         card = self._card or card_of(value(next(iter(replaced))).device)
         op, target = self.rewriter.pending_op(), Target(card, self._token_range)
-        if (obstacle := rule.obstacle(op, target)) or self._force:
-            return obstacle
+        if (reason := rule.unsupported(op, target)) or self._force:
+            return reason
         if card.capability < _OLDEST_CARD:
             return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
-        return rule.objection(op, target) or self._storage.objection(op, replaced, target)
+        return rule.unprofitable(op, target) or self._storage.unprofitable(op, replaced, target)
 
     def _tally(self) -> None:
         for site in self.rewriter.sites:
-            if site.lowered and site.objection is not None:
-                self.near_misses.append((site.rule.name, site.objection, site.anchor))
+            if site.lowered and site.why_undone is not None:
+                self.near_misses.append((site.rule.name, site.why_undone, site.anchor))
             elif site.selected and not site.lowered:
                 self.fused.append((site.rule.name, site.anchor))
-
-
-class RulePass(pm.PatternMatcherPass):
-    """A sweep of Inductor's matcher whose rules act through `run`."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__(pass_name="fusion_passes")
-        self.run = run
-
-
-class _WholeGraph(pm.CallFunctionVarArgs):
-    op = "output"
-
-
-def register_standalone(rule: "GraphPattern", pm_pass: pm.PatternMatcherPass) -> None:
-    """Register a rule with a matcher that knows nothing of the stages, and run those too."""
-
-    def rewrite(match: pm.Match, *args: Any) -> None:
-        Run(match.graph, [rule.name], force=True).rewrite([rule])
-
-    pm.register_graph_pattern(_WholeGraph("output", users=pm.MULTIPLE), pass_dict=pm_pass)(rewrite)

@@ -43,7 +43,7 @@ class Storage:
                 if is_cheap and all(map(_is_generated, readers)):
                     self._inlined.add(node)
 
-    def objection(self, op: Node, replaced: Collection[Node], target: Target) -> str | None:
+    def unprofitable(self, op: Node, replaced: Collection[Node], target: Target) -> str | None:
         """Why `op` would cost more memory traffic than the nodes in `replaced` do."""
         owners = {storage_owner(each) for each in op.all_input_nodes}
         results = max(target.largest(value(each).numel()) for each in replaced)

@@ -9,14 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.arithmetic import (
     POW,
     close,
@@ -58,7 +56,7 @@ class _Activation:
     divides: bool = False
 
 
-class GateIdiom(GraphPattern):
+class GateIdiom(Step):
     name = "gated_activation"
     anchors: Sequence[Any] = (
         aten.exp.default,
@@ -66,12 +64,6 @@ class GateIdiom(GraphPattern):
         aten.erf.default,
         aten.tanh.default,
     )
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 8), torch.randn(3, 8)]
-
-    def pattern(self, gate: Tensor, up: Tensor) -> Tensor:
-        return F.silu(gate) * up
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         activation = _activation_around(node)

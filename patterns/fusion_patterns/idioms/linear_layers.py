@@ -18,7 +18,7 @@ from fusion_kernels.linear.config import (
 )
 from fusion_kernels.quant.ops import Quantize
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped, sliced
 from fusion_patterns.graph.arithmetic import is_plain_add, other_operand
 from fusion_patterns.graph.layout import RESHAPES, consumers, same_rows
@@ -66,7 +66,7 @@ class Linear:
         return same_rows(self.unquantised or self.x)
 
 
-class LinearPattern(GraphPattern):
+class LinearPattern(Step):
     @abstractmethod
     def read(self, node: Node) -> Linear | None:
         """The layer whose product is `node`, one of the anchors."""

@@ -1,12 +1,10 @@
 """What Inductor makes of a matrix product before our passes see it  ->  ir.matmul"""
 
-import torch
-from torch import Tensor
 from torch.fx import Node
 
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.bmm import before_padding
 from fusion_patterns.graph.layout import RESHAPES
 from fusion_patterns.graph.nodes import (
@@ -26,17 +24,11 @@ from fusion_patterns.graph.nodes import (
 )
 
 
-class MatmulIdiom(GraphPattern):
+class MatmulIdiom(Step):
     """Under `max-autotune` a product with one row becomes a sum, to be tuned as a reduction."""
 
     name = "fused_linear"
     anchors = (aten.sum.dim_IntList,)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(1, 8), torch.randn(4, 8)]
-
-    def pattern(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (x.unsqueeze(2) * weight.t().unsqueeze(0)).sum(1)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         product = operand(node)
@@ -56,17 +48,11 @@ class MatmulIdiom(GraphPattern):
         return {root: rewriter.emit(ir.matmul, x, matrix, like=root)}
 
 
-class PaddedMatmulIdiom(GraphPattern):
+class PaddedMatmulIdiom(Step):
     """Where it timed that as faster, Inductor pads a product's sizes to multiples of 8."""
 
     name = "fused_linear"
     anchors = (aten.mm.default, aten.addmm.default)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 8), torch.randn(4, 8)]
-
-    def pattern(self, x: Tensor, weight: Tensor) -> Tensor:
-        return (torch.nn.functional.pad(x, (0, 0, 0, 5)) @ weight.t())[:-5]
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         *bias, left, right = (operand(node, i) for i in range(len(node.args)))

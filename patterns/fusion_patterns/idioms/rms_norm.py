@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.arithmetic import (
     POW,
     close,
@@ -39,15 +37,9 @@ from fusion_patterns.graph.nodes import (
 )
 
 
-class RMSNormIdiom(GraphPattern):
+class RMSNormIdiom(Step):
     name = "add_rms_norm"
     anchors = (aten.rsqrt.default, aten.sqrt.default, POW)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 8), torch.randn(8)]
-
-    def pattern(self, x: Tensor, weight: Tensor) -> Tensor:
-        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * weight
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if node.target is POW and operand(node, 1) != -0.5:

@@ -2,7 +2,7 @@
 
 from torch.fx import Graph
 
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
 from fusion_patterns.idioms.quant.quantise import QuantiseIdiom
@@ -16,17 +16,17 @@ from fusion_patterns.idioms.rope.unread import UnreadRope
 from fusion_patterns.idioms.vllm_ops import VllmGate, VllmNorm, VllmRope
 
 
-def sweeps(graph: Graph, quantised: bool) -> list[list[GraphPattern]]:
+def sweeps(graph: Graph, quantised: bool) -> list[list[Step]]:
     """Quantisers go first: until they are raised, a norm's result seems to have two readers."""
     if not quantised:
         return [idiom_rules(), [UnreadRope()]]
     quantisers = [QuantiseIdiom(), VllmQuantise()]
     products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
-    weight_only: list[GraphPattern] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
+    weight_only: list[Step] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
     return [[*quantisers, *products], idiom_rules(), [*weight_only, UnreadRope()]]
 
 
-def idiom_rules() -> list[GraphPattern]:
+def idiom_rules() -> list[Step]:
     return [
         RMSNormIdiom(),
         RopeIdiom(),

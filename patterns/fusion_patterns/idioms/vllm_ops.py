@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped, sliced
 from fusion_patterns.graph.nodes import (
     aten,
@@ -29,7 +29,7 @@ from fusion_patterns.idioms.rms_norm import RMSNormIdiom, emit_rms_norm
 from fusion_patterns.idioms.rope.real import RopeIdiom
 
 
-class HostOp(GraphPattern):
+class HostOp(Step):
     """Raises the ops in `ops`, whether they are functional or write into their arguments."""
 
     ops: ClassVar[Sequence[str]]

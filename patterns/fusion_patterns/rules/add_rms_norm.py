@@ -8,7 +8,7 @@ from torch.fx import Node
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.arithmetic import is_plain_add
@@ -25,7 +25,7 @@ from fusion_patterns.graph.nodes import (
 )
 
 
-class AddRMSNormFusionPattern(GraphPattern):
+class AddRMSNormFusionPattern(Step):
     name = "add_rms_norm"
     anchors = (ir.rms_norm,)
 
@@ -60,5 +60,5 @@ class AddRMSNormFusionPattern(GraphPattern):
         normed = reshaped(rewriter, rewriter.item(fused, 0), shape(node))
         return {node: normed, **dict.fromkeys(totals, rewriter.item(fused, 1))}
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         return "alone it saves no launch, and its call costs the host more than Inductor's does"

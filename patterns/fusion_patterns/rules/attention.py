@@ -14,7 +14,7 @@ from fusion_kernels.attention.mask_ranges import MaskRanges
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.mla.masked import MlaAttention
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target, may_guard
 from fusion_patterns.engine.views import permuted, reshaped
 from fusion_patterns.graph.bmm import MM
@@ -38,7 +38,7 @@ WAS = "fusion_passes_was"
 """A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
 
 
-class AttentionFusionPattern(GraphPattern):
+class AttentionFusionPattern(Step):
     name = "attention"
     anchors: Sequence[Any] = (*SDPA, *PRODUCTS)
 
@@ -62,7 +62,7 @@ class AttentionFusionPattern(GraphPattern):
         fused.meta[WAS] = found.is_library_call, not same_shape(shape(k), shape(found.k))
         return replaced_by(rewriter, found.result, fused)
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
         was_library_call, was_repeated = node.meta[WAS]
         sizes = [int(x.shape[3]) if may_guard(x.shape[3]) else None for x in (call.q, call.v)]

@@ -63,7 +63,7 @@ class FusedLinearPattern(LinearPattern):
             options["weights"] = [permuted(rewriter, each, [1, 0]) for each in options["weights"]]
         return rewriter.emit_op(FusedLinear, **options)
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = FusedLinear.bind(*args, **kwargs)
         if call.dtype == torch.float32:

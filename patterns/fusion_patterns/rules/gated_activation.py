@@ -8,12 +8,13 @@ from torch.fx import Node
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Rewriter
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.graph.nodes import operand
-from fusion_patterns.idioms.gate import GateIdiom
 
 
-class GatedActivationFusionPattern(GateIdiom):
+class GatedActivationFusionPattern(Step):
+    name = "gated_activation"
     anchors = (ir.gate,)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
@@ -22,5 +23,5 @@ class GatedActivationFusionPattern(GateIdiom):
         gate, up = operand(node), operand(node, 1)
         return {node: rewriter.emit_op(GatedActivation, gate=gate, up=up, **options)}
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         return "alone it saves no launch, and its call costs the host more than Inductor's does"

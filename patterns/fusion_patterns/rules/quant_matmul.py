@@ -106,10 +106,10 @@ class QuantMatmulPattern(LinearPattern):
             QuantMatmul, weight_scales=scales, out_dtype=dtype(group[0].out), **options
         )
 
-    def obstacle(self, node: Node, target: Target) -> str | None:
+    def unsupported(self, node: Node, target: Target) -> str | None:
         return lacks_fp8(dtype(operand(node, 1)[0]), target)
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = QuantMatmul.bind(*args, **kwargs)
         unquantised = call.dtype if call.weight_only else None

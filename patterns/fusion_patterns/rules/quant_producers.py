@@ -14,7 +14,7 @@ from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, QuantisedResult, Quantize
 from fusion_kernels.runtime.op import FP8, Op
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows, storage_owner, unreshaped
@@ -40,14 +40,14 @@ def lacks_fp8(steps: torch.dtype, target: Target) -> str | None:
     return f"{target.card.arch} has no FP8" if steps == FP8 and not target.card.has_fp8 else None
 
 
-class _ProducerPattern(GraphPattern):
+class _ProducerPattern(Step):
     anchors = (Quantize.overload,)
     reads_quantised = True
 
-    def obstacle(self, node: Node, target: Target) -> str | None:
+    def unsupported(self, node: Node, target: Target) -> str | None:
         return lacks_fp8(value(node)[0].dtype, target)
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         if target.token_range is not None or is_call(node, AttentionQuant.overload):
             return None  # vLLM replays its small batches as CUDA graphs.
         steps = value(node)[0]

@@ -10,7 +10,7 @@ from torch.fx import Node
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
 from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import permuted
 from fusion_patterns.graph.layout import axes_of, consumers, long_axes
 from fusion_patterns.graph.nodes import CAST, aten, outputs_of, shape
@@ -26,7 +26,7 @@ from fusion_patterns.rules.qk_norm_rope import QKNormRopeFusionPattern
 _HEADS_FIRST = [0, 2, 1, 3]
 
 
-class RopeKVCacheFusionPattern(GraphPattern):
+class RopeKVCacheFusionPattern(Step):
     name = "rope_kv_cache"
     anchors = (QKNormRope.overload,)
 

@@ -14,7 +14,7 @@ from fusion_kernels.quant.quantiser import GROUPS, LARGEST
 from fusion_kernels.runtime.launch import cdiv
 from fusion_kernels.runtime.op import FLOATS, FP8
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.arithmetic import split_scale
 from fusion_patterns.graph.layout import PERMUTE, RESHAPES, long_axes, unreshaped
@@ -68,15 +68,9 @@ class _Scaling:
     formula: Formula | None = None
 
 
-class QuantiseIdiom(GraphPattern):
+class QuantiseIdiom(Step):
     name = "quantize"
     anchors = (CAST,)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 16)]
-
-    def pattern(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return quantised(x)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if dtype(node) not in (*LARGEST, *_OTHER_FP8, torch.uint8) or not shape(node):

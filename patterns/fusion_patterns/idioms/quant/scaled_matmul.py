@@ -1,12 +1,9 @@
 """torch._scaled_mm, and torch._int_mm with its scales  ->  a bare fusion.quant_matmul"""
 
-import torch
-from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.runtime.op import FP8
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import long_axes, unreshaped
 from fusion_patterns.graph.nodes import argument, aten, operand, shape, unwidened
@@ -23,15 +20,9 @@ _PER_TENSOR_OR_ROW = ([0], [1])
 """The recipes of `F.scaled_mm` whose scales lie as `_scaled_mm` has them."""
 
 
-class ScaledMatmulIdiom(GraphPattern):
+class ScaledMatmulIdiom(Step):
     name = "quant_matmul"
     anchors = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [*torch.randn(2, 16, 16).to(FP8), torch.rand(()), torch.rand(())]
-
-    def pattern(self, x: Tensor, weight: Tensor, x_scale: Tensor, scale: Tensor) -> Tensor:
-        return torch._scaled_mm(x, weight.t(), x_scale, scale, out_dtype=torch.bfloat16)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         x, matrix = operand(node), operand(node, 1)
@@ -47,15 +38,9 @@ class ScaledMatmulIdiom(GraphPattern):
         return {node: emit_product(rewriter, *operands, bias, like=node)}
 
 
-class IntMatmulIdiom(GraphPattern):
+class IntMatmulIdiom(Step):
     name = "quant_matmul"
     anchors = (aten._int_mm.default,)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [*torch.randint(-9, 9, (2, 32, 32), dtype=torch.int8), *torch.rand(2, 32, 1)]
-
-    def pattern(self, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor) -> Tensor:
-        return torch._int_mm(x, weight.t()) * x_scales * scales.t()
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         x, matrix, found = operand(node), operand(node, 1), scaling_after(node, most=2)

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from fusion_kernels.quant.quantiser import LARGEST
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import (
     COPIES,
@@ -60,15 +59,9 @@ _ON_WEIGHTS = (CAST, *MUL, *DIV, *ADD, *SUB, *COPIES, *_UNPACKING, aten.cat.defa
 _FOUR_BITS = "the weights have fewer than 8 bits"
 
 
-class DequantisedMatmulIdiom(GraphPattern):
+class DequantisedMatmulIdiom(Step):
     name = "quant_matmul"
     anchors: Sequence[Any] = (*PRODUCTS, aten.bmm.default)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 16), torch.randint(-9, 9, (8, 16), dtype=torch.int8), torch.rand(8)]
-
-    def pattern(self, x: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
-        return x @ (weight.float() * scales[:, None]).t()
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))

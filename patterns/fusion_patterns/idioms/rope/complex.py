@@ -7,14 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._inductor.pattern_matcher import PatternMatcherPass
 from torch.fx import Node
 
 from fusion_patterns.engine.replay import replayed
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.run import RulePass
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.twins import has_twin
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import COPIES, PERMUTE, RESHAPES, is_rearrangement, is_view
@@ -51,25 +48,10 @@ _AS_DTYPE = aten.view.dtype
 _CONJUGATES = (aten._conj.default, aten._conj_physical.default, aten.conj_physical.default)
 
 
-class ComplexRopeIdiom(GraphPattern):
+class ComplexRopeIdiom(Step):
     name = "qk_norm_rope"
+    reads_complex = True
     anchors: Sequence[Any] = (AS_REAL, _AS_DTYPE)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 2, 8), torch.randn(3, 1, 4, dtype=torch.complex64)]
-
-    def pattern(self, x: Tensor, turns: Tensor) -> Tensor:
-        pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
-        return torch.view_as_real(pairs * turns).flatten(-2)
-
-    def register(self, pm_pass: PatternMatcherPass) -> None:
-        """Inductor's matcher skips every node with a complex operand, so sweep without it."""
-        if not isinstance(pm_pass, RulePass):
-            super().register(pm_pass)
-            return
-        graph = pm_pass.run.rewriter.graph
-        for node in [node for node in reversed(graph.nodes) if is_call(node, *self.anchors)]:
-            pm_pass.run.attempt(self, node)
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         product = operand(node)

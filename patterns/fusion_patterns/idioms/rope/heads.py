@@ -1,15 +1,17 @@
 """Reading q or k on its way into RoPE: its norm, and which of its axes holds the heads."""
 
 import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from fusion_patterns import ir
+from fusion_patterns.engine.matching import Term
 from fusion_patterns.engine.replay import replayed
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.views import permuted, reshaped
 from fusion_patterns.graph.layout import (
     COPIES,
     PERMUTE,
@@ -26,7 +28,6 @@ from fusion_patterns.graph.nodes import (
     describe,
     dtype,
     is_call,
-    is_float_cast,
     is_last_dim,
     is_widening,
     operand,
@@ -57,21 +58,19 @@ class Heads:
     path: list[Node]
 
     @classmethod
-    def read(cls, label: str, rope: Node) -> "Heads":
+    def read(cls, label: str, rope: Node, norm: Node | None) -> "Heads":
         x = node = operand(rope)
         path: list[Node] = []
-        while is_rearrangement(node) or is_float_cast(node):
+        while norm is not None and node is not norm:
             path.insert(0, node)
             node = operand(node)
-        if not is_call(node, ir.rms_norm):
-            return cls(label, rope, x, None, [])
-        roundings = {torch.float32, dtype(operand(node)), dtype(rope)}
-        if not all(dtype(step) in roundings for step in [node, *path]):
+        roundings = {torch.float32, dtype(operand(norm or rope)), dtype(rope)}
+        if norm is None or not all(dtype(step) in roundings for step in [norm, *path]):
             return cls(label, rope, x, None, [])  # The kernel would skip a deliberate rounding.
-        for step, reader in zip([node, *path], [*path, rope], strict=True):
+        for step, reader in zip([norm, *path], [*path, rope], strict=True):
             if others := [user for user in users(step) if user is not reader]:
                 raise Refusal(f"normalised {label} has a second consumer, {describe(others[0])}")
-        return cls(label, rope, x, node, path)
+        return cls(label, rope, x, norm, path)
 
     def option(self, name: str) -> Any:
         return None if self.norm is None else self.norm.kwargs[name]
@@ -110,6 +109,82 @@ class Heads:
             if is_rearrangement(step) and step.target not in COPIES:
                 node = rewriter.emit(step.target, node, *step.args[1:])
         return node
+
+
+@dataclass
+class HeadPair:
+    """q and k, whose heads lie along `axis`."""
+
+    q: Heads
+    k: Heads
+    axis: int
+
+    @classmethod
+    def read(cls, ropes: Sequence[Node], norms: Sequence[Node | None]) -> "HeadPair":
+        """Of the two, q is the one with more heads."""
+        axis = head_axis(operand(ropes[0]), operand(ropes[1]), operand(ropes[1], 1))
+        order = sorted((0, 1), key=lambda i: -(static(shape(ropes[i])[axis]) or 0))
+        q, k = (Heads.read(label, ropes[i], norms[i]) for label, i in zip("qk", order, strict=True))
+        if (q.norm is None) != (k.norm is None):
+            raise Refusal("only one of q and k is normalised")
+        for name in ("eps", "weight_offset"):
+            if q.option(name) != k.option(name):
+                raise Refusal(f"q's norm has {name} {q.option(name)} but k's has {k.option(name)}")
+        return cls(q, k, axis)
+
+    @property
+    def ropes(self) -> list[Node]:
+        return [self.q.rope, self.k.rope]
+
+    @property
+    def _order(self) -> list[int]:
+        """The permutation that puts the heads where the op has them."""
+        last = len(shape(self.q.rope)) - 1
+        return [*(i for i in range(last) if i != self.axis), self.axis, last]
+
+    def arguments(self, rewriter: Rewriter) -> dict[str, Any]:
+        """Those of `fusion.qk_norm_rope`, but for the angles."""
+        q, k = self.q, self.k
+        inputs = [x.before_norm(rewriter) for x in (q, k)]
+        norm = self._norm_arguments(rewriter, inputs) if q.norm else {}
+        narrow = [before_widening(rewriter, x) for x in inputs]
+        inputs = narrow if dtype(narrow[0]) == dtype(narrow[1]) else inputs
+        return {
+            "q": permuted(rewriter, inputs[0], self._order),
+            "k": permuted(rewriter, inputs[1], self._order),
+            **norm,
+            "rotary_dim": q.rope.kwargs["rotary_dim"],
+            "interleaved": q.rope.kwargs["interleaved"],
+            "out_dtype": dtype(q.rope),
+            "k_dtype": None if dtype(k.rope) == dtype(q.rope) else dtype(k.rope),
+        }
+
+    def results(self, rewriter: Rewriter, fused: Node) -> dict[Node, Node]:
+        back = [self._order.index(i) for i in range(len(self._order))]
+        items = (rewriter.item(fused, i) for i in range(2))
+        return {old: permuted(rewriter, x, back) for old, x in zip(self.ropes, items, strict=True)}
+
+    def _norm_arguments(self, rewriter: Rewriter, inputs: list[Node]) -> dict[str, Any]:
+        q, k, axis = self.q, self.k, self.axis
+        options = {name: q.option(name) for name in ("eps", "weight_offset")}
+        if q.is_normed_by_head and k.is_normed_by_head:
+            options["norm"] = "head"
+        elif q.is_normed_across(inputs[0], axis) and k.is_normed_across(inputs[1], axis):
+            options["norm"] = "all_heads"
+        else:
+            raise Refusal("the norm spans neither one head nor all heads")
+        for x in (q, k):
+            for name in ("weight", "bias"):
+                vector = x.option(name)
+                if vector is not None and not x.is_normed_by_head:
+                    vector = reshaped(rewriter, vector, (shape(x.x)[axis], shape(x.x)[-1]))
+                options[f"{x.label}_{name}"] = vector
+        return options
+
+
+def q_k_and_v(qkv: Any, heads: Sequence[int]) -> Sequence[Any]:
+    """For patterns. The op reads through strides, so the three need not lie in one tensor."""
+    return (Term(), Term(), Term()) if isinstance(qkv, Term) else qkv.split(heads, 1)
 
 
 def before_widening(rewriter: Rewriter, x: Node) -> Node:

@@ -19,13 +19,13 @@ _DIFFERENCES = {
 }
 
 
-def pair_of(rewriter: Rewriter, node: Node) -> list[Node] | None:
-    """`node` and the nearest earlier rotation that is alike and independent of it."""
+def partners(rewriter: Rewriter, node: Node) -> list[Node]:
+    """The nearest earlier rotation that is like `node` and independent of it."""
     if _SETTLED in node.meta:
-        return None
+        return []
     if (partner := _partner(rewriter, node)) is not None:
         partner.meta[_SETTLED] = True
-        return [partner, node]
+        return [partner]
     for earlier in _independent(rewriter, node):
         if _partner(rewriter, earlier) is None:
             earlier.meta[_SETTLED] = True

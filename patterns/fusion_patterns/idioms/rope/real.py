@@ -16,12 +16,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.twins import first_twin
 from fusion_patterns.graph.arithmetic import is_plain_add, split_scale
 from fusion_patterns.graph.nodes import (
@@ -53,16 +52,9 @@ READ = "fusion_read_as_rope"
 """In the `meta` of each sum that has been read, so that no second reason is given for it."""
 
 
-class RopeIdiom(GraphPattern):
+class RopeIdiom(Step):
     name = "qk_norm_rope"
     anchors = (CAT,)
-
-    def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 2, 8), torch.randn(3, 1, 8), torch.randn(3, 1, 8)]
-
-    def pattern(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        a, b = x.chunk(2, -1)
-        return x * cos + torch.cat((-b, a), -1) * sin
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         pieces = operand(node)

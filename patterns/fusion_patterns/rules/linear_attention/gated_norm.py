@@ -16,7 +16,7 @@ from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningStep
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.arithmetic import products, split_offset, split_scale
@@ -41,7 +41,7 @@ _PLAIN_SILU = {"activation": "silu", "limit": None, "alpha": 1, "up_offset": 0}
 _COLLECTIVE = ("all_reduce", "wait_tensor")
 
 
-class GatedNormPattern(GraphPattern):
+class GatedNormPattern(Step):
     name = "linear_attention"
     anchors = (aten.sigmoid.default, ir.gate)
     gives_way = True
@@ -67,14 +67,14 @@ class GatedNormPattern(GraphPattern):
             return {root: rewriter.emit_op(GatedRmsNorm, **norm, **options)}
         return None
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         source = storage_owner(operand(node))
         if source.args and is_call(operand(source), LightningStep.overload):
             return None  # It keeps up a chain of overlapping launches.
         return "alone it saves no launch, and its call costs the host more than Inductor's does"
 
 
-class MeanSquarePattern(GraphPattern):
+class MeanSquarePattern(Step):
     """The side of a gated norm that comes before its all-reduce."""
 
     name = "linear_attention"

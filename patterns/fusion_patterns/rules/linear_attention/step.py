@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusion_kernels.linear_attention.lightning import LightningStep
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped, sliced
 from fusion_patterns.graph.arithmetic import is_plain_add, split_scale
 from fusion_patterns.graph.layout import unreshaped
@@ -32,7 +32,7 @@ from fusion_patterns.idioms.gate import silu_input
 BMM = aten.bmm.default
 
 
-class LightningStepPattern(GraphPattern):
+class LightningStepPattern(Step):
     name = "linear_attention"
     anchors = (BMM,)
     gives_way = True

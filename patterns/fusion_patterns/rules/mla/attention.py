@@ -114,7 +114,7 @@ class MlaAttentionPattern(AttentionFusionPattern):
         fused.meta[WAS] = found.is_library_call, False
         return replaced_by(rewriter, found.result, project(fused, up_values))
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         attention = storage_owner(operand(node))
         q, q_rope = operand(attention), operand(attention, 1)
         if not is_tuned(target.card, dtype(q), width(q), width(q_rope)):

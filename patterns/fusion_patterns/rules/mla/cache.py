@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from fusion_kernels.mla.rope import MlaRope, MlaRopeCache
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.layout import unreshaped
 from fusion_patterns.graph.nodes import outputs_of, same_shape, shape
 from fusion_patterns.idioms.cache_writes import (
@@ -21,7 +21,7 @@ from fusion_patterns.idioms.cache_writes import (
 from fusion_patterns.rules.mla.rope import MlaRopePattern
 
 
-class MlaCachePattern(GraphPattern):
+class MlaCachePattern(Step):
     name = "mla"
     anchors = (MlaRope.overload,)
 

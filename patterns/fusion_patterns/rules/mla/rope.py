@@ -14,7 +14,7 @@ from torch.fx import Node
 from fusion_kernels.mla.rope import MlaRope
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import permuted, reshaped, sliced
 from fusion_patterns.graph.layout import consumers, same_rows, unreshaped
 from fusion_patterns.graph.nodes import (
@@ -40,7 +40,7 @@ _SLICING = (aten.slice.Tensor, *SPLITS, operator.getitem, CAST)
 _JOINING = (aten.cat.default, aten.slice_scatter.default, aten.copy.default, aten.reshape.default)
 
 
-class MlaRopePattern(GraphPattern):
+class MlaRopePattern(Step):
     name = "mla"
     anchors = (ir.rope, ir.rope_to_halves)
     gives_way = True

@@ -15,7 +15,7 @@ from fusion_kernels.moe.config import MAX_TOKENS, untuned
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import permuted, reshaped
 from fusion_patterns.graph.layout import unreshaped
@@ -37,7 +37,7 @@ from fusion_patterns.idioms.moe.choices import Choices, Layer, as_weighted_sum
 from fusion_patterns.idioms.moe.other_forms import anchors, why_left
 
 
-class ExpertsPattern(GraphPattern):
+class ExpertsPattern(Step):
     name = "moe"
     gives_way = True
 
@@ -78,7 +78,7 @@ class ExpertsPattern(GraphPattern):
         )  # fmt: skip
         return {root: reshaped(rewriter, fused, shape(root))}
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         x, down = operand(node), operand(node, 4)
         if reason := untuned(target.card, dtype(x), *shape(down)[1:]):
             return reason

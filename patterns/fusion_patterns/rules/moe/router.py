@@ -14,7 +14,7 @@ from fusion_kernels.moe.config import ROUTER_TOKENS
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_patterns.engine.rewriter import Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows
@@ -23,7 +23,7 @@ from fusion_patterns.idioms.norms import norm_behind
 from fusion_patterns.rules.fused_linear import PRODUCTS, read_linear
 
 
-class RouterLinearPattern(GraphPattern):
+class RouterLinearPattern(Step):
     name = "moe"
     anchors = PRODUCTS
     gives_way = True
@@ -58,7 +58,7 @@ class RouterLinearPattern(GraphPattern):
             if old is not None
         }
 
-    def objection(self, node: Node, target: Target) -> str | None:
+    def unprofitable(self, node: Node, target: Target) -> str | None:
         tokens = static(shape(operand(node))[0])
         if tokens is None or tokens > ROUTER_TOKENS:
             return f"the router's own kernel is for a fixed number of up to {ROUTER_TOKENS} tokens"

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from fusion_kernels.moe.route import MoeRoute
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import GraphPattern
+from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.arithmetic import is_plain_add, other_operand, split_offset
 from fusion_patterns.graph.layout import long_axes, unreshaped
@@ -42,7 +42,7 @@ from fusion_patterns.graph.softmax import is_shift, reduces_rows, softmax_expone
 TOP_K, SUM = aten.topk.default, aten.sum.dim_IntList
 
 
-class RoutingPattern(GraphPattern):
+class RoutingPattern(Step):
     name = "moe"
     anchors = (TOP_K,)
     gives_way = True
