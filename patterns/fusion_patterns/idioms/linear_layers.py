@@ -7,7 +7,7 @@ That keeps it behind any all-reduce, and above the crossover it shares a kernel 
 import operator
 from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
@@ -17,11 +17,13 @@ from fusion_kernels.linear.config import (
     MAX_TOKENS,
 )
 from fusion_kernels.quant.ops import Quantize
+from fusion_kernels.runtime.op import FLOATS
+from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped, sliced
 from fusion_patterns.graph.arithmetic import is_plain_add, other_operand
-from fusion_patterns.graph.layout import RESHAPES, consumers, same_rows
+from fusion_patterns.graph.layout import PERMUTE, RESHAPES, consumers, permutation, same_rows
 from fusion_patterns.graph.nodes import (
     SPLITS,
     argument,
@@ -31,6 +33,7 @@ from fusion_patterns.graph.nodes import (
     is_call,
     is_tensor,
     operand,
+    same_shape,
     same_size,
     shape,
     sole_user,
@@ -42,6 +45,13 @@ from fusion_patterns.idioms.norms import norm_behind
 from fusion_patterns.idioms.rms_norm import as_vector
 
 _SLICING = (aten.slice.Tensor, *SPLITS, operator.getitem)
+PRODUCTS = (aten.mm.default, aten.addmm.default, ir.matmul)
+
+
+class _Storage(NamedTuple):
+    is_transposed: bool
+    """Whether the product reads the transpose of `Linear.weight`, as `F.linear` does."""
+    input_stride: int | None
 
 
 @dataclass
@@ -64,6 +74,37 @@ class Linear:
     @property
     def source(self) -> Node:
         return same_rows(self.unquantised or self.x)
+
+
+def read_linear(node: Node) -> Linear | None:
+    """A layer whose weight is `[outputs, inputs]`, with dense rows."""
+    if (linear := read_in_any_storage(node)) and linear.kind != _Storage(True, 1):
+        raise Refusal("the weight is stored as [inputs, outputs]")
+    return linear
+
+
+def read_in_any_storage(node: Node) -> Linear | None:
+    *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
+    if dtype(node) not in FLOATS or node.kwargs:
+        return None
+    is_transposed = is_call(matrix, PERMUTE) and permutation(matrix) == [1, 0]
+    if not is_transposed and matrix.op != "placeholder":
+        return None
+    if not (width(x) and width(node)):
+        raise Refusal("the weight's size is symbolic")
+    along_inputs, along_outputs = map(static, value(matrix).stride())
+    if along_inputs != 1 and (along_outputs != 1 or along_inputs is None):
+        raise Refusal("neither the weight's rows nor its columns are dense")
+    weight = operand(matrix) if is_transposed else matrix
+    # The kernels take one pair of strides for all siblings.
+    linear = Linear(node, node, x, weight, None, None, kind=_Storage(is_transposed, along_inputs))
+    if addend:
+        linear.bias = as_bias(addend[0], node)
+        if linear.bias is None and not same_shape(shape(addend[0]), shape(node)):
+            raise Refusal("what is added to the product is neither a bias nor of its shape")
+        linear.residual = None if linear.bias else addend[0]
+        return linear
+    return with_later_bias(linear)  # On a GPU, Inductor moves some biases out of addmm.
 
 
 class LinearPattern(Step):

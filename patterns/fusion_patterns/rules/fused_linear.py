@@ -1,7 +1,7 @@
 """(add and) RMSNorm, then linear layers, then a gate or a residual add  ->  fusion.fused_linear"""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,32 +16,19 @@ from fusion_kernels.linear.config import (
     bucket,
 )
 from fusion_kernels.linear.fused_linear import FusedLinear
-from fusion_kernels.runtime.op import FLOATS
-from fusion_patterns import ir
-from fusion_patterns.engine.rewriter import Refusal, Rewriter
+from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import permuted
-from fusion_patterns.graph.layout import PERMUTE, permutation
 from fusion_patterns.graph.nodes import (
-    aten,
-    dtype,
-    is_call,
-    operand,
-    same_shape,
-    shape,
     static,
     value,
-    width,
 )
-from fusion_patterns.idioms.linear_layers import Linear, LinearPattern, as_bias, with_later_bias
-
-PRODUCTS = (aten.mm.default, aten.addmm.default, ir.matmul)
-
-
-class _Storage(NamedTuple):
-    is_transposed: bool
-    """Whether the product reads the transpose of `Linear.weight`, as `F.linear` does."""
-    input_stride: int | None
+from fusion_patterns.idioms.linear_layers import (
+    PRODUCTS,
+    Linear,
+    LinearPattern,
+    read_in_any_storage,
+)
 
 
 class FusedLinearPattern(LinearPattern):
@@ -56,7 +43,7 @@ class FusedLinearPattern(LinearPattern):
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     def read(self, node: Node) -> Linear | None:
-        return _read_in_any_storage(node)
+        return read_in_any_storage(node)
 
     def emit(self, rewriter: Rewriter, group: list[Linear], options: dict[str, Any]) -> Node:
         if not group[0].kind.is_transposed:
@@ -82,34 +69,3 @@ class FusedLinearPattern(LinearPattern):
         if all(config == CUBLAS for config in configs):
             return f"no kernel is known to beat cuBLAS at this token count on {n} x {k} weights"
         return None
-
-
-def read_linear(node: Node) -> Linear | None:
-    """A layer whose weight is `[outputs, inputs]`, with dense rows."""
-    if (linear := _read_in_any_storage(node)) and linear.kind != _Storage(True, 1):
-        raise Refusal("the weight is stored as [inputs, outputs]")
-    return linear
-
-
-def _read_in_any_storage(node: Node) -> Linear | None:
-    *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
-    if dtype(node) not in FLOATS or node.kwargs:
-        return None
-    is_transposed = is_call(matrix, PERMUTE) and permutation(matrix) == [1, 0]
-    if not is_transposed and matrix.op != "placeholder":
-        return None
-    if not (width(x) and width(node)):
-        raise Refusal("the weight's size is symbolic")
-    along_inputs, along_outputs = map(static, value(matrix).stride())
-    if along_inputs != 1 and (along_outputs != 1 or along_inputs is None):
-        raise Refusal("neither the weight's rows nor its columns are dense")
-    weight = operand(matrix) if is_transposed else matrix
-    # The kernels take one pair of strides for all siblings.
-    linear = Linear(node, node, x, weight, None, None, kind=_Storage(is_transposed, along_inputs))
-    if addend:
-        linear.bias = as_bias(addend[0], node)
-        if linear.bias is None and not same_shape(shape(addend[0]), shape(node)):
-            raise Refusal("what is added to the product is neither a bias nor of its shape")
-        linear.residual = None if linear.bias else addend[0]
-        return linear
-    return with_later_bias(linear)  # On a GPU, Inductor moves some biases out of addmm.

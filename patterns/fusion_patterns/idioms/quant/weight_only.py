@@ -37,7 +37,7 @@ from fusion_patterns.graph.nodes import (
     value,
     width,
 )
-from fusion_patterns.idioms.linear_layers import as_bias
+from fusion_patterns.idioms.linear_layers import PRODUCTS, as_bias
 from fusion_patterns.idioms.quant.operands import (
     by_row,
     emit_product,
@@ -46,7 +46,6 @@ from fusion_patterns.idioms.quant.operands import (
     transposed,
 )
 from fusion_patterns.idioms.quant.scale_grid import as_grid, unrounded
-from fusion_patterns.rules.fused_linear import PRODUCTS
 
 _UNPACKING = (
     aten.bitwise_and.Scalar,

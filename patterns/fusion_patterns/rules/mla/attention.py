@@ -31,6 +31,7 @@ from fusion_patterns.graph.nodes import (
 )
 from fusion_patterns.idioms.attention.operands import EXPAND, as_4d_mask
 from fusion_patterns.idioms.joins import parts_of
+from fusion_patterns.idioms.linear_layers import PRODUCTS, read_linear
 from fusion_patterns.rules.attention import (
     SWAP,
     WAS,
@@ -39,7 +40,6 @@ from fusion_patterns.rules.attention import (
     read_attention,
     replaced_by,
 )
-from fusion_patterns.rules.fused_linear import PRODUCTS, read_linear
 
 MAX_QUERIES = 16
 """Latent attention does over three times the work for each query and key. At DeepSeek's sizes that

@@ -19,8 +19,8 @@ from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows
 from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, operand, shape, static, unwidened
+from fusion_patterns.idioms.linear_layers import PRODUCTS, read_linear
 from fusion_patterns.idioms.norms import norm_behind
-from fusion_patterns.rules.fused_linear import PRODUCTS, read_linear
 
 
 class RouterLinearPattern(Step):
