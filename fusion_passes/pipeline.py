@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch._dynamo.utils import counters
@@ -14,17 +14,15 @@ from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.origins import source_line
 from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
-from fusion_passes.selection import is_forced, select
+from fusion_passes.selection import Unbuilt, is_forced, select
 from fusion_patterns import passes as table
 from fusion_patterns.engine.parameters import parameters_key
 from fusion_patterns.engine.run import Run
 from fusion_patterns.engine.step import Step
+from fusion_patterns.idioms.attention.mask_ranges import share_mask_ranges
 from fusion_patterns.idioms.cache_lengths import batch_length_updates
 from fusion_patterns.idioms.cache_writes import separate_caches
 from fusion_patterns.idioms.sweeps import sweeps
-from fusion_patterns.rules.attention import (
-    share_mask_ranges,
-)
 
 
 class Pipeline(CustomGraphPass):
@@ -46,9 +44,16 @@ class Pipeline(CustomGraphPass):
         self.seconds = 0.0
         """The CPU time that the passes have taken."""
         self._report = Report()
+        self.matched_count = 0
+        """The sites in the latest graph."""
         for own in self.selection.own:
             if isinstance(own, Step):
                 own.anchors  # noqa: B018  A pattern that cannot be read fails here, by its name.
+            elif isinstance(own, Unbuilt) and not hasattr(self, "build"):
+                raise TypeError(
+                    f"{own.name} takes {own.parameters[0]!r}. Pass an instance, or if that is vLLM's "
+                    "config, name the class in custom_passes"
+                )
         self._own_keys = [identify(own) for own in self.selection.own]
 
     def uuid(self) -> str:
@@ -61,6 +66,14 @@ class Pipeline(CustomGraphPass):
     def rules(self) -> list[Step]:
         """Every fusing rule, in the order in which they run."""
         return table.rules()
+
+    def own_passes(self) -> Sequence[Any]:
+        """The user's rules and passes for the graph being compiled."""
+        return self.selection.own
+
+    def is_applicable_for_range(self, compile_range: Any) -> bool:
+        """For vLLM's pass manager. The rules decide by the range themselves."""
+        return True
 
     def token_range(self) -> range | None:
         """The token counts that the graph being compiled will serve, if guards do not say."""
@@ -107,12 +120,12 @@ class Pipeline(CustomGraphPass):
                 report.skipped.append(Skip(name, reason, node.name, source_line(node)))
 
         # The user's traced rules come first: they are written against the graph as it was traced.
-        for own in self.selection.own:
+        for own in (own_passes := self.own_passes()):
             if not isinstance(own, Step):
                 for outcome in apply_own(own, graph, self.strict, self.admits):
                     record(*outcome)
 
-        own_rules = [own for own in self.selection.own if isinstance(own, Step)]
+        own_rules = [own for own in own_passes if isinstance(own, Step)]
         selected = [*self.selection.names, *(rule.name for rule in own_rules)]
         reported_as = table.reporters(self.selection.names)
         if selected:
@@ -130,11 +143,13 @@ class Pipeline(CustomGraphPass):
             for name, reason, node in reversed(run.near_misses):
                 if name in reported_as:
                     record(reported_as[name], node, reason)
+        self.matched_count = report.counts.total()
         return report
 
 
 class QKNormRopeFusionPass(Pipeline):
     """`qk_norm_rope` alone, for Inductor's `post_grad_custom_post_pass` or a list of passes."""
 
-    def __init__(self, force: bool = False) -> None:
-        super().__init__(["qk_norm_rope"], force)
+    def __init__(self, force: Any = False, vllm_config: Any = None) -> None:
+        """Like vLLM's passes it takes a config, in either place, though it needs none."""
+        super().__init__(["qk_norm_rope"], isinstance(force, int) and bool(force))

@@ -6,13 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
 from fusion_kernels.attention.dense import Attention
-from fusion_kernels.attention.mask_ranges import MaskRanges
-from fusion_kernels.attention.quantised import AttentionQuant
-from fusion_kernels.mla.masked import MlaAttention
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target, may_guard
@@ -30,12 +27,11 @@ from fusion_patterns.graph.nodes import (
     value,
 )
 from fusion_patterns.idioms.attention.eager import PRODUCTS, read_eager
+from fusion_patterns.idioms.attention.mask_ranges import WAS
 from fusion_patterns.idioms.attention.operands import Found, as_4d_mask, original
 from fusion_patterns.idioms.attention.sdpa import SDPA, read_sdpa
 
 SWAP = [0, 2, 1, 3]
-WAS = "fusion_passes_was"
-"""A key of the new node's `meta`: whether it was a library call, and whether k was repeated."""
 
 
 class AttentionFusionPattern(Step):
@@ -125,19 +121,3 @@ def replaced_by(rewriter: Rewriter, old: Node, fused: Node) -> dict[Node, Node]:
         copy = sole_user(swap)
         return {copy if is_call(copy, *COPIES) else swap: fused}
     return {old: reshaped(rewriter, permuted(rewriter, fused, SWAP), shape(old))}
-
-
-def share_mask_ranges(graph: Graph) -> None:
-    """Scan each mask once, for all the layers that use it."""
-    scans: dict[Node, Node] = {}
-    masked = (Attention.overload, AttentionQuant.overload, MlaAttention.overload)
-    for node in [n for n in graph.nodes if is_call(n, *masked)]:
-        mask: Any = node.kwargs.get("mask")
-        if WAS not in node.meta or mask is None or "ranges" in node.kwargs:
-            continue
-        if mask not in scans:
-            with graph.inserting_before(node):
-                scans[mask] = graph.call_function(MaskRanges.overload, (mask,))
-            with value(mask).fake_mode:
-                scans[mask].meta["val"] = MaskRanges.overload(value(mask))
-        node.kwargs = {**node.kwargs, "ranges": scans[mask], "settled_ranges": True}

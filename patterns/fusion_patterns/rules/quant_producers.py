@@ -29,9 +29,9 @@ from fusion_patterns.graph.nodes import (
     value,
     width,
 )
+from fusion_patterns.idioms.attention.mask_ranges import WAS
 from fusion_patterns.idioms.norms import norm_behind
 from fusion_patterns.idioms.quant.quantise import quantised
-from fusion_patterns.rules.attention import WAS
 
 _HOST_BOUND_TOKENS = 512
 

@@ -29,12 +29,12 @@ from fusion_patterns.graph.nodes import (
     static,
     width,
 )
+from fusion_patterns.idioms.attention.mask_ranges import WAS
 from fusion_patterns.idioms.attention.operands import EXPAND, as_4d_mask
 from fusion_patterns.idioms.joins import parts_of
 from fusion_patterns.idioms.linear_layers import PRODUCTS, read_linear
 from fusion_patterns.rules.attention import (
     SWAP,
-    WAS,
     AttentionFusionPattern,
     operands_of,
     read_attention,
