@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fusion_passes.compile.backend import backend, default_backend
     from fusion_passes.compile.dry_run import explain
-    from fusion_passes.pipeline import QKNormRopeFusionPass
+    from fusion_passes.pipeline import Pipeline, QKNormRopeFusionPass
     from fusion_passes.report import Report, Skip
     from fusion_patterns import FusionPattern, QKNormRopeFusionPattern, Refusal, Rule
 
 __all__ = [
     "FusionPattern",
+    "Pipeline",
     "QKNormRopeFusionPass",
     "QKNormRopeFusionPattern",
     "Refusal",
@@ -27,6 +28,7 @@ __all__ = [
 # loaded before it is used.
 _HOMES = {
     "FusionPattern": "fusion_patterns",
+    "Pipeline": "fusion_passes.pipeline",
     "QKNormRopeFusionPass": "fusion_passes.pipeline",
     "QKNormRopeFusionPattern": "fusion_patterns",
     "Report": "fusion_passes.report",

@@ -5,11 +5,13 @@ import hashlib
 import importlib.util
 import inspect
 import pickle
+import sys
 import uuid
 from pathlib import Path
 from typing import Any
 
 from fusion_kernels.linear.config import users_tables
+from fusion_passes.selection import Unbuilt
 
 _PACKAGES = ("fusion_kernels", "fusion_patterns", "fusion_passes")
 
@@ -34,7 +36,11 @@ def identify(own: Any) -> str:
     if hasattr(own, "uuid"):
         identity = own.uuid()
         return uuid.uuid4().hex if identity is None else repr(identity)
-    definitions = [own] if inspect.isfunction(own) else type(own).__mro__[:-1]
+    definitions: Any = [own] if inspect.isfunction(own) else type(own).__mro__[:-1]
+    if isinstance(own, Unbuilt):  # A pass, and the pattern classes that its module has imported.
+        beside = vars(sys.modules[own.definition.__module__]).values()
+        patterns = [x for x in beside if isinstance(x, type) and hasattr(x, "get_inputs")]
+        definitions = [*own.definition.__mro__[:-1], *patterns]
     try:
         digest = hashlib.sha256(pickle.dumps(own))
         for definition in definitions:

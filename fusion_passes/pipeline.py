@@ -51,8 +51,8 @@ class Pipeline(CustomGraphPass):
                 own.anchors  # noqa: B018  A pattern that cannot be read fails here, by its name.
             elif isinstance(own, Unbuilt) and not hasattr(self, "build"):
                 raise TypeError(
-                    f"{own.name} takes {own.parameters[0]!r}. Pass an instance, or if that is vLLM's "
-                    "config, name the class in custom_passes"
+                    f"{own.name} takes {own.parameters[0]!r}. Pass an instance, or if that is "
+                    "vLLM's config, name the class in custom_passes"
                 )
         self._own_keys = [identify(own) for own in self.selection.own]
 

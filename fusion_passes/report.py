@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from fusion_passes.selection import PASS_NAMES
 
 FORMAT_VERSION = 1
+NO_MATCH = "nothing matched"
+"""How the reason begins for a graph in which a traced rule has found no site."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,8 @@ class Report:
         lines = [f"fused: {fused or 'nothing'}"]
         groups: dict[tuple[str, str], list[Skip]] = {}
         for skip in self.skipped:
-            groups.setdefault((skip.pass_name, skip.reason), []).append(skip)
+            if not (skip.reason.startswith(NO_MATCH) and self.counts[skip.pass_name]):
+                groups.setdefault((skip.pass_name, skip.reason), []).append(skip)
         for (name, reason), skips in groups.items():
             where = f" [{skips[0].source}]" if skips[0].source else ""
             lines.append(f"skipped {name} x{len(skips)}: {reason}{where}")

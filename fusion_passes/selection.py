@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import inspect
 import os
 import re
 from collections.abc import Iterable
@@ -9,6 +10,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusion_patterns.passes import PASS_NAMES
+
+_FROM_THE_MODEL = ("head_dim", "num_heads", "num_kv_heads", "eps")
+
+
+@dataclass(frozen=True)
+class Unbuilt:
+    """A user's class that takes vLLM's config, and perhaps the sizes of an attention layer."""
+
+    definition: type
+    parameters: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return getattr(self.definition, "name", self.definition.__name__)
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,17 @@ def _load(entry: Any) -> Any:
         except (ImportError, AttributeError, ValueError) as error:
             raise ValueError(f"cannot load the pass {entry!r}: {error}") from error
     if isinstance(loaded, type):
+        parameters = inspect.signature(loaded).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        if needed := [p.name for p in named if p.default is p.empty]:
+            if unknown := [name for name in needed[1:] if name not in _FROM_THE_MODEL]:
+                raise TypeError(
+                    f"cannot build the pass {entry!r}: it takes {unknown[0]!r}. After vLLM's "
+                    f"config a class may take {', '.join(_FROM_THE_MODEL)}; or pass an instance"
+                )
+            return Unbuilt(
+                loaded, (needed[0], *(p.name for p in named if p.name in _FROM_THE_MODEL))
+            )
         loaded = loaded()
     if not (hasattr(loaded, "register") or callable(loaded)):
         raise TypeError(

@@ -4,7 +4,7 @@ import math
 from html import escape
 from importlib import resources
 
-from fusion_passes.cli.explain import Group
+from fusion_passes.cli.groups import Group
 from fusion_passes.cli.survey import Step
 
 _ROW, _GUTTER = 22, 84

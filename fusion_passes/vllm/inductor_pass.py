@@ -7,9 +7,11 @@ from torch.fx import Graph
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.logger import init_logger
 
-from fusion_passes.cache_key import identify
+from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
+from fusion_passes.selection import Unbuilt
+from fusion_passes.vllm import own_passes
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
 from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
@@ -24,6 +26,13 @@ _PAGED: dict[type, Callable[[], Step]] = {
     RopeKVCacheFusionPattern: PagedCacheFusionPattern,
     MlaCachePattern: PagedMlaCachePattern,
 }
+_built: dict[Unbuilt, Any] = {}
+"""Kept out of the pass, which is pickled with the config, since these may hold the model."""
+
+
+def _is_for_this_range(own: Any) -> bool:
+    applies = getattr(own, "is_applicable_for_range", lambda tokens: True)
+    return applies(get_pass_context().compile_range)
 
 
 class VllmPass(Pipeline, InductorPass):
@@ -42,6 +51,27 @@ class VllmPass(Pipeline, InductorPass):
         self.after = after
         self._own_keys += [identify(after)] if after else []
 
+    def build(self, config: Any) -> None:
+        """In a worker whose model exists: build the user's classes that take the config."""
+        for own in self.selection.own:
+            if isinstance(own, Unbuilt):
+                _built[own] = own_passes.build(own, config)
+
+    def uuid(self) -> str:
+        built = [_built.get(own) for own in self.selection.own if isinstance(own, Unbuilt)]
+        keys = [identify(each) for each in built if hasattr(each, "uuid")]
+        return cache_key(super().uuid(), *keys) if keys else super().uuid()
+
+    def own_passes(self) -> list[Any]:
+        found = []
+        for own in self.selection.own:
+            if isinstance(own, Unbuilt) and own not in _built:
+                raise TypeError(
+                    f"{own.name} takes vLLM's config, so it loads only in custom_passes"
+                )
+            found.append(_built[own] if isinstance(own, Unbuilt) else own)
+        return list(filter(_is_for_this_range, found))
+
     def rules(self) -> list[Step]:
         rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
         # `quant_matmul` may absorb a lone quantiser.
@@ -52,8 +82,7 @@ class VllmPass(Pipeline, InductorPass):
         return range(tokens.start, tokens.end + 1)
 
     def rewrite(self, graph: Graph) -> Report:
-        applies = getattr(self.after, "is_applicable_for_range", lambda tokens: True)
-        if self.after is not None and applies(get_pass_context().compile_range):
+        if self.after is not None and _is_for_this_range(self.after):
             self.after(graph)
         report = super().rewrite(graph)
         self.announce(report)

@@ -93,3 +93,84 @@ def test_strict_mode_raises(passes, by_variable, monkeypatch):
     backend = fusion_passes.backend(passes, strict=not by_variable)
     with pytest.raises(Exception, match="half way"):
         torch.compile(function, backend=backend)(randn(3, 8), randn(8))
+
+
+class NormTanh(fusion_passes.FusionPattern):
+    def get_inputs(self):
+        return [randn(3, 8), randn(8)]
+
+    def pattern(self, x, weight):
+        return torch.nn.functional.rms_norm(x, (8,), weight, 1e-6).tanh()
+
+    def replacement(self, x, weight):
+        return norm(x, weight).tanh()
+
+
+class PlainNormTanh(NormTanh):
+    name = "NormTanh"
+
+    def register(self, pm_pass):
+        inputs = self.get_inputs()
+        pm.register_replacement(self.pattern, self.replacement, inputs, pm.fwd_only, pm_pass)
+
+
+@pytest.mark.parametrize("rule", [NormTanh, PlainNormTanh])
+def test_a_traced_rule_finds_its_own_pattern_with_a_library_norm(rule):
+    backend = RecordingBackend([rule])
+    assert_same_results(NormTanh().pattern, randn(5, 8), randn(8), backend=backend)
+    assert_counts(backend, NormTanh=1)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: x.relu(), "the graph has no aten.pow.Tensor_Scalar, the pattern's last op"),
+        (
+            lambda x: x.sin() ** 2,
+            "1 of its 2 ops are there, but aten.sin stands where it has aten.relu.default",
+        ),
+        (lambda x: x.relu() ** 3, "but an integer, a dtype, another result or its check differs"),
+        (lambda x: (y := x.relu()) ** 2 + y, "the result of aten.relu has 2 readers, not 1"),
+    ],
+)
+def test_a_traced_rule_that_finds_nothing_says_how_near_it_came(example, function, reason):
+    backend = assert_same_results(function, randn(3, 8), backend=RecordingBackend([example]))
+    ((name, found),) = backend.reasons
+    assert name == "relu_squared" and found.startswith("nothing matched") and found.endswith(reason)
+
+
+def test_a_pass_may_leave_its_count_in_matched_count():
+    class Counting:
+        matched_count = 0
+
+        def __call__(self, graph):
+            self.matched_count += 2
+
+    backend = RecordingBackend([Counting()])
+    for size in (3, 4):
+        assert_same_results(torch.sin, randn(size), backend=backend)
+    assert_counts(backend, Counting=4)
+
+
+def test_a_class_that_takes_vllms_config_is_refused_elsewhere():
+    class Configured:
+        def __init__(self, vllm_config, head_dim): ...
+
+    class Odd:
+        def __init__(self, vllm_config, colour): ...
+
+    with pytest.raises(TypeError, match=r"Configured takes 'vllm_config'.*custom_passes"):
+        fusion_passes.backend([Configured])
+    with pytest.raises(TypeError, match="it takes 'colour'"):
+        fusion_passes.backend([Odd])
+
+
+def test_the_public_classes_take_vllms_arguments():
+    config = object()
+    assert not fusion_passes.QKNormRopeFusionPass(config).force
+    assert fusion_passes.QKNormRopeFusionPass(True).force
+    rule = fusion_passes.QKNormRopeFusionPattern(config, 32, 6, 3, 1e-5)
+    inputs = [x.to(DEVICE) for x in rule.get_inputs()]
+    assert inputs[0].shape[1:] == (12, 32)
+    backend = assert_same_results(rule.pattern, *inputs, backend=RecordingBackend([rule]))
+    assert_counts(backend, qk_norm_rope=1)

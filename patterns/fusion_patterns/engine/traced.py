@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._inductor import pattern_matcher as pm
 from torch._inductor.fx_passes.post_grad import view_to_reshape
 from torch.fx import GraphModule
+from torch.overrides import TorchFunctionMode
 
 
 class FusionPattern(ABC):
@@ -28,7 +30,19 @@ class FusionPattern(ABC):
         pm.register_replacement(self.pattern, self.replacement, self.get_inputs(), trace, pm_pass)
 
 
+class FunctionalNorms(TorchFunctionMode):
+    """`F.rms_norm` adds its epsilon in place when traced, which it does in no compiled graph."""
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in (torch.rms_norm, torch.nn.functional.rms_norm):
+            function = torch.func.functionalize(function)
+        return function(*args, **kwargs or {})
+
+
 def trace(*args: Any, **kwargs: Any) -> GraphModule:
-    traced = pm.fwd_only(*args, **kwargs)
+    with FunctionalNorms():
+        traced = pm.fwd_only(*args, **kwargs)
     view_to_reshape(traced)  # As Inductor has done to the graph that the pattern must match.
     return traced
