@@ -10,6 +10,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 
 from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.names import card_named
 from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.origins import source_line
 from fusion_passes.own_rules import apply_own
@@ -32,14 +33,14 @@ class Pipeline(CustomGraphPass):
         self,
         passes: str | Iterable[Any] = ("all",),
         force: bool = False,
-        card: Card | None = None,
+        card: Card | str | None = None,
         strict: bool = False,
     ) -> None:
         self.selection = select(passes)
         self.force = force or is_forced()
         self.strict = strict or os.environ.get("FUSION_PASSES_STRICT") == "1"
         """Whether a rule's exception fails the compilation, instead of costing its site."""
-        self.card = card
+        self.card = None if card is None else card_named(card)
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
         """The CPU time that the passes have taken."""

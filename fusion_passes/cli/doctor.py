@@ -41,9 +41,7 @@ def _gpu() -> Finding:
     assert_accurate(torch.ops.fusion.rms_norm(x), unfused, exact)
     facts = f"{torch.cuda.get_device_name()} ({card.arch}); a kernel compiles and runs"
     return (
-        ("ok", facts)
-        if card.capability == 90
-        else ("note", f"{facts}; most passes are tuned for sm_90")
+        ("ok", facts) if card.is_measured else ("note", f"{facts}; most passes are tuned for sm_90")
     )
 
 

@@ -22,14 +22,14 @@ def copy_of(graph: Graph) -> GraphModule:
 class RecordingBackend(Backend):
     """Runs each rewritten graph op by op. Unlike `backend()`, it is forced and strict by default.
 
-    `card` is the GPU to decide for when `force` is off, such as `Card("sm_90")`.
+    `card` is the GPU to decide for when `force` is off, such as `"sm_90"` or `"A100"`.
     """
 
     def __init__(
         self,
         passes: str | Iterable[Any] = ("all",),
         force: bool = True,
-        card: Card | None = None,
+        card: Card | str | None = None,
         strict: bool = True,
     ) -> None:
         super().__init__(Pipeline(passes, force, card, strict))

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
-from fusion_kernels.moe.config import MAX_TOKENS, untuned
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, define
 from fusion_passes.vllm.takeovers.routers import Logits
@@ -107,6 +107,5 @@ class NormMoePattern(AddRMSNormFusionPattern):
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         x = operand(node)
-        if not target.is_at_most(shape(x)[0], MAX_TOKENS):
-            return f"in a graph for more than {MAX_TOKENS} tokens the router stays with cuBLAS"
-        return untuned(target.card, dtype(x), width(x) or 0, 0)
+        facts = {"dtype": dtype(x), "widths": (width(x) or 0,)}
+        return target.loses("norm_moe", Baseline.VLLM_LAYER, shape(x)[0], **facts)

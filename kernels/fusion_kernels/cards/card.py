@@ -1,9 +1,18 @@
-"""What launch settings and cost decisions need to know about a device."""
+"""A card: its features, and whether an op pays on it."""
 
 import functools
 from dataclasses import dataclass
 
 import torch
+
+from fusion_kernels.cards import sm_90
+from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem
+
+MEASURED = {"sm_90": sm_90.MEASURED}
+_OLDEST = 80
+"""No rewrite is known to pay below this capability, or on a card that is not NVIDIA's."""
+_ONLY_ON_HOPPER = "only known to be faster on Hopper, not"
+_ANY = Problem()
 
 
 @dataclass(frozen=True)
@@ -13,10 +22,51 @@ class Card:
     arch: str
     """`sm_90`, `gfx942`, or the device type of anything else, such as `cpu`."""
 
+    def loses(self, op: str, problem: Problem = _ANY, *, against: Baseline) -> str | None:
+        """Why `op` does not pay for `problem` here, or `None` if it does.
+
+        Where the op was never timed, Hopper's finding holds if it is portable, and otherwise the
+        baseline stays.
+        """
+        own = MEASURED.get(self.arch)
+        if own and (finding := own.findings.get((op, against))):
+            return finding.loses(problem)
+        finding = sm_90.MEASURED.findings[op, against]
+        if finding.portable and self.capability >= _OLDEST:
+            return finding.loses(problem)
+        known = "not known to be faster" if finding.portable else _ONLY_ON_HOPPER
+        return f"{known} on {self.arch} (force=True fuses it anyway)"
+
+    def most_tokens(self, op: str, problem: Problem = _ANY, *, against: Baseline) -> int:
+        """The largest decode batch up to which `op` pays, for a caller that sees many batches."""
+        for tokens in range(DECODE_TOKENS):
+            if self.loses(op, problem._replace(tokens=Count(tokens + 1)), against=against):
+                return tokens
+        return DECODE_TOKENS
+
     @property
     def capability(self) -> int:
         """The compute capability of an NVIDIA card (90 for Hopper); 0 for anything else."""
         return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def is_interpreter(self) -> bool:
+        """Triton's interpreter, whose cost is per operation and not per element."""
+        return self.arch == "cpu"
+
+    @property
+    def is_measured(self) -> bool:
+        return self.arch in MEASURED
+
+    @property
+    def has_large_tiles(self) -> bool:
+        """Whether kernels get their tuned launch settings, and not small ones that fit any card."""
+        return self.is_measured and MEASURED[self.arch].large_tiles
+
+    @property
+    def sms(self) -> int:
+        """The multiprocessors of the card on which a measured architecture was timed."""
+        return MEASURED[self.arch].sms
 
     @property
     def has_pdl(self) -> bool:
@@ -26,7 +76,22 @@ class Card:
     @property
     def has_fp8(self) -> bool:
         """Whether our kernels can compute with `float8_e4m3fn` there."""
-        return self.capability >= 89 or self.arch == "cpu"
+        return self.capability >= 89 or self.is_interpreter
+
+    @property
+    def takes_ptx(self) -> bool:
+        """Whether it runs the inline PTX with which kernels round and take a fast tanh."""
+        return self.capability >= 80
+
+    @property
+    def has_flash_attention(self) -> bool:
+        """Whether PyTorch's FlashAttention runs there."""
+        return 80 <= self.capability <= 121
+
+    @property
+    def widest_cudnn_head(self) -> int:
+        """Up to this head size, PyTorch prefers cuDNN's attention to FlashAttention there."""
+        return {90: 256, 100: 128, 103: 128}.get(self.capability, 0)
 
 
 HOPPER = Card("sm_90")

@@ -7,6 +7,7 @@ from torch._inductor import pattern_matcher as pm
 from torch.fx import Graph, Node
 
 from fusion_kernels.cards.card import Card, card_of
+from fusion_kernels.cards.problem import Baseline
 from fusion_patterns.engine.normalise import normalise
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
@@ -18,9 +19,11 @@ from fusion_patterns.graph.nodes import is_call, is_tensor, value
 Sweeps = Callable[[Graph, bool], Iterable[Iterable[Step]]]
 """The idioms to raise in a graph, sweep by sweep, with or without the quantised ones."""
 
-_OLDEST_CARD = 80
-
 log = logging.getLogger("fusion_passes")
+
+
+def _nothing_pays(card: Card) -> str | None:
+    return card.loses("any_rewrite", against=Baseline.INDUCTOR)
 
 
 class Run:
@@ -79,7 +82,7 @@ class Run:
     def _may_fuse(self) -> bool:
         devices = {value(n).device for n in self.rewriter.graph.nodes if is_tensor(n)}
         cards = [self._card] if self._card else map(card_of, devices)
-        return self._force or any(card.capability >= _OLDEST_CARD for card in cards)
+        return self._force or not all(map(_nothing_pays, cards))
 
     def _apply(self, rules: Iterable[Step]) -> None:
         graph, matcher = self.rewriter.graph, pm.PatternMatcherPass(pass_name="fusion_passes")
@@ -122,9 +125,8 @@ class Run:
         op, target = self.rewriter.pending_op(), Target(card, self._token_range)
         if (reason := rule.unsupported(op, target)) or self._force:
             return reason
-        if card.capability < _OLDEST_CARD:
-            return f"not known to be faster on {card.arch} (force=True fuses it anyway)"
-        return rule.unprofitable(op, target) or self._storage.unprofitable(op, replaced, target)
+        reason = _nothing_pays(card) or rule.unprofitable(op, target)
+        return reason or self._storage.unprofitable(op, replaced, target)
 
     def _tally(self) -> None:
         for site in self.rewriter.sites:

@@ -10,6 +10,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_patterns.graph.nodes import static
 
 
@@ -18,6 +19,12 @@ class Target:
     card: Card
     token_range: range | None = None
     """The token counts that the graph will serve, in a host that drops Dynamo's guards."""
+
+    def loses(self, op: str, against: Baseline, tokens: Any = 1, **facts: Any) -> str | None:
+        """`Card.loses` for a token count that may be symbolic. `facts` are fields of `Problem`."""
+        # vLLM, which gives a token range, replays its small batches as CUDA graphs.
+        problem = Problem(_Traced(self, tokens), captured=self.token_range is not None, **facts)
+        return self.card.loses(op, problem, against=against)
 
     def may_be_at_most(self, tokens: Any, limit: int) -> bool:
         """Whether the graph will see up to `limit` tokens.
@@ -47,6 +54,20 @@ class Target:
         symbols, hints = free_symbols(size), size.node.shape_env.backed_var_to_val
         tokens = self.token_range[-1] if self.token_range else None
         return int(size.node.expr.subs({each: tokens or hints.get(each, 1) for each in symbols}))
+
+
+class _Traced(Count):
+    """A size in a graph. Only a comparison that a finding makes can add a guard."""
+
+    def __init__(self, target: Target, size: Any) -> None:
+        super().__init__(static(size))
+        self._target, self._size = target, size
+
+    def is_at_most(self, limit: int) -> bool:
+        return self._target.is_at_most(self._size, limit)
+
+    def may_be_at_most(self, limit: int) -> bool:
+        return self._target.may_be_at_most(self._size, limit)
 
 
 def may_guard(size: Any) -> bool:

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
@@ -61,4 +62,4 @@ class AddRMSNormFusionPattern(Step):
         return {node: normed, **dict.fromkeys(totals, rewriter.item(fused, 1))}
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return "alone it saves no launch, and its call costs the host more than Inductor's does"
+        return target.loses("add_rms_norm", Baseline.INDUCTOR)

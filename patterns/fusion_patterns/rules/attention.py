@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.attention.config import DECODE_ROWS, NOT_TUNED, is_tuned
 from fusion_kernels.attention.dense import Attention
+from fusion_kernels.cards.problem import Baseline
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target, may_guard
@@ -23,7 +23,6 @@ from fusion_patterns.graph.nodes import (
     same_size,
     shape,
     sole_user,
-    static,
     value,
 )
 from fusion_patterns.idioms.attention.eager import PRODUCTS, read_eager
@@ -61,20 +60,16 @@ class AttentionFusionPattern(Step):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         call = Attention.bind(*map(value, node.args), **torch.fx.map_arg(node.kwargs, value))  # type: ignore[arg-type]
         was_library_call, was_repeated = node.meta[WAS]
-        sizes = [int(x.shape[3]) if may_guard(x.shape[3]) else None for x in (call.q, call.v)]
-        if not is_tuned(target.card, call.q.dtype, *sizes):
-            return f"{NOT_TUNED} (force=True fuses it anyway)"
-        if not all(same_size(x.stride(3), 1) for x in (call.q, call.k, call.v)):
-            return "the kernel is slow where a head's channels do not lie side by side"
-        rows = call.q.shape[1] * (call.q.shape[2] // call.k.shape[1])
-        if not was_library_call:
-            return None
-        if call.mask is None and not was_repeated and (static(rows) or 0) > DECODE_ROWS:
-            return "PyTorch's own kernel is faster for a prefill with no mask, and copies nothing"
-        has_bias = call.mask is not None and call.mask.is_floating_point()
-        if has_bias and not (was_repeated and target.may_be_at_most(rows, DECODE_ROWS)):
-            return "PyTorch's own kernel is faster with a bias, except in a decode with repeat_kv"
-        return None
+        return target.loses(
+            "attention",
+            Baseline.SDPA if was_library_call else Baseline.INDUCTOR,
+            call.q.shape[1] * (call.q.shape[2] // call.k.shape[1]),
+            dtype=call.q.dtype,
+            widths=tuple(int(x.shape[3]) if may_guard(x.shape[3]) else 0 for x in (call.q, call.v)),
+            strided=not all(same_size(x.stride(3), 1) for x in (call.q, call.k, call.v)),
+            mask=None if call.mask is None else call.mask.dtype,
+            repeats_kv=was_repeated,
+        )
 
 
 class OneHeadAttentionPattern(AttentionFusionPattern):

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear.config import (
     CUBLAS,
-    MAX_TOKENS,
     TOKEN_BUCKETS,
     Problem,
     bucket,
@@ -53,8 +53,6 @@ class FusedLinearPattern(LinearPattern):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = FusedLinear.bind(*args, **kwargs)
-        if call.dtype == torch.float32:
-            return "the kernels are tuned for bfloat16 and float16, not float32"
         (tokens, k), n = call.x.shape, sum(call.widths)
         problem = Problem(0, int(n), int(k), call.gate is not None, call.norm)
         if static(tokens) is not None:
@@ -64,8 +62,7 @@ class FusedLinearPattern(LinearPattern):
         else:
             buckets = list(TOKEN_BUCKETS)
         configs = [call.config_for(replace(problem, tokens=size), target.card) for size in buckets]
-        if not target.may_be_at_most(tokens, MAX_TOKENS):
-            return f"above {MAX_TOKENS} tokens cuBLAS is as fast"
-        if all(config == CUBLAS for config in configs):
-            return f"no kernel is known to beat cuBLAS at this token count on {n} x {k} weights"
-        return None
+        return target.loses(
+            "fused_linear", Baseline.CUBLAS, tokens, dtype=call.dtype, widths=(int(n), int(k)),
+            has_kernel=any(config != CUBLAS for config in configs),
+        )  # fmt: skip

@@ -5,6 +5,7 @@ Packed halves need no case of their own: they arrive as two slices, which the op
 
 from torch.fx import Node
 
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Rewriter
@@ -24,4 +25,4 @@ class GatedActivationFusionPattern(Step):
         return {node: rewriter.emit_op(GatedActivation, gate=gate, up=up, **options)}
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return "alone it saves no launch, and its call costs the host more than Inductor's does"
+        return target.loses("gated_activation", Baseline.INDUCTOR)

@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 
+from fusion_kernels.cards.problem import ALIGNMENT, Baseline
 from fusion_kernels.gate.gated_activation import GatedActivation
-from fusion_kernels.linear.config import MAX_TOKENS
-from fusion_kernels.linear.quant_config import ALIGNMENT, untuned
 from fusion_kernels.linear.quant_matmul import QuantMatmul, scale_block
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
 from fusion_kernels.runtime.op import FP8
@@ -36,7 +35,6 @@ from fusion_patterns.graph.nodes import (
     outputs_of,
     same_size,
     shape,
-    static,
     value,
     width,
 )
@@ -112,16 +110,14 @@ class QuantMatmulPattern(LinearPattern):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = QuantMatmul.bind(*args, **kwargs)
-        unquantised = call.dtype if call.weight_only else None
-        if reason := untuned(unquantised, int(call.x.shape[1]), target.card):
-            return reason
-        if not target.is_at_most(call.x.shape[0], MAX_TOKENS):
-            return f"above {MAX_TOKENS} tokens CUTLASS and cuBLAS are faster"
-        # vLLM calls CUTLASS instead, and its graphs serve the smaller batches too.
-        is_large = target.token_range is None and (static(call.x.shape[0]) or 0) > 32
-        if is_large and _is_what_cublas_does(node, call):
-            return "above 32 tokens cuBLAS is faster with scales per tensor"
-        return None
+        return target.loses(
+            "quant_matmul",
+            Baseline.CUBLAS if target.token_range is None else Baseline.CUTLASS,  # As vLLM has.
+            call.x.shape[0],
+            dtype=call.dtype if call.weight_only else call.weights[0].dtype,
+            widths=(int(call.x.shape[1]),),
+            scales="tensor" if _is_what_cublas_does(node, call) else "rows",
+        )
 
 
 def _is_what_cublas_does(node: Node, call: QuantMatmul) -> bool:

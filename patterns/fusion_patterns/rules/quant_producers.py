@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, QuantisedResult, Quantize
 from fusion_kernels.runtime.op import FP8, Op
@@ -33,8 +34,6 @@ from fusion_patterns.idioms.attention.mask_ranges import WAS
 from fusion_patterns.idioms.norms import norm_behind
 from fusion_patterns.idioms.quant.quantise import quantised
 
-_HOST_BOUND_TOKENS = 512
-
 
 def lacks_fp8(steps: torch.dtype, target: Target) -> str | None:
     return f"{target.card.arch} has no FP8" if steps == FP8 and not target.card.has_fp8 else None
@@ -48,12 +47,9 @@ class _ProducerPattern(Step):
         return lacks_fp8(value(node)[0].dtype, target)
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        if target.token_range is not None or is_call(node, AttentionQuant.overload):
-            return None  # vLLM replays its small batches as CUDA graphs.
+        name = "attention_quant" if is_call(node, AttentionQuant.overload) else "quantize"
         steps = value(node)[0]
-        if target.may_be_at_most(steps.numel() // steps.shape[-1], _HOST_BOUND_TOKENS):
-            return f"up to {_HOST_BOUND_TOKENS} tokens its call may cost more than it saves"
-        return None
+        return target.loses(name, Baseline.INDUCTOR, steps.numel() // steps.shape[-1])
 
 
 def _options(node: Node) -> dict[str, Any]:

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningStep
 from fusion_patterns import ir
@@ -69,9 +70,8 @@ class GatedNormPattern(Step):
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         source = storage_owner(operand(node))
-        if source.args and is_call(operand(source), LightningStep.overload):
-            return None  # It keeps up a chain of overlapping launches.
-        return "alone it saves no launch, and its call costs the host more than Inductor's does"
+        chained = bool(source.args) and is_call(operand(source), LightningStep.overload)
+        return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=chained)
 
 
 class MeanSquarePattern(Step):

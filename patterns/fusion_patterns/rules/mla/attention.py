@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.mla.config import NOT_TUNED, is_tuned
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.mla.head_linear import HeadLinear
 from fusion_kernels.mla.masked import MlaAttention
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
@@ -41,7 +41,6 @@ from fusion_patterns.rules.attention import (
     replaced_by,
 )
 
-MAX_QUERIES = 16
 """Latent attention does over three times the work for each query and key. At DeepSeek's sizes that
 outgrows the expansion at 170 queries, and sooner against a library's products."""
 
@@ -117,11 +116,8 @@ class MlaAttentionPattern(AttentionFusionPattern):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         attention = storage_owner(operand(node))
         q, q_rope = operand(attention), operand(attention, 1)
-        if not is_tuned(target.card, dtype(q), width(q), width(q_rope)):
-            return f"{NOT_TUNED} (force=True fuses it anyway)"
-        if not target.is_at_most(shape(q)[1], MAX_QUERIES):
-            return f"above {MAX_QUERIES} queries, the latents are expanded to keys and values"
-        return None
+        facts = {"dtype": dtype(q), "widths": (width(q) or 0, width(q_rope) or 0)}
+        return target.loses("mla_attention", Baseline.INDUCTOR, shape(q)[1], **facts)
 
 
 def _read_expansion(k: Node, v: Node) -> _Expansion | None:

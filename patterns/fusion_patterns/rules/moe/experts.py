@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.moe.config import MAX_TOKENS, untuned
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
@@ -80,10 +80,8 @@ class ExpertsPattern(Step):
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         x, down = operand(node), operand(node, 4)
-        if reason := untuned(target.card, dtype(x), *shape(down)[1:]):
-            return reason
-        is_decode = target.is_at_most(shape(x)[0], MAX_TOKENS)
-        return None if is_decode else f"above {MAX_TOKENS} tokens the experts stay with PyTorch"
+        facts = {"dtype": dtype(x), "widths": tuple(shape(down)[1:])}
+        return target.loses("moe_experts", Baseline.INDUCTOR, shape(x)[0], **facts)
 
 
 def _first_layer(choices: Choices, second: Layer) -> tuple[Layer, dict[str, Any]]:

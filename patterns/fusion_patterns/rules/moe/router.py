@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.moe.config import ROUTER_TOKENS
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_patterns.engine.rewriter import Rewriter
@@ -18,7 +18,7 @@ from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows
-from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, operand, shape, static, unwidened
+from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, operand, shape, unwidened
 from fusion_patterns.idioms.linear_layers import PRODUCTS, read_linear
 from fusion_patterns.idioms.norms import norm_behind
 
@@ -59,7 +59,4 @@ class RouterLinearPattern(Step):
         }
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        tokens = static(shape(operand(node))[0])
-        if tokens is None or tokens > ROUTER_TOKENS:
-            return f"the router's own kernel is for a fixed number of up to {ROUTER_TOKENS} tokens"
-        return None
+        return target.loses("router_linear", Baseline.CUBLAS, shape(operand(node))[0])

@@ -1,0 +1,212 @@
+"""What pays on Hopper, as timed on an H100 and an H200. `docs/benchmarks.md` has the figures."""
+
+import torch
+
+from fusion_kernels.cards.problem import (
+    ALIGNMENT,
+    DECODE_ROWS,
+    DECODE_TOKENS,
+    Baseline,
+    Finding,
+    Measured,
+    Problem,
+)
+
+_SMS = 132
+_ALONE = "alone it saves no launch, and its call costs the host more than Inductor's does"
+_FLOAT32 = "the kernels are tuned for bfloat16 and float16, not float32"
+_MANY_HEADS = "vLLM's kernel is faster for so many heads"
+_FORCE = " (force=True fuses it anyway)"
+_HEADS = (
+    "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are multiples of 16"
+)
+_LATENTS = "only known to be faster on Hopper, in 16 bits, for a latent of 512 and 64 channels"
+
+
+def _up_to(problem: Problem, limit: int, reason: str) -> str | None:
+    return None if problem.tokens.is_at_most(limit) else reason.format(limit)
+
+
+def _quantiser(problem: Problem) -> str | None:
+    if not problem.captured and problem.tokens.may_be_at_most(512):
+        return "up to 512 tokens its call may cost more than it saves"
+    return None
+
+
+def _linear(problem: Problem) -> str | None:
+    if problem.dtype == torch.float32:
+        return _FLOAT32
+    if not problem.tokens.may_be_at_most(DECODE_TOKENS):
+        return f"above {DECODE_TOKENS} tokens cuBLAS is as fast"
+    n, k = problem.widths
+    reason = f"no kernel is known to beat cuBLAS at this token count on {n} x {k} weights"
+    return None if problem.has_kernel else reason
+
+
+def _quant_matmul(problem: Problem) -> str | None:
+    if problem.dtype == torch.float32:
+        return _FLOAT32
+    if problem.widths[-1] % ALIGNMENT:
+        return f"rows that are no multiple of {ALIGNMENT} bytes cannot be read at full speed"
+    return _up_to(problem, DECODE_TOKENS, "above {} tokens CUTLASS and cuBLAS are faster")
+
+
+def _quant_matmul_against_cublas(problem: Problem) -> str | None:
+    is_slower = problem.scales == "tensor" and (problem.tokens.fixed or 0) > 32
+    reason = "above 32 tokens cuBLAS is faster with scales per tensor"
+    return _quant_matmul(problem) or (reason if is_slower else None)
+
+
+def _bare_product(problem: Problem) -> str | None:
+    limit = 32 if problem.scales == "blocks" else 1
+    return _quant_matmul(problem) or _up_to(problem, limit, "above {} tokens CUTLASS is faster")
+
+
+def _has_timed_heads(problem: Problem) -> bool:
+    sizes_fit = all(64 <= size <= 512 and size % 16 == 0 for size in problem.widths)
+    return problem.dtype.itemsize == 2 and sizes_fit
+
+
+def _attention(problem: Problem) -> str | None:
+    if not _has_timed_heads(problem):
+        return _HEADS + _FORCE
+    reason = "the kernel is slow where a head's channels do not lie side by side"
+    return reason if problem.strided else None
+
+
+def _attention_against_sdpa(problem: Problem) -> str | None:
+    if reason := _attention(problem):
+        return reason
+    rows, mask = problem.tokens, problem.mask
+    if mask is None and not problem.repeats_kv and (rows.fixed or 0) > DECODE_ROWS:
+        return "PyTorch's own kernel is faster for a prefill with no mask, and copies nothing"
+    has_bias = mask is not None and mask.is_floating_point
+    if has_bias and not (problem.repeats_kv and rows.may_be_at_most(DECODE_ROWS)):
+        return "PyTorch's own kernel is faster with a bias, except in a decode with repeat_kv"
+    return None
+
+
+def _paged_attention(problem: Problem) -> str | None:
+    """It must keep up at any length of context, since one CUDA graph serves them all."""
+    if not _has_timed_heads(problem):
+        return _HEADS
+    if problem.fp8:
+        return "vLLM's kernel is faster on an FP8 cache"
+    head_dim = problem.widths[0]
+    if problem.heads <= 64:
+        return _up_to(problem, DECODE_ROWS if head_dim <= 128 else 16, _MANY_HEADS)
+    fills_unevenly = head_dim > 64 and 2 * _SMS < problem.heads <= 448
+    return _MANY_HEADS if head_dim > 128 or fills_unevenly else _up_to(problem, 16, _MANY_HEADS)
+
+
+def _has_timed_latents(problem: Problem) -> bool:
+    return problem.dtype.itemsize == 2 and problem.widths == (512, 64)
+
+
+def _mla_attention(problem: Problem) -> str | None:
+    """Here `tokens` counts queries, not query rows."""
+    if not _has_timed_latents(problem):
+        return _LATENTS + _FORCE
+    return _up_to(problem, 16, "above {} queries, the latents are expanded to keys and values")
+
+
+def _mla_decode(problem: Problem) -> str | None:
+    if not _has_timed_latents(problem):
+        return _LATENTS
+    return "not known to be faster on an FP8 cache" if problem.fp8 else None
+
+
+def _mla_decode_against_flash(problem: Problem) -> str | None:
+    """One CUDA graph serves every context length, so this accepts a loss on many long requests."""
+    return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
+
+
+def _lightning(problem: Problem) -> str | None:
+    is_timed = (problem.dtype, problem.widths) == (torch.bfloat16, (128,))
+    return None if is_timed else "only known to be faster on Hopper, in bfloat16, for heads of 128"
+
+
+def _untimed_experts(problem: Problem) -> str | None:
+    if problem.dtype.itemsize != 2:
+        return "the experts' kernels are tuned for Hopper and 16-bit activations"
+    if any(width % ALIGNMENT for width in problem.widths):
+        return f"rows that are no multiple of {ALIGNMENT} values cannot be read at full speed"
+    return None
+
+
+def _experts(problem: Problem) -> str | None:
+    reason = "above {} tokens the experts stay with PyTorch"
+    return _untimed_experts(problem) or _up_to(problem, DECODE_TOKENS, reason)
+
+
+def _experts_in_vllm(problem: Problem, limit: int = DECODE_TOKENS) -> str | None:
+    """Once choices are sorted into blocks, FP8 weights lose to kernels that quantise x too."""
+    limit = min(limit, problem.unsorted_tokens) if problem.fp8 else limit
+    return _untimed_experts(problem) or _up_to(problem, limit, "above {} tokens vLLM is as fast")
+
+
+def _router_linear(problem: Problem) -> str | None:
+    """It reads the weight once for each token."""
+    is_few = problem.tokens.fixed is not None and problem.tokens.fixed <= 16
+    return None if is_few else "the router's own kernel is for a fixed number of up to 16 tokens"
+
+
+def _norm_and_router(problem: Problem) -> str | None:
+    reason = "in a graph for more than {} tokens the router stays with cuBLAS"
+    return _up_to(problem, DECODE_TOKENS, reason) or _untimed_experts(problem)
+
+
+def _captured(problem: Problem) -> str | None:
+    reason = "faster only in CUDA graphs, where the host's cost does not count"
+    return None if problem.captured else reason
+
+
+# fmt: off
+_FINDINGS = {
+    # Asked for every site of every rule, before the rule's own question.
+    ("any_rewrite", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
+    ("add_rms_norm", Baseline.INDUCTOR): Finding(lambda _: _ALONE, portable=True),
+    ("gated_activation", Baseline.INDUCTOR): Finding(lambda _: _ALONE, portable=True),
+    ("gated_rms_norm", Baseline.INDUCTOR): Finding(
+        lambda problem: None if problem.chained else _ALONE, portable=True),
+    ("quantize", Baseline.INDUCTOR): Finding(_quantiser, portable=True),
+    ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
+    ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
+    ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
+    ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
+    ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
+    ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
+    ("attention", Baseline.INDUCTOR): Finding(_attention),
+    ("attention", Baseline.SDPA): Finding(_attention_against_sdpa),
+    ("paged_attention", Baseline.FLASH_ATTENTION): Finding(_paged_attention),
+    ("mla_attention", Baseline.INDUCTOR): Finding(_mla_attention),
+    ("mla_decode", Baseline.VLLM_LAYER): Finding(_mla_decode),
+    ("mla_decode", Baseline.FLASH_ATTENTION): Finding(_mla_decode_against_flash),
+    ("mla_sparse", Baseline.VLLM_LAYER): Finding(
+        lambda _: "vLLM's kernels for sparse attention and top-k are faster"),
+    ("lightning_attention", Baseline.VLLM_LAYER): Finding(_lightning),
+    ("moe_experts", Baseline.INDUCTOR): Finding(_experts),
+    ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
+    # In larger batches, any kernel waits for memory.
+    ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
+    ("moe_route", Baseline.VLLM_LAYER): Finding(
+        lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
+    ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
+    ("moe_align", Baseline.VLLM_LAYER): Finding(
+        lambda problem: _up_to(problem, 1024, "above {} choices vLLM's kernel is faster")),
+}
+
+# Whether to put an override in place at all, by its name. Its layers and calls are asked above.
+_OVERRIDES = {
+    Finding(lambda _: None): (
+        "rms_norm", "silu_and_mul", "silu_and_mul_with_clamp", "attention", "mla_decode", "moe"),
+    Finding(_captured): (
+        "add_rms_norm", "rotary_embedding", "paged_cache_write", "latent_cache_write",
+        "group_quant", "scaled_mm", "moe_grouped_topk", "moe_align", "moe_sum"),
+    Finding(lambda _: "not known to be faster at every size"): (
+        "vision_attention", "moe_topk", "top_k_per_row", "repetition_penalties", "hc_head"),
+}
+# fmt: on
+_FINDINGS |= {(x, Baseline.VLLM_OP): found for found, names in _OVERRIDES.items() for x in names}
+
+MEASURED = Measured("Hopper", _SMS, _FINDINGS, large_tiles=True)
