@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 from torch._inductor import pattern_matcher as pm
 from torch._inductor.fx_passes.post_grad import view_to_reshape
+from torch._subclasses.functional_tensor import (
+    FunctionalTensor,
+    FunctionalTensorMode,
+    dispatch_functionalize,
+)
 from torch.fx import GraphModule
 from torch.overrides import TorchFunctionMode
 
@@ -36,8 +41,9 @@ class FunctionalNorms(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function in (torch.rms_norm, torch.nn.functional.rms_norm):
-            function = torch.func.functionalize(function)
+        is_norm = function in (torch.rms_norm, torch.nn.functional.rms_norm)
+        if is_norm and not isinstance(args[0], FunctionalTensor):  # The mode may be on twice.
+            function = dispatch_functionalize(function, FunctionalTensorMode())
         return function(*args, **kwargs or {})
 
 
