@@ -147,17 +147,20 @@ def _names_in(results: list[Term]) -> list[str]:
 
 def _with_others(results: list[Term], root: Node, bound: Bindings) -> Iterator[Bindings]:
     """Find the results that matching the root has not."""
-    wanted = next((each for each in results if each.anchors and each not in bound), None)
+    findable = (each for each in results if each.anchors or isinstance(each, Sought))
+    wanted = next((each for each in findable if each not in bound), None)
     if wanted is None:
         yield bound
         return
     rewriter = bound[REWRITER]
-    near = wanted.search(rewriter, root) if isinstance(wanted, Sought) else _around(root)
     taken = [bound.get(each) for each in results]
-    for node in near:
-        if node not in taken and rewriter.is_live(node):
-            for each in wanted.matches(node, bound):
-                yield from _with_others(results, root, each)
+    try:
+        for node in wanted.search(rewriter, root) if isinstance(wanted, Sought) else _around(root):
+            if node not in taken and rewriter.is_live(node):
+                for each in wanted.matches(node, bound):
+                    yield from _with_others(results, root, each)
+    except Refusal as refusal:
+        raise Refusal(bound.get(COMPLAINT, str(refusal))) from None  # The first reason stands.
 
 
 def _around(node: Node) -> Iterator[Node]:

@@ -38,6 +38,8 @@ Reader = Callable[[Rewriter, Node], Iterable[dict[str, Any]]]
 
 REWRITER, COMPLAINT = object(), object()
 """Keys of bindings. A match with a complaint is a near miss, and the complaint is its reason."""
+NAMES = "names for the match"
+"""A key among a reader's operands: what else it has learned, by the names that the match gets."""
 
 
 class Term:
@@ -137,7 +139,7 @@ class _Op(Term):
         for operands in self.read(bound[REWRITER], found):
             pairs = [(wanted, operands[name]) for name, wanted in self.given.items()]
             left = [k for k, v in self.fixed.items() if k in operands and operands[k] != v]
-            for each in match_all(pairs, bound):
+            for each in match_all(pairs, bound | operands.get(NAMES, {})):
                 reason = f"the pattern leaves out {self.label}'s {', '.join(left)}"
                 yield complain(each, reason) if left else each
 
@@ -188,6 +190,22 @@ def combinator(how: Callable[..., Iterator[Bindings]]) -> Callable[..., Any]:
     return call
 
 
+def custom_term(how: Callable[..., Iterator[Bindings]]) -> Callable[[Any], Callable[..., Any]]:
+    """Like `combinator`, but on tensors the decorated function is called.
+
+    It serves where a reader is not enough: `how` sees the bindings and the pattern's constants.
+    """
+
+    def wrap(body: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(body)
+        def call(x: Any, *options: Any) -> Any:
+            return Wrapped(x, how, *options) if isinstance(x, Term) else body(x, *options)
+
+        return call
+
+    return wrap
+
+
 def unwrapped(term: Term) -> Term:
     while isinstance(term, Wrapped):
         term = term.inner
@@ -200,6 +218,11 @@ class Sought(Wrapped):
     def __init__(self, inner: Term, search: Callable[[Rewriter, Node], Iterable[Node]]) -> None:
         super().__init__(inner, Term.matches)
         self.search = search
+
+
+def found_by(search: Callable[[Rewriter, Node], Iterable[Node]], result: Any) -> Any:
+    """A result with a search of its own, from the root's node. The search may raise `Refusal`."""
+    return Sought(result, search) if isinstance(result, Term) else result
 
 
 class _Elementwise(Term):
