@@ -8,8 +8,9 @@ from torch import Tensor
 
 from fusion_kernels.attention.ragged import VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
+from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.gate.gated_activation import GatedActivation
-from fusion_kernels.linear.quant_config import ALIGNMENT
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.route import MoeRoute
@@ -152,7 +153,14 @@ def _in_blocks(a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor) -> bool
 
 
 def scaled_mm_pays(out: Tensor, a: Tensor, *rest: Any) -> bool:
-    return len(a) <= (32 if _in_blocks(a, *rest[:3]) else 1) and a.shape[1] % ALIGNMENT == 0
+    scales = "blocks" if _in_blocks(a, *rest[:3]) else "rows"
+    problem = Problem(Count(len(a)), a.dtype, (a.shape[1],), scales=scales)
+    return not card_of(a.device).loses("scaled_mm", problem, against=Baseline.CUTLASS)
+
+
+def moe_align_pays(ids: Tensor, *rest: Any) -> bool:
+    problem = Problem(Count(ids.numel()))
+    return not card_of(ids.device).loses("moe_align", problem, against=Baseline.VLLM_LAYER)
 
 
 def scaled_mm(

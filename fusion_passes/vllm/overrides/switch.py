@@ -10,10 +10,11 @@ from vllm import envs
 from vllm.logger import init_logger
 
 from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_passes.selection import is_forced, select_names
 from fusion_passes.vllm.hooks import workers
 from fusion_passes.vllm.overrides.sites import Layers, Setting, Unfit
-from fusion_passes.vllm.overrides.table import OVERRIDES, Override, Wins
+from fusion_passes.vllm.overrides.table import OVERRIDES
 
 logger = init_logger("vllm.fusion_passes")
 
@@ -76,7 +77,7 @@ def apply(
             if name in _applied and any(site.is_displaced() for site in override.sites):
                 undo([name])
             if name not in _applied:
-                _check(override, torch.device(device_type), force, captures)
+                _check(name, torch.device(device_type), force, captures)
             _install(name, Setting(device_type, force, config))
         except Unfit as reason:
             outcome.skipped.append((name, str(reason)))
@@ -87,7 +88,8 @@ def apply(
             continue
         outcome.replaced.append(name)
         outcome.layers |= {name: setting.layers.counts.total()} if override.needs_model else {}
-        outcome.captured += [name] * (override.wins is Wins.CAPTURED and not setting.force)
+        if not setting.force and _unprofitable(name, torch.device(device_type), captures=False):
+            outcome.captured.append(name)
     return outcome
 
 
@@ -98,17 +100,15 @@ def undo(names: str | Iterable[str] = ("all",)) -> None:
             _applied.pop(name).undo.close()
 
 
-def _check(override: Override, device: torch.device, force: bool, captures: bool) -> None:
+def _check(name: str, device: torch.device, force: bool, captures: bool) -> None:
     if envs.VLLM_BATCH_INVARIANT:
         raise Unfit("VLLM_BATCH_INVARIANT is set, and our launch settings depend on the batch")
-    if force:
-        return
-    if card_of(device).capability != 90:
-        raise Unfit("only known to be faster on Hopper")
-    if override.wins is Wins.NEVER:
-        raise Unfit("not known to be faster at every size")
-    if override.wins is Wins.CAPTURED and not captures:
-        raise Unfit("faster only in CUDA graphs, where the host's cost does not count")
+    if not force and (reason := _unprofitable(name, device, captures)):
+        raise Unfit(reason)
+
+
+def _unprofitable(name: str, device: torch.device, captures: bool) -> str | None:
+    return card_of(device).loses(name, Problem(captured=captures), against=Baseline.VLLM_OP)
 
 
 def _install(name: str, setting: Setting) -> None:

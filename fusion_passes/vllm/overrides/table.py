@@ -1,9 +1,7 @@
-"""Each override: where it goes in, which of our kernels it calls, and where that is faster."""
+"""Each override: where it goes in, and which of our kernels it calls."""
 
 from dataclasses import dataclass
-from enum import Enum
 
-from fusion_kernels.moe.align import FEW_CHOICES
 from fusion_kernels.norm.hc_head import HcHead
 from fusion_kernels.sampling.penalties import RepetitionPenalties
 from fusion_passes.vllm.overrides import adapters as ours
@@ -20,17 +18,8 @@ from fusion_passes.vllm.overrides.sites import (
 from fusion_passes.vllm.takeovers import sparse
 
 
-class Wins(Enum):
-    """On Hopper. `docs/benchmarks.md` has the figures."""
-
-    ALWAYS = "also with the host's cost"
-    CAPTURED = "on the GPU, so in CUDA graphs"
-    NEVER = "not at every size, or not timed against the kernel that vLLM usually has"
-
-
 @dataclass(frozen=True)
 class Override:
-    wins: Wins
     sites: tuple[Site, ...]
 
     @property
@@ -38,8 +27,8 @@ class Override:
         return isinstance(self.sites[-1], Layers)
 
 
-def _override(wins: Wins, *sites: Site) -> Override:
-    return Override(wins, sites)
+def _override(*sites: Site) -> Override:
+    return Override(sites)
 
 
 _LAYERS = "vllm.model_executor.layers"
@@ -52,12 +41,12 @@ _GATE = "(Tensor! result, Tensor input"
 
 # fmt: off
 OVERRIDES = {
-    "rms_norm": _override(Wins.ALWAYS, IrProvider(
+    "rms_norm": _override(IrProvider(
         "rms_norm", ours.rms_norm, f"(Tensor x, {_NORM} -> Tensor")),
-    "add_rms_norm": _override(Wins.CAPTURED, IrProvider(
+    "add_rms_norm": _override(IrProvider(
         "fused_add_rms_norm", ours.add_rms_norm,
         f"(Tensor x, Tensor x_residual, {_NORM} -> (Tensor, Tensor)")),
-    "rotary_embedding": _override(Wins.CAPTURED, FirstOf(
+    "rotary_embedding": _override(FirstOf(
         IrProvider(
             "rotary_embedding", ours.rotate,
             _ROPE.format("", "", "SymInt") + "bool is_neox) -> (Tensor, Tensor)", in_place=True),
@@ -65,72 +54,68 @@ OVERRIDES = {
             "_C::rotary_embedding", ours.rotary_embedding,
             _ROPE.format("!", "!?", "int")
             + "bool is_neox, int rope_dim_offset=0, bool inverse=False) -> ()"))),
-    "silu_and_mul": _override(Wins.ALWAYS, OutOfTree(
+    "silu_and_mul": _override(OutOfTree(
         f"{_LAYERS}.activation:SiluAndMul", ours.silu_and_mul, "self, x",
         ("_C::silu_and_mul", f"{_GATE}) -> ()"))),
-    "silu_and_mul_with_clamp": _override(Wins.ALWAYS, OutOfTree(
+    "silu_and_mul_with_clamp": _override(OutOfTree(
         f"{_LAYERS}.activation:SiluAndMulWithClamp", ours.silu_and_mul_with_clamp, "self, x",
         ("_C::silu_and_mul_with_clamp",
          f"{_GATE}, float limit, float alpha=1.0, float beta=0.0) -> ()"))),
-    "paged_cache_write": _override(Wins.CAPTURED, Dispatch(
+    "paged_cache_write": _override(Dispatch(
         "_C_cache_ops::reshape_and_cache_flash", ours.write_cache,
         "(Tensor key, Tensor value, Tensor! key_cache, Tensor! value_cache, Tensor slot_mapping, "
         "str kv_cache_dtype, Tensor k_scale, Tensor v_scale) -> ()")),
-    "latent_cache_write": _override(Wins.CAPTURED, Dispatch(
+    "latent_cache_write": _override(Dispatch(
         "_C_cache_ops::concat_and_cache_mla", ours.write_latents,
         "(Tensor kv_c, Tensor k_pe, Tensor! kv_cache, Tensor slot_mapping, str kv_cache_dtype, "
         "Tensor scale) -> ()", "bool skip_scale=False")),
-    "attention": _override(Wins.ALWAYS, Layers(
+    "attention": _override(Layers(
         "attention", "fusion_passes.vllm.takeovers.decodes:route_decodes")),
-    "vision_attention": _override(Wins.NEVER, OutOfTree(
+    "vision_attention": _override(OutOfTree(
         f"{_LAYERS}.attention.mm_encoder_attention:MMEncoderAttention", ours.vision_attention,
         "self, query, key, value, cu_seqlens, max_seqlen, sequence_lengths")),
-    "mla_decode": _override(Wins.ALWAYS, Layers(
+    "mla_decode": _override(Layers(
         "mla", "fusion_passes.vllm.takeovers.latent_decodes:route_latents")),
-    "group_quant": _override(Wins.CAPTURED, Dispatch(
+    "group_quant": _override(Dispatch(
         "_C::per_token_group_fp8_quant", ours.group_quant,
         "(Tensor input, Tensor! output_q, Tensor! output_s, int group_size, float eps, "
         "float fp8_min, float fp8_max, bool scale_ue8m0, bool dummy_is_scale_transposed, "
         "bool dummy_is_tma_aligned) -> ()")),
-    "scaled_mm": _override(Wins.CAPTURED, Dispatch(
+    "scaled_mm": _override(Dispatch(
         "_C::cutlass_scaled_mm", ours.scaled_mm,
         "(Tensor! out, Tensor a, Tensor b, Tensor a_scales, Tensor b_scales, Tensor? bias) -> ()",
         pays=ours.scaled_mm_pays)),
     "moe": _override(
-        Wins.ALWAYS,
         Subclass("RoutedExperts", "fusion_passes.vllm.takeovers.experts:offer_layer"),
         Layers("moe", "fusion_passes.vllm.takeovers.experts:route_experts")),
     "moe_topk": _override(
-        Wins.NEVER,
         Dispatch("_moe_C::topk_softmax", ours.topk_softmax, f"{_TOP_K}) -> ()",
                  "Tensor? is_padding"),
         Dispatch("_moe_C::topk_sigmoid", ours.topk_sigmoid,
                  f"{_TOP_K}, float routed_scaling_factor) -> ()", "Tensor? is_padding")),
-    "moe_grouped_topk": _override(Wins.CAPTURED, Dispatch(
+    "moe_grouped_topk": _override(Dispatch(
         "_moe_C::grouped_topk", ours.grouped_topk,
         "(Tensor scores, int n_group, int topk_group, int topk, bool renormalize, "
         "float routed_scaling_factor, Tensor bias, int scoring_func) -> (Tensor, Tensor)",
         "Tensor? is_padding=None")),
-    "moe_align": _override(Wins.CAPTURED, Dispatch(
+    "moe_align": _override(Dispatch(
         "_moe_C::moe_align_block_size", ours.moe_align,
         "(Tensor topk_ids, int num_experts, int block_size, Tensor! sorted_token_ids, "
         "Tensor! experts_ids, Tensor! num_tokens_post_pad, Tensor? maybe_expert_map) -> ()",
-        "Tensor(a!)? scatter_idx=None", pays=lambda ids, *rest: ids.numel() <= FEW_CHOICES)),
-    "moe_sum": _override(Wins.CAPTURED, Dispatch(
+        "Tensor(a!)? scatter_idx=None", pays=ours.moe_align_pays)),
+    "moe_sum": _override(Dispatch(
         "_moe_C::moe_sum", ours.moe_sum,
         "(Tensor input, Tensor! output, Tensor? topk_ids=None, Tensor? expert_map=None) -> ()")),
     "top_k_per_row": _override(
-        Wins.NEVER,
         Dispatch("_C::top_k_per_row_prefill", sparse.top_k_of_prefills,
                  f"(Tensor logits, Tensor rowStarts, Tensor rowEnds, {_ROWS}"),
         Dispatch("_C::top_k_per_row_decode", sparse.top_k_of_decodes,
                  f"(Tensor logits, int next_n, Tensor seq_lens, {_ROWS}")),
-    "repetition_penalties": _override(Wins.NEVER, Dispatch(
+    "repetition_penalties": _override(Dispatch(
         "_C::apply_repetition_penalties_", RepetitionPenalties.run,
         "(Tensor! logits, Tensor prompt_mask, Tensor output_mask, Tensor repetition_penalties) "
         "-> ()")),
     "hc_head": _override(
-        Wins.NEVER,
         OutOfTree(f"{_LAYERS}.mhc:HCHeadOp", ours.hc_head_layer,
                   "self, hidden_states, hc_fn, hc_scale, hc_base, rms_norm_eps, hc_eps"),
         Function("vllm.model_executor.kernels.mhc.tilelang:hc_head_fused_kernel_tilelang",

@@ -11,14 +11,9 @@ import torch
 from torch import Tensor
 from vllm import envs
 
-from fusion_kernels.attention.config import (
-    NOT_TUNED,
-    WIDE_HEAD,
-    Problem,
-    beats_flash_attention,
-    is_tuned,
-)
+from fusion_kernels.attention.config import WIDE_HEAD
 from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.backends.dense import FusionAttentionImpl
 from fusion_passes.vllm.hooks.workers import stand_in
@@ -34,7 +29,7 @@ class _Router:
     """Takes the place of one backend object's `forward`."""
 
     def __init__(self, impl: Any, config: Any, device: torch.device, force: bool) -> None:
-        self.theirs, self.force = impl.forward, force
+        self.theirs, self.force, self.device = impl.forward, force, device
         # A graph that is captured for mixed batches is replayed whatever their longest query.
         self.by_tokens = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
         # Short prefills stay with vLLM too: their kernels would be compiled during a request.
@@ -55,18 +50,14 @@ class _Router:
     ) -> Tensor:
         if (batch := attn_metadata) is not None:
             longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
-            pays = longest <= self.limit and _pays(layer.impl, longest, len(batch.seq_lens))
+            sizes = longest, len(batch.seq_lens)
+            pays = longest <= self.limit and not _objection(layer, self.device, *sizes)
             if (pays or self.force) and _is_plain(batch, options):
                 attend(layer, query, kv_cache, batch, output, self.slopes, longest, output_scale)
                 return output
         return self.theirs(
             layer, query, key, value, kv_cache, batch, output, output_scale, **options
         )
-
-
-def _pays(impl: Any, queries: int, requests: int) -> bool:
-    rows, heads = queries * impl.num_queries_per_kv, requests * impl.num_kv_heads
-    return beats_flash_attention(Problem(rows, heads, impl.head_size, 2))
 
 
 def _is_plain(batch: Any, options: dict[str, Any]) -> bool:
@@ -117,9 +108,8 @@ def _obstacle(layer: Any, impl: Any, device: torch.device) -> str | None:
     return None
 
 
-def _objection(layer: Any, device: torch.device) -> str | None:
-    if not is_tuned(card_of(device), layer.dtype, layer.head_size):
-        return NOT_TUNED
-    if layer.kv_cache_dtype in FP8_CACHES:
-        return "vLLM's kernel is faster on an FP8 cache"
-    return None if _pays(layer.impl, 1, 1) else "vLLM's kernel is faster for so many heads"
+def _objection(layer: Any, device: torch.device, queries: int = 1, requests: int = 1) -> str | None:
+    impl, fp8 = layer.impl, layer.kv_cache_dtype in FP8_CACHES
+    rows, heads = Count(queries * impl.num_queries_per_kv), requests * impl.num_kv_heads
+    problem = Problem(rows, layer.dtype, (impl.head_size,), heads, fp8=fp8)
+    return card_of(device).loses("paged_attention", problem, against=Baseline.FLASH_ATTENTION)

@@ -14,7 +14,8 @@ from torch import Tensor
 from vllm import envs
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.moe.config import FLASHINFER_TOKENS, most_tokens, untuned
+from fusion_kernels.cards.problem import Baseline, Problem
+from fusion_kernels.moe.config import unsorted_tokens
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.hooks.workers import stand_in
@@ -110,8 +111,9 @@ def _shared_obstacle(runner: Any, config: Any) -> str | None:
 
 def _slower(layer: Any, device: torch.device) -> str | None:
     sizes = layer.moe_config
-    inner = sizes.intermediate_size_per_partition
-    return untuned(card_of(device), sizes.in_dtype, sizes.hidden_dim, inner)
+    widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
+    problem = Problem(dtype=sizes.in_dtype, widths=widths)
+    return card_of(device).loses("moe_experts", problem, against=Baseline.VLLM_LAYER)
 
 
 def _take_experts(layer: Any, force: bool) -> str | None:
@@ -131,9 +133,11 @@ def _take_experts(layer: Any, force: bool) -> str | None:
     except ValueError as error:
         return str(error)
     if not force:
-        experts.most_tokens = most_tokens(call.problem)
-        if expert_layouts.kernel_name(layer) != expert_layouts.TRITON:
-            experts.most_tokens = min(experts.most_tokens, FLASHINFER_TOKENS)
+        is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
+        against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
+        fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(call.sizes)
+        problem = Problem(dtype=x.dtype, fp8=fp8, unsorted_tokens=unsorted)
+        experts.most_tokens = card_of(x.device).most_tokens("moe_experts", problem, against=against)
     # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
     place = "fused" if type(layer).__module__ == __name__ else "forward_modular"
     if not isinstance(getattr(layer, place), _Experts):

@@ -7,7 +7,8 @@ from torch import Tensor
 from vllm import envs
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE, NOT_TUNED, beats_vendors, is_tuned
+from fusion_kernels.cards.problem import Baseline, Count, Problem
+from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.runtime.op import FP8
@@ -40,11 +41,11 @@ def attend(
 class _Router:
     """Takes the place of one layer's `forward_impl`, and so also of its two up-projections."""
 
-    def __init__(self, layer: Any, config: Any, force: bool) -> None:
+    def __init__(self, layer: Any, config: Any, device: torch.device, force: bool) -> None:
         self.layer, self.theirs, self.force = layer, layer.forward_impl, force
-        self.has_vendor = _name_of(layer.impl) in _VENDORS
         # Short prefills stay with vLLM: their kernels would be compiled during a request.
-        self.limit = 1 + config.num_speculative_tokens
+        queries = range(1, 2 + config.num_speculative_tokens)
+        self.limit = max((n for n in queries if not _objection(layer, device, n)), default=0)
 
     def __call__(
         self, q: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Any, **options: Any
@@ -65,8 +66,7 @@ class _Router:
             return False
         if [name for name, value in options.items() if value is not None] != ["output"]:
             return False
-        pays = not self.has_vendor or beats_vendors(batch.max_query_len * self.layer.num_heads)
-        return self.force or (pays and batch.max_query_len <= self.limit)
+        return self.force or batch.max_query_len <= self.limit
 
 
 def route_latents(config: Any, device: torch.device, force: bool) -> Report:
@@ -79,14 +79,14 @@ def route_latents(config: Any, device: torch.device, force: bool) -> Report:
         reason = sparse.unsupported(layer) if is_sparse else _dense_obstacle(layer)
         reason = reason or _shared_obstacle(layer, config, device)
         if not (reason or force):
-            reason = sparse.SLOWER if is_sparse else _objection(layer, device)
+            reason = _objection(layer, device)
         if reason:
             report.skipped.append(Skip("mla", reason, name))
             continue
         if is_sparse:
             sparse.route(layer)
         elif not isinstance(layer.forward_impl, _Router):
-            stand_in(layer, "forward_impl", _Router(layer, config, force))
+            stand_in(layer, "forward_impl", _Router(layer, config, device, force))
         report.counts["mla"] += 1
     return report
 
@@ -130,11 +130,10 @@ def _shared_obstacle(layer: Any, config: Any, device: torch.device) -> str | Non
     return None if stored in PLAIN_CACHES else lacks_fp8(device)
 
 
-def _objection(layer: Any, device: torch.device) -> str | None:
-    widths = layer.kv_lora_rank, layer.qk_rope_head_dim
-    if not is_tuned(card_of(device), layer.W_UV.dtype, *widths):
-        return NOT_TUNED
-    if layer.kv_cache_dtype in FP8_CACHES:
-        return "not known to be faster on an FP8 cache"
-    is_slower = _name_of(layer.impl) in _VENDORS and not beats_vendors(layer.num_heads)
-    return "vLLM's kernel is faster for so many heads" if is_slower else None
+def _objection(layer: Any, device: torch.device, queries: int = 1) -> str | None:
+    if getattr(layer.impl, "is_sparse", False):
+        return card_of(device).loses("mla_sparse", against=Baseline.VLLM_LAYER)
+    rows, widths = Count(queries * layer.num_heads), (layer.kv_lora_rank, layer.qk_rope_head_dim)
+    problem = Problem(rows, layer.W_UV.dtype, widths, fp8=layer.kv_cache_dtype in FP8_CACHES)
+    against = Baseline.FLASH_ATTENTION if _name_of(layer.impl) in _VENDORS else Baseline.VLLM_LAYER
+    return card_of(device).loses("mla_decode", problem, against=against)

@@ -12,6 +12,7 @@ from torch import Tensor
 from vllm.forward_context import get_forward_context
 
 from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM, LightningAttention
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
@@ -109,7 +110,5 @@ def _obstacle(layer: Any) -> str | None:
 
 
 def _objection(layer: Any, config: Any, device: torch.device) -> str | None:
-    timed = (90, torch.bfloat16, 128)
-    if (card_of(device).capability, config.model_config.dtype, layer.head_dim) == timed:
-        return None
-    return "only known to be faster on Hopper, in bfloat16, for heads of 128"
+    problem = Problem(dtype=config.model_config.dtype, widths=(layer.head_dim,))
+    return card_of(device).loses("lightning_attention", problem, against=Baseline.VLLM_LAYER)

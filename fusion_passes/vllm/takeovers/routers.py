@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.moe.config import MAX_TOKENS, ROUTER_TOKENS
+from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
 from fusion_kernels.runtime.op import FLOATS
@@ -15,6 +16,9 @@ from fusion_passes.vllm.known import is_replaced, known_name, replaced_method
 _ROUTERS = ("FusedTopKRouter", "GroupedTopKRouter", "FusedTopKBiasRouter")
 _LINEARS = ("ReplicatedLinear.forward", "GateLinear.forward")
 _EXTRAS = ("_hash_indices_table", "bias_vl")
+# Hopper's limits also serve a card on which the pass is forced.
+_LINEAR_TOKENS = HOPPER.most_tokens("router_linear", against=Baseline.CUBLAS)
+_ROUTING_TOKENS = HOPPER.most_tokens("moe_route", against=Baseline.VLLM_LAYER)
 
 
 class Logits:
@@ -34,7 +38,7 @@ class Logits:
         return self.run(x, None, False, None, 0.0, 0.0)[0], None
 
     def pays(self, x: Tensor) -> bool:
-        return x.dim() == 2 and x.shape[0] <= ROUTER_TOKENS
+        return x.dim() == 2 and x.shape[0] <= _LINEAR_TOKENS
 
     def run(self, x: Tensor, *norm: Any) -> list[Tensor]:
         layer = self.layer
@@ -55,7 +59,7 @@ class _Routing:
     def __call__(
         self, hidden_states: Tensor, router_logits: Tensor, indices_type: Any, **options: Any
     ) -> tuple[Tensor, Tensor]:
-        if (tokens := router_logits.shape[0]) > MAX_TOKENS and not self.force:
+        if (tokens := router_logits.shape[0]) > _ROUTING_TOKENS and not self.force:
             return self.theirs(hidden_states, router_logits, indices_type, **options)
         dtype = torch.int64 if indices_type == torch.int64 else None  # vLLM casts to any other.
         return MoeRoute.run(router_logits, *self.settings(), self.padding(tokens), None, dtype)

@@ -10,7 +10,6 @@ from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_passes.vllm.hooks.workers import stand_in
 from fusion_passes.vllm.known import known_name, replaced_method
 
-SLOWER = "vLLM's kernels for sparse attention and top-k are faster"
 _KNOWN = ("FlashMLASparseImpl.forward_mqa", "FlashAttnMLASparseImpl.forward_mqa")
 _PACKED = "fp8_ds_mla"
 

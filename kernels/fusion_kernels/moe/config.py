@@ -46,7 +46,7 @@ class ExpertsConfig:
 
 def experts_config(problem: ExpertsProblem, card: Card) -> ExpertsConfig:
     choices, size = problem.tokens * problem.top_k, problem.weight_bytes
-    is_sparse = problem.dense_rows and problem.tokens <= _few(problem)
+    is_sparse = problem.dense_rows and problem.tokens <= unsorted_tokens(problem)
     if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
         return ExpertsConfig(Tiles(64, 128), Tiles(128, 128), 0 if is_sparse else 16)
     if is_sparse:
@@ -61,7 +61,7 @@ def experts_config(problem: ExpertsProblem, card: Card) -> ExpertsConfig:
     return ExpertsConfig(Tiles(32, 128, 4, stages), Tiles(64, 128, 4, stages), block_choices)
 
 
-def _few(problem: ExpertsProblem) -> int:
+def unsorted_tokens(problem: ExpertsProblem) -> int:
     """Up to so many tokens, sorting finds too few that share an expert."""
     return max(problem.experts // (2 * problem.weight_bytes * problem.top_k), 1)
 
@@ -75,7 +75,7 @@ def _along_rows(k: int, size: int, rows: int, warps: int, stages: int) -> Tiles:
 
 def most_tokens(problem: ExpertsProblem) -> int:
     """Up to where the op pays. In blocks, FP8 weights lose to kernels that quantise x too."""
-    return min(_few(problem), MAX_TOKENS) if problem.weight_bytes == 1 else MAX_TOKENS
+    return min(unsorted_tokens(problem), MAX_TOKENS) if problem.weight_bytes == 1 else MAX_TOKENS
 
 
 def untuned(card: Card, dtype: torch.dtype, hidden: int, inner: int) -> str | None:

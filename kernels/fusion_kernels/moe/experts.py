@@ -112,7 +112,7 @@ class MoeExperts(Op):
         return first, _Layer(self.down, self.down_scales, self.down_bias)
 
     @property
-    def problem(self) -> ExpertsProblem:
+    def sizes(self) -> ExpertsProblem:
         is_dense = self.gate_up.stride(2) == self.down.stride(2) == 1
         size = max(self.gate_up.itemsize, self.down.itemsize)
         (tokens, top_k), (experts, hidden, inner) = self.ids.shape, self.down.shape
@@ -160,7 +160,7 @@ class MoeExperts(Op):
             return self.outputs(plan.empty)
         is_fp8 = FP8 in (self.gate_up.dtype, self.down.dtype)
         require(plan.card.has_fp8 or not is_fp8, "{} has no FP8", plan.card.arch)
-        config = config or experts_config(self.problem, plan.card)
+        config = config or experts_config(self.sizes, plan.card)
         middle = plan.empty((self.ids.numel(), self.down.shape[2]), self.x.dtype)
         launch = self._launch_in_blocks if config.block_choices else self._launch_singly
         return launch(plan, config, middle, (*astuple(self.gate), self.interleaved, self.up_first))
