@@ -9,17 +9,17 @@ import torch
 import fusion_kernels
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear import config as settings
-from fusion_kernels.linear.config import TOKEN_BUCKETS, Problem
+from fusion_kernels.linear.config import TOKEN_BUCKETS, LinearSizes
 from fusion_passes.tuning.search import Heads, climb
 from tools import models
 
 
-def chains(model: str, buckets: list[int]) -> Iterator[tuple[Heads, list[Problem]]]:
+def chains(model: str, buckets: list[int]) -> Iterator[tuple[Heads, list[LinearSizes]]]:
     shape = models.SHAPES[model]
     heads = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
     for tokens in buckets:
         problems = [
-            Problem(
+            LinearSizes(
                 tokens, n // 2 if name == "gate_up" else n, k, name == "gate_up", norm=i % 2 == 0
             )
             for i, (name, (n, k)) in enumerate(models.linears(model).items())

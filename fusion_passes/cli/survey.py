@@ -14,7 +14,7 @@ from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.linear.config import Problem
+from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_passes.cli.hollow import HollowBackend, SkipProducts, hollow
 from fusion_passes.cli.models import Requests, Source, decoder_layers, random_ids
@@ -58,7 +58,7 @@ class Part:
     sites: list[Site] = field(default_factory=list)
     before: list[Step] = field(default_factory=list)
     after: list[Step] = field(default_factory=list)
-    linears: list[Problem] = field(default_factory=list)
+    linears: list[LinearSizes] = field(default_factory=list)
 
 
 class Survey(Pipeline):
@@ -111,7 +111,7 @@ class Survey(Pipeline):
         for node in graph.find_nodes(op="call_function", target=FusedLinear.overload):
             args, kwargs = map_arg((node.args, node.kwargs), value)
             if not (call := FusedLinear.bind(*args, **kwargs)).by_columns:  # They have no table.
-                self._place(node)[0].linears.append(call.problem)
+                self._place(node)[0].linears.append(call.sizes)
         return report
 
     def _list(self, graph: Graph, side: str) -> None:

@@ -9,7 +9,7 @@ import torch
 
 from fusion_kernels.cards.card import Card, card_of
 from fusion_kernels.linear import config as settings
-from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, Problem
+from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Failure, Outcome, columns, progress, require_gpu
 from fusion_passes.cli.survey import Survey
@@ -25,7 +25,7 @@ def run(options: Any) -> Outcome:
     groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS)
     if not groups:
         raise Failure(f"{source.name} has no linear layer that fused_linear takes")
-    best, tuned = dict(settings.table(card.arch)), dict[Problem, LinearConfig]()
+    best, tuned = dict(settings.table(card.arch)), dict[LinearSizes, LinearConfig]()
     progress(f"Searching for {options.seconds} s. Each round is saved, so you may stop early")
     for done in climb([(_heads(source.config), each) for each in groups], best, options.seconds):
         tuned |= {problem: best[problem] for problem in done.problems}
@@ -48,7 +48,7 @@ def run(options: Any) -> Outcome:
     return Outcome("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
 
 
-def groups_of(source: Source, card: Card, buckets: Any) -> list[list[Problem]]:
+def groups_of(source: Source, card: Card, buckets: Any) -> list[list[LinearSizes]]:
     """Each kind of layer's problems at each token count, as the pass would meet them."""
     survey = Survey(["all"], True, card)
     survey.take(source, torch.bfloat16, 1, 1)
@@ -71,7 +71,7 @@ def _heads(config: Any) -> Heads:
     return (query, shared, size) if query and shared and size in (64, 128, 256) else (16, 8, 128)
 
 
-def save(path: Path, entries: dict[Problem, LinearConfig], card_name: str) -> None:
+def save(path: Path, entries: dict[LinearSizes, LinearConfig], card_name: str) -> None:
     """Add to what the file holds. It is replaced in one step, and never if it cannot be read."""
     try:
         stored = settings.read_table(path) if path.exists() else {}

@@ -19,7 +19,7 @@ import triton
 from torch import Tensor
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem, untuned_config
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, LinearSizes, untuned_config
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.runtime.launch import Plan
 from fusion_passes.testing.accuracy import relative_error
@@ -41,7 +41,7 @@ _MAX_WORKERS = 16  # Each has a CUDA context.
 class Round:
     """One visit to a group of problems. The times are for one of each, with attention between."""
 
-    problems: list[Problem]
+    problems: list[LinearSizes]
     us: float
     cublas_us: float
 
@@ -50,14 +50,14 @@ def _randn(*shape: int, device: str = "cuda") -> Tensor:
     return torch.randn(shape, device=device, dtype=torch.bfloat16)
 
 
-def example(problem: Problem, device: str) -> FusedLinear:
+def example(sizes: LinearSizes, device: str) -> FusedLinear:
     drawn = functools.partial(_randn, device=device)
-    weight = drawn(problem.n * (2 if problem.gated else 1), problem.k).mul_(problem.k**-0.5)
-    x, added = drawn(problem.tokens, problem.k), drawn(problem.tokens, problem.k)
-    norm = {"x_residual": added, "norm": True, "norm_weight": drawn(problem.k)}
+    weight = drawn(sizes.n * (2 if sizes.gated else 1), sizes.k).mul_(sizes.k**-0.5)
+    x, added = drawn(sizes.tokens, sizes.k), drawn(sizes.tokens, sizes.k)
+    norm = {"x_residual": added, "norm": True, "norm_weight": drawn(sizes.k)}
     return FusedLinear.bind(
-        x, [weight], [], activation="silu" if problem.gated else None, constant_weights=True,
-        **(norm if problem.norm else {}),
+        x, [weight], [], activation="silu" if sizes.gated else None, constant_weights=True,
+        **(norm if sizes.norm else {}),
     )  # fmt: skip
 
 
@@ -66,7 +66,7 @@ class _CompileOnly(Plan):
         kernel.warmup(grid=(programs,), **arguments)._init_handles()
 
 
-def _compile(candidate: tuple[Problem, LinearConfig]) -> bool:
+def _compile(candidate: tuple[LinearSizes, LinearConfig]) -> bool:
     """Fill Triton's cache, in a worker process. False if the card cannot run it."""
     call = example(candidate[0], "meta")
     plan = _CompileOnly([t for _, t in call.tensors()], card_of(torch.device("cuda")), pdl=True)
@@ -108,12 +108,12 @@ class Chain:
     """A model's linear layers at one token count, or its output head, and their best settings."""
 
     def __init__(
-        self, heads: Heads, problems: list[Problem], best: dict[Problem, LinearConfig]
+        self, heads: Heads, problems: list[LinearSizes], best: dict[LinearSizes, LinearConfig]
     ) -> None:
         self.problems, self.best = problems, best
         size = sum(2 * p.n * p.k * (2 if p.gated else 1) for p in problems)
         depth = min(max(int(_CHAIN_BYTES // size) + 1, 2), _MAX_DEPTH)
-        self.layers = [[example(problem, "cuda") for problem in problems] for _ in range(depth)]
+        self.layers = [[example(sizes, "cuda") for sizes in problems] for _ in range(depth)]
         self.exact = [call.reference() for call in self.layers[0]]
         self.scratch = torch.zeros(8, device="cuda")
         is_head = len(problems) == 1  # Sampling follows it, and overlaps with nothing.
@@ -134,7 +134,7 @@ class Chain:
             self.plans[index, config] = plan
         return self.plans[index, config]
 
-    def time(self, changes: dict[Problem, LinearConfig]) -> float:
+    def time(self, changes: dict[LinearSizes, LinearConfig]) -> float:
         """Microseconds for each layer."""
         configs = self.best | changes
         plans = [self._plan(i, configs.get(p, CUBLAS)) for i, p in enumerate(self.problems)]
@@ -148,37 +148,35 @@ class Chain:
 
         return gpu_time(capture(work, self.pool).replay, samples=7).us / len(self.layers)
 
-    def improve(self, problem: Problem, candidates: list[LinearConfig]) -> None:
-        times = {config: self.time({problem: config}) for config in candidates}
+    def improve(self, sizes: LinearSizes, candidates: list[LinearConfig]) -> None:
+        times = {config: self.time({sizes: config}) for config in candidates}
         for config in sorted(times, key=times.__getitem__)[:2]:
-            if self.time({problem: config}) < self.time({}) * (1 - _MIN_GAIN):
-                self.best[problem] = config
+            if self.time({sizes: config}) < self.time({}) * (1 - _MIN_GAIN):
+                self.best[sizes] = config
 
 
 def climb(
-    groups: list[tuple[Heads, list[Problem]]], best: dict[Problem, LinearConfig], seconds: float
+    groups: list[tuple[Heads, list[LinearSizes]]],
+    best: dict[LinearSizes, LinearConfig],
+    seconds: float,
 ) -> Iterator[Round]:
     """Improve `best` in place. A group is the problems of one layer at one token count."""
     deadline, rng = time.monotonic() + seconds, random.Random()
-    tried: set[tuple[Problem, LinearConfig]] = set()
+    tried: set[tuple[LinearSizes, LinearConfig]] = set()
 
-    def in_use(problem: Problem) -> LinearConfig:
+    def in_use(sizes: LinearSizes) -> LinearConfig:
         """What a new setting has to beat."""
-        return best.get(problem) or untuned_config(problem, card_of(torch.device("cuda")))
+        return best.get(sizes) or untuned_config(sizes, card_of(torch.device("cuda")))
 
-    def untried(problem: Problem) -> list[LinearConfig]:
-        current = in_use(problem)
-        near = seeds(problem) + (
-            [] if current == CUBLAS else [current, *neighbours(current, problem)]
-        )
-        near += filter(None, (at_random(problem, rng) for _ in range(_GUESSES)))
-        new = [
-            c for c in dict.fromkeys(near) if is_sensible(c, problem) and (problem, c) not in tried
-        ]
-        tried.update((problem, config) for config in new)
+    def untried(sizes: LinearSizes) -> list[LinearConfig]:
+        current = in_use(sizes)
+        near = seeds(sizes) + ([] if current == CUBLAS else [current, *neighbours(current, sizes)])
+        near += filter(None, (at_random(sizes, rng) for _ in range(_GUESSES)))
+        new = [c for c in dict.fromkeys(near) if is_sensible(c, sizes) and (sizes, c) not in tried]
+        tried.update((sizes, config) for config in new)
         return new
 
-    def submit(group: list[Problem]) -> dict[Problem, Any]:
+    def submit(group: list[LinearSizes]) -> dict[LinearSizes, Any]:
         return {
             p: [(c, workers.apply_async(_compile, [(p, c)])) for c in untried(p)] for p in group
         }
@@ -191,10 +189,10 @@ def climb(
             usable = {p: [c for c, done in compiling[p] if _has_compiled(done)] for p in group}
             if not any(usable.values()):
                 continue
-            best |= {problem: in_use(problem) for problem in group}
+            best |= {sizes: in_use(sizes) for sizes in group}
             chain = Chain(heads, group, best)
-            for problem in sorted(group, key=lambda p: -p.n * p.k):
-                chain.improve(problem, [*usable[problem], CUBLAS])
+            for sizes in sorted(group, key=lambda p: -p.n * p.k):
+                chain.improve(sizes, [*usable[sizes], CUBLAS])
             yield Round(group, chain.time({}), chain.time(dict.fromkeys(group, CUBLAS)))
             queue.append((heads, group, submit(group)))
             del chain

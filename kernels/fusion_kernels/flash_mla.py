@@ -48,8 +48,8 @@ def flash_mla_with_kvcache(
     """Returns the output, [batch, queries, heads, head_dim_v], and [batch, heads, queries]."""
     extras = (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)
     require(all(extra is None for extra in extras), "a second cache (extra_k_cache) is not taken")
-    problem = "enable_batch_invariant is not taken: how the keys are split depends on the batch"
-    require(not enable_batch_invariant, problem)
+    message = "enable_batch_invariant is not taken: how the keys are split depends on the batch"
+    require(not enable_batch_invariant, message)
     require(q.dim() == 4, "q must be [batch, queries, heads, head_dim], not {}", q.shape)
     fits = k_cache.dim() == 4 and k_cache.shape[2] == 1
     require(fits, "k_cache must be [blocks, slots, 1, head_dim], not {}", k_cache.shape)
@@ -72,8 +72,8 @@ def flash_mla_with_kvcache(
         fits = indices.dim() == 3 and indices.shape[:2] == (batch, queries)
         require(fits, "indices must be [{}, {}, topk], not {}", batch, queries, indices.shape)
         if topk_length is not None:
-            problem = "topk_length must have one entry for each of {} requests, not shape {}"
-            require(topk_length.shape == (batch,), problem, batch, topk_length.shape)
+            message = "topk_length must have one entry for each of {} requests, not shape {}"
+            require(topk_length.shape == (batch,), message, batch, topk_length.shape)
             topk_length = topk_length[:, None].expand(-1, queries).flatten()
         result, _, lse = MlaSparse.overload(
             *parts, cache, indices.flatten(0, 1), softmax_scale, topk_length
@@ -114,8 +114,8 @@ def _finished(result: Tensor, lse: Tensor, sinks: Tensor | None, out: Tensor | N
     if out is not None:
         require(out.shape == result.shape, "out must be {}, not {}", result.shape, out.shape)
     if sinks is not None:  # They take a share of the output, and none of the log-sum-exp.
-        problem = "attn_sink must have one value for each of {} heads, not shape {}"
-        require(sinks.shape == lse.shape[-1:], problem, lse.shape[-1], sinks.shape)
+        message = "attn_sink must have one value for each of {} heads, not shape {}"
+        require(sinks.shape == lse.shape[-1:], message, lse.shape[-1], sinks.shape)
         share = (lse - sinks).sigmoid().masked_fill(lse.isneginf(), 0)
         result = (result * share[..., None]).to(result.dtype)
     return result if out is None else out.copy_(result)

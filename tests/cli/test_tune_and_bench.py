@@ -7,14 +7,14 @@ import torch
 
 from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.linear import config as settings
-from fusion_kernels.linear.config import LinearConfig, Problem
+from fusion_kernels.linear.config import LinearConfig, LinearSizes
 from fusion_passes.cli import bench, plot, tune
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Failure
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.tuning.search import Round
 
-PROBLEM, CONFIG = Problem(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
+PROBLEM, CONFIG = LinearSizes(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
 
 
 def new_process():
@@ -31,7 +31,7 @@ def file(tmp_path, monkeypatch):
 
 
 def test_settings_add_up_take_effect_and_change_the_cache_key(file):
-    before, other = Pipeline().uuid(), Problem(1, 8, 8, False, False)
+    before, other = Pipeline().uuid(), LinearSizes(1, 8, 8, False, False)
     assert settings.linear_config(PROBLEM, HOPPER) == settings.CUBLAS
     tune.save(file, {PROBLEM: CONFIG}, "a card")
     tune.save(file, {other: settings.CUBLAS}, "a card")
@@ -88,8 +88,8 @@ def test_the_problems_come_from_the_graph(config):
         (96, 64, True, True),
         (64, 96, False, False),
     ]
-    assert layer == [Problem(16, *each) for each in shapes]
-    assert head == [Problem(16, 96, 64, False, True)]
+    assert layer == [LinearSizes(16, *each) for each in shapes]
+    assert head == [LinearSizes(16, 96, 64, False, True)]
 
 
 def test_the_floor_counts_only_the_experts_in_use(config):

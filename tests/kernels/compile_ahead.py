@@ -115,7 +115,7 @@ def cases(card):
     call = FusedLinear.bind(x[:1], weights[:1], [], activation="silu", constant_weights=True)
     yield "gemv on constant weights", call, gemv
     call = FusedLinear.bind(x[:1, :768], [empty(768, 256).t()], [])
-    yield "gemv by columns", call, columns_config(call.problem, HOPPER)
+    yield "gemv by columns", call, columns_config(call.sizes, HOPPER)
     sliced = LinearConfig("gemm", 16, 64, num_stages=3, slices=4, inline_norm=True, prefetch=1024)
     yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
     split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)

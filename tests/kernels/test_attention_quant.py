@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from fusion_kernels.attention.config import Problem, attention_config
+from fusion_kernels.attention.config import AttentionSizes, attention_config
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.cards.card import card_of
@@ -25,7 +25,7 @@ SCHEMES = {
 def test_the_epilogue_is_the_quantiser_after_attention(scheme, queries, splits):
     q, k, v = randn(2, queries, 4, 64), randn(2, 2, 130, 64), randn(2, 2, 130, 192)
     mask = randn(1, 1, queries, 130) < 1
-    config = attention_config(Problem(2 * queries, 4, 192, 2, 1), card_of(q.device))
+    config = attention_config(AttentionSizes(2 * queries, 4, 192, 2, 1), card_of(q.device))
     config = replace(config, block_keys=32, min_tiles=1, max_splits=splits, programs=64)
     steps, scales = launch(AttentionQuant, config, q, k, v, mask, **scheme)
     plain = launch(Attention, config, q, k, v, mask)

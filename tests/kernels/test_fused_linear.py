@@ -4,7 +4,7 @@ import torch.nn.functional as F
 
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.linear import config as settings
-from fusion_kernels.linear.config import CUBLAS, LinearConfig, Problem
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart, launch
@@ -105,7 +105,7 @@ def test_weights_with_dense_columns(k, widths, activation):
     check_op(
         FusedLinear, randn(1, k), [w.t().contiguous().t() for w in weights], biases,
         activation=activation, constant_weights=True, **prologue(1, k),
-        config=settings.columns_config(Problem(1, 16, k, False, True), HOPPER),
+        config=settings.columns_config(LinearSizes(1, 16, k, False, True), HOPPER),
     )  # fmt: skip
 
 
@@ -119,14 +119,16 @@ def test_an_update_in_place_is_seen():
 
 def test_a_problem_without_an_entry_gets_a_safe_choice():
     def kernel(tokens, k, card):
-        return settings.linear_config(Problem(tokens, 1000, k, False, True), card).kernel
+        return settings.linear_config(LinearSizes(tokens, 1000, k, False, True), card).kernel
 
     assert kernel(1, 1000, HOPPER) == kernel(1, 1000, Card("sm_80")) == "gemv"
     assert kernel(1, 1001, HOPPER) == kernel(16, 1000, Card("sm_80")) == "cublas"
     assert kernel(65, 1024, HOPPER) == kernel(1, 1024, Card("gfx942")) == "cublas"
     assert kernel(1, 8200, HOPPER) == "cublas"
-    assert settings.linear_config(Problem(1, 1000, 53248, False, False), HOPPER) == CUBLAS
-    heads = [Problem(1, 151936, k, False, True) for k in (896, 1024, 3072)]  # The second has one.
+    assert settings.linear_config(LinearSizes(1, 1000, 53248, False, False), HOPPER) == CUBLAS
+    heads = [
+        LinearSizes(1, 151936, k, False, True) for k in (896, 1024, 3072)
+    ]  # The second has one.
     assert [settings.linear_config(x, HOPPER).kernel for x in heads] == ["cublas", "gemv", "gemv"]
 
 
@@ -134,7 +136,7 @@ def test_a_problem_without_an_entry_gets_a_safe_choice():
     ("k", "gated", "norm"), [(5376, True, True), (5376, False, False), (8200, False, False)]
 )
 def test_untuned_settings_for_long_rows(k, gated, norm):
-    config = settings.untuned_config(Problem(1, 6, k, gated, norm), HOPPER)
+    config = settings.untuned_config(LinearSizes(1, 6, k, gated, norm), HOPPER)
     assert config.kernel == "gemv" and (config.num_stages * config.block_k >= k) == norm
     check_op(
         FusedLinear, randn(1, k), *layers(k, 12), activation="silu" if gated else None,
@@ -144,7 +146,7 @@ def test_untuned_settings_for_long_rows(k, gated, norm):
 
 @pytest.mark.parametrize("vocabulary", [262144, 262208])
 def test_the_table_can_take_a_shape_from_the_untuned_kernel(vocabulary):
-    head = Problem(1, vocabulary, 5376, gated=False, norm=True)
+    head = LinearSizes(1, vocabulary, 5376, gated=False, norm=True)
     assert settings.untuned_config(head, HOPPER).kernel == "gemv"
     assert settings.linear_config(head, HOPPER) == CUBLAS
 

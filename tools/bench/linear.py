@@ -3,7 +3,7 @@
 import torch
 
 from fusion_kernels.cards.card import HOPPER
-from fusion_kernels.linear.config import CUBLAS, Problem, untuned_config
+from fusion_kernels.linear.config import CUBLAS, LinearSizes, untuned_config
 from fusion_passes.tuning.search import Chain
 from tools.bench.jobs import Job, Measurements, row
 
@@ -22,12 +22,12 @@ _SIZES = {
 def untuned(name: str) -> Measurements:
     hidden, inner, q_heads, kv_heads, head_dim, vocabulary = _SIZES[name]
     layer = [
-        Problem(1, (q_heads + 2 * kv_heads) * head_dim, hidden, gated=False, norm=True),
-        Problem(1, hidden, q_heads * head_dim, gated=False, norm=False),
-        Problem(1, inner, hidden, gated=True, norm=True),
-        Problem(1, hidden, inner, gated=False, norm=False),
+        LinearSizes(1, (q_heads + 2 * kv_heads) * head_dim, hidden, gated=False, norm=True),
+        LinearSizes(1, hidden, q_heads * head_dim, gated=False, norm=False),
+        LinearSizes(1, inner, hidden, gated=True, norm=True),
+        LinearSizes(1, hidden, inner, gated=False, norm=False),
     ]
-    head = [Problem(1, vocabulary, hidden, gated=False, norm=True)]
+    head = [LinearSizes(1, vocabulary, hidden, gated=False, norm=True)]
     work = []
     for part, problems in (("layer", layer), ("head", head)):
         ours = {problem: untuned_config(problem, HOPPER) for problem in problems}

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fusion_kernels
-from fusion_kernels.moe.config import ROUTER_TOKENS
+from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import relative_error
 from tools.bench.jobs import Job, Measurements, row
@@ -51,7 +52,7 @@ class Mixture:
         return [[x] for x in randn(20, tokens, self.hidden)]
 
     def ours(self, x: Tensor) -> Tensor:
-        if len(x) <= ROUTER_TOKENS:
+        if len(x) <= HOPPER.most_tokens("router_linear", against=Baseline.CUBLAS):
             (logits,) = ops.router_linear(x, self.router, constant_weights=True)
         else:
             logits = F.linear(x, self.router)

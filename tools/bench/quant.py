@@ -161,7 +161,7 @@ def placement(name: str, scheme: str) -> Measurements:
         plans = []
         for first, *_ in calls:
             plan = Plan([t for _, t in first.tensors()], card_of(first.x.device), pdl=True)
-            config = None if inline is None else gemv_config(first.problem, False, inline)
+            config = None if inline is None else gemv_config(first.sizes, False, inline)
             plan.finish(first.launch(plan, config))
             plans.append(plan)
         return lambda *layer: [

@@ -45,14 +45,14 @@ class AttentionOp(Op):
 
     def check_heads(self, kv_heads: int, k_dim: int, v_dim: int) -> None:
         heads, head_dim = self.q.shape[-2:]
-        problem = "{} heads of q cannot be grouped over {} heads of keys"
-        require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, problem, heads, kv_heads)
+        message = "{} heads of q cannot be grouped over {} heads of keys"
+        require(heads > 0 and kv_heads > 0 and heads % kv_heads == 0, message, heads, kv_heads)
         require(k_dim == head_dim, "q's head size is {} but the keys' is {}", head_dim, k_dim)
         for size in (head_dim, v_dim):
             require(0 < size <= MAX_HEAD_DIM, "head size {} is not in 1..{}", size, MAX_HEAD_DIM)
         require(math.isfinite(self.factor), "scale must be finite, not {}", self.scale)
-        problem = "softcap must be positive and finite, not {}"
-        require(self.softcap is None or 0 < self.softcap < math.inf, problem, self.softcap)
+        message = "softcap must be positive and finite, not {}"
+        require(self.softcap is None or 0 < self.softcap < math.inf, message, self.softcap)
         self.check_per_head(sinks=self.sinks)
 
     def check_per_head(self, **vectors: Tensor | None) -> None:
@@ -60,8 +60,8 @@ class AttentionOp(Op):
         heads = self.q.shape[-2]
         for name, vector in vectors.items():
             if vector is not None:
-                problem = "{} must have one value for each of {} heads, not shape {}"
-                require(vector.shape == (heads,), problem, name, heads, vector.shape)
+                message = "{} must have one value for each of {} heads, not shape {}"
+                require(vector.shape == (heads,), message, name, heads, vector.shape)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, hidden: Tensor, bias: Tensor | None

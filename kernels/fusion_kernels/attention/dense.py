@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fusion_kernels.attention import library
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
-from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
+from fusion_kernels.attention.config import AttentionConfig, AttentionSizes, attention_config
 from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
 from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.problem import DECODE_ROWS
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import Empty, register, require, require_float
 from fusion_kernels.runtime.rows import strides_of
@@ -40,8 +41,8 @@ class Attention(AttentionOp):
         require_float(q=q)
         require(q.dim() == 4, "q must be [batch, queries, heads, head_dim], not {}", q.shape)
         for name, x in (("k", k), ("v", v)):
-            problem = "{} must be [{}, heads, keys, head_dim], not {}"
-            require(x.dim() == 4 and x.shape[0] == q.shape[0], problem, name, q.shape[0], x.shape)
+            message = "{} must be [{}, heads, keys, head_dim], not {}"
+            require(x.dim() == 4 and x.shape[0] == q.shape[0], message, name, q.shape[0], x.shape)
             require(x.dtype == q.dtype, "q is {} but {} is {}", q.dtype, name, x.dtype)
         require(k.shape[:3] == v.shape[:3], "k is {} but v is {}", k.shape, v.shape)
         self.check_heads(k.shape[1], k.shape[3], v.shape[3])
@@ -53,8 +54,8 @@ class Attention(AttentionOp):
             check_mask(mask)
             full = torch.Size((q.shape[0], q.shape[2], q.shape[1], k.shape[2]))
             fits = all(n == m or n == 1 for n, m in zip(mask.shape[:3], full, strict=False))
-            problem = "mask {} does not broadcast to {} with an entry for each key"
-            require(fits and mask.shape[3] == full[3], problem, mask.shape, full)
+            message = "mask {} does not broadcast to {} with an entry for each key"
+            require(fits and mask.shape[3] == full[3], message, mask.shape, full)
         if ranges is not None:
             fits = mask is not None and ranges.shape == (*mask.shape[:3], 3)
             require(fits and ranges.dtype == torch.int32, "ranges must be mask_ranges(mask)")
@@ -88,9 +89,9 @@ class Attention(AttentionOp):
         batch, length, heads, head_dim = self.q.shape
         _, kv_heads, keys, v_dim = self.v.shape
         rows, mask, ranges = length * heads // kv_heads, self.mask, self.ranges
-        sizes = self.q.itemsize, 0 if mask is None else mask.itemsize
-        problem = Problem(rows, batch * kv_heads, max(head_dim, v_dim), *sizes)
-        config = config or attention_config(problem, plan.card)
+        itemsizes = self.q.itemsize, 0 if mask is None else mask.itemsize
+        sizes = AttentionSizes(rows, batch * kv_heads, max(head_dim, v_dim), *itemsizes)
+        config = config or attention_config(sizes, plan.card)
         if mask is not None and ranges is None:
             ranges = MaskRanges(mask).launch(plan)
         tiles = batch * cdiv(rows, config.block_rows)

@@ -13,15 +13,12 @@ from fusion_kernels.cards.card import Card
 
 Kernel = Callable[..., Tensor]
 
-_CUDNN_WIDTHS = {90: 256, 100: 128, 103: 128}
-"""The cards on which cuDNN is faster than FlashAttention, and the widest head that it takes."""
 _OLDEST_CUDNN = 91501
-_FLASH_CARDS = range(80, 122)
 
 
 def kernel_for(card: Card, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Kernel | None:
     """q is [batch, queries, heads, head_dim], and k and v have heads before keys."""
-    if card.capability not in _FLASH_CARDS or q.dtype == torch.float32 or k.shape != v.shape:
+    if not card.has_flash_attention or q.dtype == torch.float32 or k.shape != v.shape:
         return None
     queries, keys, head_dim = q.shape[1], k.shape[2], q.shape[3]
     if head_dim % 8 or head_dim > 256 or not (q.numel() and keys):
@@ -31,7 +28,7 @@ def kernel_for(card: Card, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> Ker
     for x in (q, k, v):
         if x.data_ptr() % 16 or any(step % 8 for step in x.stride()[:3]) or x.stride(3) != 1:
             return None
-    fits = head_dim <= _CUDNN_WIDTHS.get(card.capability, 0) and keys > 1
+    fits = head_dim <= card.widest_cudnn_head and keys > 1
     return cudnn if fits and (torch.backends.cudnn.version() or 0) >= _OLDEST_CUDNN else flash
 
 

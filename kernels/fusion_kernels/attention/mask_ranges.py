@@ -88,8 +88,8 @@ def mask_ranges_kernel(
 
 def check_mask(mask: Tensor) -> None:
     require(mask.dim() == 4, "mask must be [batch, heads, queries, keys], not {}", mask.shape)
-    problem = "mask must be bool, bfloat16, float16 or float32, not {}"
-    require(mask.dtype in (torch.bool, *FLOATS), problem, mask.dtype)
+    message = "mask must be bool, bfloat16, float16 or float32, not {}"
+    require(mask.dtype in (torch.bool, *FLOATS), message, mask.dtype)
 
 
 @register

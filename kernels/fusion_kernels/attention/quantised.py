@@ -27,8 +27,8 @@ class AttentionQuant(QuantisedResult, Attention):
         super().check()
         self.check_result(self.shape)
         in_head = self.group and self.v.shape[3] % self.group == 0 and self.scale_ub is None
-        problem = "attention's epilogue takes a static scale, or unbounded groups within a head"
-        require(self.static_scale is not None or in_head, problem)
+        message = "attention's epilogue takes a static scale, or unbounded groups within a head"
+        require(self.static_scale is not None or in_head, message)
 
     def outputs(self, empty: Empty) -> Any:
         return self.empty_result(empty, self.shape)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
-from fusion_kernels.attention.config import DECODE_ROWS, AttentionConfig, Problem, attention_config
+from fusion_kernels.attention.config import AttentionConfig, AttentionSizes, attention_config
+from fusion_kernels.cards.problem import DECODE_ROWS
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.quant.quantiser import Scheme
 from fusion_kernels.runtime.kv_cache import INDEX_DTYPES, check_scale
@@ -40,8 +41,8 @@ def check_indices(name: str, x: Tensor, entries: int | None = None) -> None:
 
 def check_table(table: Tensor, requests: int) -> None:
     fits = table.dim() == 2 and table.shape[0] >= requests and table.dtype in INDEX_DTYPES
-    problem = "block_table must be int32 or int64 with a row for each of {} requests, not {} {}"
-    require(fits, problem, requests, table.dtype, table.shape)
+    message = "block_table must be int32 or int64 with a row for each of {} requests, not {} {}"
+    require(fits, message, requests, table.dtype, table.shape)
 
 
 def contiguous_rows(plan: Plan, x: Tensor) -> Tensor:
@@ -86,8 +87,8 @@ class _Ragged(AttentionOp):
         require(self.q.dim() == 3, "q must be [tokens, heads, head_dim], not {}", self.q.shape)
         check_indices("query_starts", self.query_starts)
         require(self.query_starts.shape[0] > 0, "query_starts needs one entry more than requests")
-        problem = "it takes at most {} requests"
-        require(self.query_starts.shape[0] <= MAX_REQUESTS + 1, problem, MAX_REQUESTS)
+        message = "it takes at most {} requests"
+        require(self.query_starts.shape[0] <= MAX_REQUESTS + 1, message, MAX_REQUESTS)
         for name, size in (("window", self.window), ("max_query_len", self.max_query_len)):
             require(size is None or size > 0, "{} must be positive, not {}", name, size)
         self.check_per_head(alibi_slopes=self.alibi_slopes)
@@ -145,8 +146,8 @@ class _Ragged(AttentionOp):
         if longest > DECODE_ROWS and requests > 1 and paged and config is None:
             kinds = [(longest, DECODE_ROWS, UNLIMITED), (min(group, DECODE_ROWS), 0, DECODE_ROWS)]
         for rows, above, up_to in kinds:
-            problem = Problem(rows, requests * kv_heads, width, self.q.itemsize)
-            chosen = config or attention_config(problem, plan.card)
+            sizes = AttentionSizes(rows, requests * kv_heads, width, self.q.itemsize)
+            chosen = config or attention_config(sizes, plan.card)
             block = chosen.block_rows
             # Each request, and the padding after them, may end in a tile that is not full.
             members = min(requests + 1, tokens * group // (above + 1))
@@ -232,10 +233,10 @@ class _Paged(_Ragged):
         q, k, v = self.q, self.k_cache, self.v_cache
         require(q.dtype in (*FLOATS, FP8), "q cannot be {}", q.dtype)
         for name, x in (("k_cache", k), ("v_cache", v)):
-            problem = "{} must be [blocks, heads, slots, head_dim], not {}"
-            require(x.dim() == 4 and x.shape[0] > 0 and x.shape[2] > 0, problem, name, x.shape)
-            problem = "{} must be FP8 or q's {}, not {}"
-            require(x.dtype in (q.dtype, FP8), problem, name, q.dtype, x.dtype)
+            message = "{} must be [blocks, heads, slots, head_dim], not {}"
+            require(x.dim() == 4 and x.shape[0] > 0 and x.shape[2] > 0, message, name, x.shape)
+            message = "{} must be FP8 or q's {}, not {}"
+            require(x.dtype in (q.dtype, FP8), message, name, q.dtype, x.dtype)
         require(k.shape[:3] == v.shape[:3], "k_cache is {} but v_cache is {}", k.shape, v.shape)
         self.check_heads(k.shape[1], k.shape[3], v.shape[3])
         requests = self.query_starts.shape[0] - 1

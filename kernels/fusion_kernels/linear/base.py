@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import NO_GATE, Gate
-from fusion_kernels.linear.config import Problem, bucket
+from fusion_kernels.linear.config import LinearSizes, bucket
 from fusion_kernels.linear.tiles import sum_splits_kernel
 from fusion_kernels.norm.add_rms_norm import launch_norm, require_vector, rms_norm
 from fusion_kernels.runtime.launch import Plan, cdiv
@@ -63,9 +63,9 @@ class LinearOp(Op):
         return rows if self.gate is None else [sum(rows) // 2]
 
     @property
-    def problem(self) -> Problem:
+    def sizes(self) -> LinearSizes:
         tokens, k = self.x.shape
-        return Problem(bucket(tokens), sum(self.widths), k, self.gate is not None, self.norm)
+        return LinearSizes(bucket(tokens), sum(self.widths), k, self.gate is not None, self.norm)
 
     def check(self) -> None:
         x, weights = self.x, self.weights
@@ -107,8 +107,8 @@ class LinearOp(Op):
         if (residual := self.residual) is not None:
             shape = [self.x.shape[0], sum(self.widths)]
             fits = list(residual.shape) == shape and residual.dtype == self.dtype
-            problem = "residual must be {} of {}, not {} of {}"
-            require(fits, problem, shape, self.dtype, residual.shape, residual.dtype)
+            message = "residual must be {} of {}, not {} of {}"
+            require(fits, message, shape, self.dtype, residual.shape, residual.dtype)
 
     def outputs(self, empty: Empty) -> list[Tensor]:
         return [empty((self.x.shape[0], sum(self.widths)), self.dtype), *self._total(empty)]

@@ -1,4 +1,4 @@
-"""Launch settings for `fused_linear`: a pure function of the problem and the card."""
+"""Launch settings for `fused_linear`: a pure function of the sizes and the card."""
 
 import functools
 import json
@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.problem import DECODE_TOKENS
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 TABLE_VERSION = 1
-TOKEN_BUCKETS = (1, 16, 32, 64)
+TOKEN_BUCKETS = (1, 16, 32, DECODE_TOKENS)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
 _MAX_ROW = 32768
 """`gemv` unrolls its loop along a row. Longer ones have not been timed."""
@@ -22,7 +23,7 @@ _MAX_HELD = 8192
 
 
 @dataclass(frozen=True)
-class Problem:
+class LinearSizes:
     """What launch settings depend on."""
 
     tokens: int
@@ -62,57 +63,57 @@ def bucket(tokens: int) -> int:
     return next((size for size in TOKEN_BUCKETS if tokens <= size), tokens)
 
 
-def linear_config(problem: Problem, card: Card) -> LinearConfig:
-    if problem.tokens > MAX_TOKENS:
+def linear_config(sizes: LinearSizes, card: Card) -> LinearConfig:
+    if sizes.tokens > MAX_TOKENS:
         return CUBLAS
-    if card.arch == "cpu":
-        return _interpreter_config(problem)
-    return table(card.arch).get(problem) or untuned_config(problem, card)
+    if card.is_interpreter:
+        return _interpreter_config(sizes)
+    return table(card.arch).get(sizes) or untuned_config(sizes, card)
 
 
-def columns_config(problem: Problem, card: Card) -> LinearConfig:
+def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     """For weights whose columns are dense: the transpose of `[inputs, outputs]`, as in GPT-2."""
-    if problem.tokens == 1 and card.arch == "cpu":
-        return _interpreter_config(problem)
+    if sizes.tokens == 1 and card.is_interpreter:
+        return _interpreter_config(sizes)
     # A program reads 16 bytes of each line, which beats cuBLAS only on small layers.
-    is_small = problem.n % 8 == 0 and problem.n <= 1024 and problem.k <= 3072 and not problem.gated
-    if problem.tokens > 1 or card.capability != 90 or not is_small:
+    is_small = sizes.n % 8 == 0 and sizes.n <= 1024 and sizes.k <= 3072 and not sizes.gated
+    if sizes.tokens > 1 or not card.is_measured or not is_small:
         return CUBLAS
-    block_k = min(next_power_of_2(problem.k), 1024)
+    block_k = min(next_power_of_2(sizes.k), 1024)
     return LinearConfig("gemv", 8, block_k, num_warps=8, num_stages=2, early_start=True)
 
 
-def untuned_config(problem: Problem, card: Card) -> LinearConfig:
-    """For a problem that nobody has timed. Unaligned rows cannot be read at full speed."""
-    if problem.tokens > 1 or problem.k % 8 or problem.k > _MAX_ROW or not card.capability:
+def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
+    """For sizes that nobody has timed. Unaligned rows cannot be read at full speed."""
+    if sizes.tokens > 1 or sizes.k % 8 or sizes.k > _MAX_ROW or not card.capability:
         return CUBLAS
-    if problem.k < 2048 and problem.n > 32768:  # A narrow model's head: 0.93x at 151936 x 896.
+    if sizes.k < 2048 and sizes.n > 32768:  # A narrow model's head: 0.93x at 151936 x 896.
         return CUBLAS
-    rows, block_k = 2 if problem.gated else 4, min(next_power_of_2(problem.k), 1024)
-    if problem.k > _MAX_HELD:
-        if problem.norm or problem.gated:
+    rows, block_k = 2 if sizes.gated else 4, min(next_power_of_2(sizes.k), 1024)
+    if sizes.k > _MAX_HELD:
+        if sizes.norm or sizes.gated:
             return CUBLAS
         return LinearConfig("gemv", rows, block_k, num_stages=2, prefetch=2048, early_start=True)
     # A program that also norms its input keeps up with memory only if it holds its whole rows.
-    tiles = cdiv(problem.k, block_k)
-    held = tiles if problem.norm else min(tiles, 4)
+    tiles = cdiv(sizes.k, block_k)
+    held = tiles if sizes.norm else min(tiles, 4)
     return LinearConfig("gemv", rows, block_k, num_stages=held, prefetch=4096, early_start=True)
 
 
-def _interpreter_config(problem: Problem) -> LinearConfig:
+def _interpreter_config(sizes: LinearSizes) -> LinearConfig:
     """Few, large programs: the interpreter's cost is per operation, not per element."""
-    block_n, block_k = (min(max(next_power_of_2(size), 16), 256) for size in (problem.n, problem.k))
-    kernel = "gemv" if problem.tokens == 1 else "gemm"
-    return LinearConfig(kernel, block_n, block_k, inline_norm=problem.tokens <= 16)
+    block_n, block_k = (min(max(next_power_of_2(size), 16), 256) for size in (sizes.n, sizes.k))
+    kernel = "gemv" if sizes.tokens == 1 else "gemm"
+    return LinearConfig(kernel, block_n, block_k, inline_norm=sizes.tokens <= 16)
 
 
 @functools.cache
-def table(arch: str) -> dict[Problem, LinearConfig]:
+def table(arch: str) -> dict[LinearSizes, LinearConfig]:
     """The package's settings for an architecture, and over them the user's."""
     return shipped_table(arch) | users_tables().get(arch, {})
 
 
-def shipped_table(arch: str) -> dict[Problem, LinearConfig]:
+def shipped_table(arch: str) -> dict[LinearSizes, LinearConfig]:
     file = resources.files("fusion_kernels") / "tables" / f"{arch}.json"
     return parse_table(file.read_text("utf-8")) if file.is_file() else {}
 
@@ -123,7 +124,7 @@ def users_folder() -> Path:
 
 
 @functools.cache
-def users_tables() -> dict[str, dict[Problem, LinearConfig]]:
+def users_tables() -> dict[str, dict[LinearSizes, LinearConfig]]:
     """What `fusion-passes tune` has found, by architecture. A process reads it once."""
     found = {}
     for file in users_files():
@@ -141,42 +142,44 @@ def users_files() -> list[Path]:
         return []
 
 
-def read_table(file: Path) -> dict[Problem, LinearConfig]:
+def read_table(file: Path) -> dict[LinearSizes, LinearConfig]:
     try:
         return parse_table(file.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
         raise ValueError(f"the tuning file {file} is unusable: {error}") from None
 
 
-def parse_table(text: str) -> dict[Problem, LinearConfig]:
+def parse_table(text: str) -> dict[LinearSizes, LinearConfig]:
     try:
         stored = json.loads(text)
         if stored["version"] != TABLE_VERSION:
             raise ValueError(f"cannot read version {stored['version']} of the launch table format")
-        rows = [(Problem(**r["problem"]), LinearConfig(**r["config"])) for r in stored["entries"]]
+        rows = [
+            (LinearSizes(**r["problem"]), LinearConfig(**r["config"])) for r in stored["entries"]
+        ]
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is not a launch table ({error!r})") from None
-    for index, (problem, config) in enumerate(rows):
-        if not _is_valid(problem, config):
+    for index, (sizes, config) in enumerate(rows):
+        if not _is_valid(sizes, config):
             raise ValueError(f"entry {index + 1} has settings that no kernel takes")
     return dict(rows)
 
 
-def _is_valid(problem: Problem, config: LinearConfig) -> bool:
-    if any(type(getattr(x, f.name)) is not f.type for x in (problem, config) for f in fields(x)):
+def _is_valid(sizes: LinearSizes, config: LinearConfig) -> bool:
+    if any(type(getattr(x, f.name)) is not f.type for x in (sizes, config) for f in fields(x)):
         return False
-    if config.kernel != "gemm" and (config.kernel, problem.tokens) != ("gemv", 1):
+    if config.kernel != "gemm" and (config.kernel, sizes.tokens) != ("gemv", 1):
         return config.kernel == "cublas"
-    sizes = config.block_n, config.block_k, config.num_warps, config.slices
-    is_whole = all(size > 0 and size == next_power_of_2(size) for size in sizes)
+    blocks = config.block_n, config.block_k, config.num_warps, config.slices
+    is_whole = all(size > 0 and size == next_power_of_2(size) for size in blocks)
     return is_whole and min(config.num_stages, config.splits) > 0 and config.prefetch >= 0
 
 
-def format_table(entries: dict[Problem, LinearConfig], card_name: str) -> str:
+def format_table(entries: dict[LinearSizes, LinearConfig], card_name: str) -> str:
     """JSON with one entry a line, in a fixed order, so that a retune gives a readable diff."""
     rows: list[dict[str, Any]] = [
-        {"problem": asdict(problem), "config": asdict(entries[problem])}
-        for problem in sorted(entries, key=lambda p: (p.k, p.n, p.gated, p.norm, p.tokens))
+        {"problem": asdict(sizes), "config": asdict(entries[sizes])}
+        for sizes in sorted(entries, key=lambda p: (p.k, p.n, p.gated, p.norm, p.tokens))
     ]
     header = json.dumps({"version": TABLE_VERSION, "card": card_name})[:-1]
     return header + ', "entries": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}\n"

@@ -11,7 +11,7 @@ from fusion_kernels.gate.gated_activation import launch_gate
 from fusion_kernels.linear.base import SCHEMA, LinearOp
 from fusion_kernels.linear.config import (
     LinearConfig,
-    Problem,
+    LinearSizes,
     bucket,
     columns_config,
     linear_config,
@@ -32,8 +32,8 @@ class FusedLinear(LinearOp):
 
     def check_dtypes(self) -> None:
         require_float(x=self.x, weights=self.dtype)
-        problem = "x is {} but the weights are {}"
-        require(self.norm or self.x.dtype == self.dtype, problem, self.x.dtype, self.dtype)
+        message = "x is {} but the weights are {}"
+        require(self.norm or self.x.dtype == self.dtype, message, self.x.dtype, self.dtype)
 
     def reference(self) -> list[Tensor]:
         x, totals = self.prologue()
@@ -44,13 +44,13 @@ class FusedLinear(LinearOp):
         """Whether the weights are stored as `[inputs, outputs]`."""
         return self.weights[0].stride(1) != 1
 
-    def config_for(self, problem: Problem, card: Card) -> LinearConfig:
-        return (columns_config if self.by_columns else linear_config)(problem, card)
+    def config_for(self, sizes: LinearSizes, card: Card) -> LinearConfig:
+        return (columns_config if self.by_columns else linear_config)(sizes, card)
 
     def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
-        config = config or self.config_for(self.problem, plan.card)
+        config = config or self.config_for(self.sizes, plan.card)
         totals = self._total(plan.empty)
         total = totals[0] if totals else None
         if config.kernel == "cublas" or not self._can_read(config):

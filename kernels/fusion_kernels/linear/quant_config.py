@@ -1,18 +1,13 @@
-"""Launch settings for `quant_matmul`: a pure function of the problem and the card.
+"""Launch settings for `quant_matmul`: a pure function of the sizes and the card.
 
 The rules come from timing chains of decoder layers on an H200 and an H100, for four model sizes.
 """
 
 from dataclasses import dataclass
 
-import torch
-
 from fusion_kernels.cards.card import Card
-from fusion_kernels.linear.config import MAX_TOKENS, Problem
+from fusion_kernels.linear.config import MAX_TOKENS, LinearSizes
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
-
-ALIGNMENT = 16
-_SMS = 132
 
 
 @dataclass(frozen=True)
@@ -33,28 +28,28 @@ class QuantConfig:
     """The most tokens that a `gemm` program takes."""
 
 
-def quant_config(problem: Problem, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
+def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
     """`grouped` scales change along K. `x_bytes` is the size of a value of x in the product."""
-    if card.arch == "cpu":  # The interpreter's cost is per operation, not per element.
-        block_k = min(max(next_power_of_2(problem.k), 128), 1024)
-        return QuantConfig("inline" if problem.tokens == 1 else "gemm", 128, block_k, 4, 1)
-    if problem.tokens == 1:
+    if card.is_interpreter:
+        block_k = min(max(next_power_of_2(sizes.k), 128), 1024)
+        return QuantConfig("inline" if sizes.tokens == 1 else "gemm", 128, block_k, 4, 1)
+    if sizes.tokens == 1:
         # The work that every program repeats grows with the weights. A launch costs the same.
-        size = problem.n * problem.k * (2 if problem.gated else 1)
-        return gemv_config(problem, grouped, inline=size <= (8e6 if problem.norm else 17e6))
-    if card.capability != 90 or x_bytes > 2:
+        size = sizes.n * sizes.k * (2 if sizes.gated else 1)
+        return gemv_config(sizes, grouped, inline=size <= (8e6 if sizes.norm else 17e6))
+    if not card.has_large_tiles or x_bytes > 2:
         return QuantConfig("gemm", 64, 64, 4, 2)
-    return _gemm_config(problem, grouped, x_bytes)
+    return _gemm_config(sizes, grouped, x_bytes, card.sms)
 
 
-def gemv_config(problem: Problem, grouped: bool, inline: bool) -> QuantConfig:
+def gemv_config(sizes: LinearSizes, grouped: bool, inline: bool) -> QuantConfig:
     """A thread takes 16 columns of each tile, so the tile's width sets the number of warps."""
-    k = problem.k
+    k = sizes.k
     if inline and k % 2048:
         return QuantConfig("inline", 4, 1024, 2, 3)
     if inline:
-        return QuantConfig("inline", 8 if problem.n > 2048 and not problem.gated else 4, 2048, 4, 2)
-    block_n = 2 if problem.gated else 4
+        return QuantConfig("inline", 8 if sizes.n > 2048 and not sizes.gated else 4, 2048, 4, 2)
+    block_n = 2 if sizes.gated else 4
     if k == 4096:
         return QuantConfig("gemv", block_n, 2048, 4, 2)
     if k % 4096 == 0 and not grouped:
@@ -62,9 +57,9 @@ def gemv_config(problem: Problem, grouped: bool, inline: bool) -> QuantConfig:
     return QuantConfig("gemv", block_n, 1024, 2, 4)
 
 
-def _gemm_config(problem: Problem, grouped: bool, x_bytes: int) -> QuantConfig:
-    tokens, k = min(problem.tokens, MAX_TOKENS), problem.k
-    spare, folds, splits = _SMS // cdiv(problem.n, 64), 1, 1
+def _gemm_config(sizes: LinearSizes, grouped: bool, x_bytes: int, sms: int) -> QuantConfig:
+    tokens, k = min(sizes.tokens, MAX_TOKENS), sizes.k
+    spare, folds, splits = sms // cdiv(sizes.n, 64), 1, 1
     # There are three ways to give a narrow layer more programs. Fewer tokens for each reads the
     # weights again, and a split costs a launch, so the first is for short rows and the second for
     # long ones. Folds waste tensor-core work, which tells with many tokens or with grouped scales.
@@ -77,18 +72,7 @@ def _gemm_config(problem: Problem, grouped: bool, x_bytes: int) -> QuantConfig:
         folds = 4
     elif spare > 1 and not dislikes_folds:
         folds = 2
-    stage = 128 * (64 * (2 if problem.gated else 1) + folds * tokens * x_bytes)
+    stage = 128 * (64 * (2 if sizes.gated else 1) + folds * tokens * x_bytes)
     # Programs that start early go wherever they fit. If there are few, no two may fit on one SM.
     stages = min(160_000 // stage, 12) if spare else min(108_000 // stage, 8)
     return QuantConfig("gemm", 64 // folds, 128, 4, stages, folds, splits, tokens)
-
-
-def untuned(unquantised: torch.dtype | None, k: int, card: Card) -> str | None:
-    """Why the kernels are not known to beat the library's, if they are not."""
-    if card.capability != 90:
-        return f"the kernels are tuned for Hopper, not {card.arch} (force=True fuses it anyway)"
-    if unquantised == torch.float32:
-        return "the kernels are tuned for bfloat16 and float16, not float32"
-    if k % ALIGNMENT:
-        return f"rows that are no multiple of {ALIGNMENT} bytes cannot be read at full speed"
-    return None

@@ -96,16 +96,16 @@ class QuantMatmul(Scheme, LinearOp):
             require(self.out_dtype is not None, "x is quantised, so give an out_dtype")
             sizes = self.x_scales.shape
             fits = len(sizes) == 2 and scale_block((1, x.shape[1]), (1, sizes[1])) is not None
-            problem = "x_scales must be [1 or tokens, 1 or groups of 64 or 128], not {}"
-            require(fits and (sizes[0] == x.shape[0] or sizes[0] == 1), problem, sizes)
+            message = "x_scales must be [1 or tokens, 1 or groups of 64 or 128], not {}"
+            require(fits and (sizes[0] == x.shape[0] or sizes[0] == 1), message, sizes)
         require_float(out_dtype=self.dtype, x_scales=self.x_scales, norm_dtype=self.norm_dtype)
 
     def _check_weight_scales(self) -> None:
         require(len(self.weight_scales) == len(self.weights), "give scales for every weight")
         for weight, scales in zip(self.weights, self.weight_scales, strict=True):
             require_float(weight_scales=scales)
-            problem = "scales of shape {} are not per tensor, channel or block of a {} weight"
-            require(scale_block(weight.shape, scales.shape), problem, scales.shape, weight.shape)
+            message = "scales of shape {} are not per tensor, channel or block of a {} weight"
+            require(scale_block(weight.shape, scales.shape), message, scales.shape, weight.shape)
         for weight, scales in zip(self.weights, self.weight_scales, strict=True):
             alike = list(map(_count, weight.shape, self.weight_block)) == list(scales.shape)
             alike = alike and scales.dtype == self.weight_scales[0].dtype
@@ -131,7 +131,7 @@ class QuantMatmul(Scheme, LinearOp):
         require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or self.weight_block[1])
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
-        config = config or quant_config(self.problem, grouped, x_bytes, plan.card)
+        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
         call = self._readable(plan)
         if config.kernel == "inline":
             totals = self._total(plan.empty)

@@ -30,7 +30,7 @@ class LightningConfig:
 
 def step_config(heads: int, card: Card) -> LightningConfig:
     """`heads` counts those of all requests."""
-    if card.arch == "cpu":
+    if card.is_interpreter:
         return LightningConfig(256)
     return LightningConfig(32 if heads <= 256 else 64, 8)
 
@@ -41,9 +41,9 @@ def block_config(k_dim: int, dtype: torch.dtype, card: Card) -> LightningConfig:
     One such kernel made an illegal access there, as others have that ptxas before 13.1 assembled
     (triton-lang/triton#11366).
     """
-    if card.arch == "cpu":
+    if card.is_interpreter:
         return LightningConfig(256, block_tokens=32)
-    if card.capability != 90 or dtype != torch.bfloat16 or k_dim > 128:
+    if not card.has_large_tiles or dtype != torch.bfloat16 or k_dim > 128:
         return LightningConfig(32, 4, 32 if k_dim <= 128 else 16)
     return LightningConfig(64, 4, 32, 3)
 
@@ -69,10 +69,10 @@ class _Lightning(Op):
         )
         for size in (q.shape[2], v.shape[2]):
             require(0 < size <= MAX_HEAD_DIM, "head size {} is not in 1..{}", size, MAX_HEAD_DIM)
-        cell, problem = (*q.shape[1:], v.shape[2]), "the state must be [slots, {}, {}, {}], not {}"
-        require(state.shape[1:] == cell, problem, *cell, state.shape)
-        problem = "slopes must have one value for each of {} heads, not shape {}"
-        require(self.slopes.shape == cell[:1], problem, cell[0], self.slopes.shape)
+        cell, message = (*q.shape[1:], v.shape[2]), "the state must be [slots, {}, {}, {}], not {}"
+        require(state.shape[1:] == cell, message, *cell, state.shape)
+        message = "slopes must have one value for each of {} heads, not shape {}"
+        require(self.slopes.shape == cell[:1], message, cell[0], self.slopes.shape)
         require(math.isfinite(self.scale), "scale must be finite, not {}", self.scale)
 
     def advance(self, held: Tensor, token: int | slice) -> tuple[Tensor, Tensor]:
@@ -215,7 +215,7 @@ class LightningAttention(_Lightning):
             vector_strides=_steps(self.slots, self.lengths, self.slopes, self.query_starts),
             requests=requests,
             tokens=tokens,
-            TANH=self.q.dtype == torch.bfloat16 and plan.card.capability >= 80,
+            TANH=self.q.dtype == torch.bfloat16 and plan.card.takes_ptx,
             BLOCK_TOKENS=config.block_tokens,
             **arguments,
         )

@@ -43,10 +43,10 @@ class LatentOp(Op):
     def check_queries(self, *axes: str) -> None:
         q, q_rope = self.q, self.q_rope
         require_float(q=q)
-        problem = "q must be [{}, heads, latent], not {}"
-        require(q.dim() == len(axes) + 2 and q.shape[-2] > 0, problem, ", ".join(axes), q.shape)
-        problem = "q {} and q_rope {} may differ only in their width"
-        require(q.shape[:-1] == q_rope.shape[:-1], problem, q.shape, q_rope.shape)
+        message = "q must be [{}, heads, latent], not {}"
+        require(q.dim() == len(axes) + 2 and q.shape[-2] > 0, message, ", ".join(axes), q.shape)
+        message = "q {} and q_rope {} may differ only in their width"
+        require(q.shape[:-1] == q_rope.shape[:-1], message, q.shape, q_rope.shape)
         require(q.dtype == q_rope.dtype, "q is {} but q_rope is {}", q.dtype, q_rope.dtype)
         bounds = {"q": (1, MAX_LATENT), "q_rope": (self.least_rope, MAX_ROPE)}
         for (name, (least, most)), size in zip(bounds.items(), self.widths, strict=True):
@@ -67,8 +67,8 @@ class PagedLatentOp(LatentOp):
 
     def check_cache(self) -> None:
         cache, (latent, rope) = self.cache, self.widths
-        problem = "the cache must be FP8, packed into uint8, or q's {}, not {}"
-        require(cache.dtype in (self.q.dtype, FP8, torch.uint8), problem, self.q.dtype, cache.dtype)
+        message = "the cache must be FP8, packed into uint8, or q's {}, not {}"
+        require(cache.dtype in (self.q.dtype, FP8, torch.uint8), message, self.q.dtype, cache.dtype)
         is_packed = cache.dtype == torch.uint8
         # DeepSeek-V4.1's rows have as many bytes as ours would, and other scales.
         require(rope > 0 or not is_packed, "a packed cache needs keys with a rotated part")
@@ -77,8 +77,8 @@ class PagedLatentOp(LatentOp):
         require(fits, "the cache must be [blocks, slots, {}], not {}", width, cache.shape)
         check_scale("cache", self.cache_scale, 1)
         if is_packed:
-            problem = "a packed cache needs a latent that is a multiple of {}, not {}"
-            require(latent % PACKED_GROUP.value == 0, problem, PACKED_GROUP.value, latent)
+            message = "a packed cache needs a latent that is a multiple of {}, not {}"
+            require(latent % PACKED_GROUP.value == 0, message, PACKED_GROUP.value, latent)
             steps = (*cache.stride()[:2], cache.storage_offset())
             fits = cache.stride(2) == 1 and all(step % 4 == 0 for step in steps)
             require(fits, "a packed cache's rows must be dense, and start at multiples of 4 bytes")
@@ -98,7 +98,11 @@ class PagedLatentOp(LatentOp):
         return torch.cat((steps * scales.repeat_interleave(PACKED_GROUP.value, -1), rest), -1)
 
     def check_card(self, card: Card) -> None:
-        require(self.cache.itemsize > 1 or not 0 < card.capability < 89, "{} has no FP8", card.arch)
+        require(
+            self.cache.itemsize > 1 or card.has_fp8 or not card.capability,
+            "{} has no FP8",
+            card.arch,
+        )
 
     def cache_arguments(self) -> dict[str, object]:
         """What tells the attention kernel that both parts of a key lie in one row."""

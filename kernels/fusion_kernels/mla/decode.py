@@ -8,7 +8,7 @@ from torch import Tensor
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.ragged import MAX_REQUESTS, PagedAttention, check_indices, check_table
 from fusion_kernels.mla.base import PagedLatentOp
-from fusion_kernels.mla.config import LatentProblem, latent_config
+from fusion_kernels.mla.config import LatentSizes, latent_config
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import Empty, register, require, widen
 
@@ -42,8 +42,8 @@ class MlaDecode(PagedLatentOp):
         if self.query_starts is not None:
             check_indices("query_starts", self.query_starts, requests + 1)
         else:
-            problem = "without query_starts, {} tokens must divide evenly among {} requests"
-            require(tokens % requests == 0 if requests else tokens == 0, problem, tokens, requests)
+            message = "without query_starts, {} tokens must divide evenly among {} requests"
+            require(tokens % requests == 0 if requests else tokens == 0, message, tokens, requests)
 
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
         return empty(self.q.shape, self.q.dtype), empty(self.q.shape[:2], torch.float32)
@@ -69,6 +69,6 @@ class MlaDecode(PagedLatentOp):
         paged = self._as_paged(self.q, self.cache, self.query_starts)
         (tokens, heads, _), sizes = self.q.shape, (self.q.itemsize, self.cache.itemsize == 1)
         rows = heads * min(paged.max_query_len or tokens, tokens)
-        config = config or latent_config(LatentProblem(rows, paged.requests, *sizes), plan.card)
+        config = config or latent_config(LatentSizes(rows, paged.requests, *sizes), plan.card)
         paged.launch_into(plan, config, out, lse, **self.cache_arguments())
         return out, lse

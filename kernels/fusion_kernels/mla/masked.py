@@ -8,7 +8,7 @@ from torch import Tensor
 from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.mla.base import LatentOp
-from fusion_kernels.mla.config import LatentProblem, latent_config
+from fusion_kernels.mla.config import LatentSizes, latent_config
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import Empty, register, require
 
@@ -41,9 +41,9 @@ class MlaAttention(LatentOp):
         self.check_queries("batch", "queries")
         batch, keys = self.q.shape[0], self.latent.shape[2:3]
         for name, width in zip(("latent", "k_rope"), self.widths, strict=True):
-            x, problem = getattr(self, name), "{} must be [{}, 1, keys, {}], not {}"
+            x, message = getattr(self, name), "{} must be [{}, 1, keys, {}], not {}"
             require(
-                x.shape == (batch, 1, *keys, width) and keys, problem, name, batch, width, x.shape
+                x.shape == (batch, 1, *keys, width) and keys, message, name, batch, width, x.shape
             )
             require(x.dtype == self.q.dtype, "q is {} but {} is {}", self.q.dtype, name, x.dtype)
         self._as_dense(self.q, self.latent, self.k_rope).check_masking()
@@ -58,8 +58,8 @@ class MlaAttention(LatentOp):
     def launch(self, plan: Plan, config: AttentionConfig | None = None) -> Tensor:
         out, (batch, queries, heads, _) = self.outputs(plan.empty), self.q.shape
         if config is None:
-            problem = LatentProblem(queries * heads, batch, self.q.itemsize)
-            config = replace(latent_config(problem, plan.card), prefetch=0)
+            sizes = LatentSizes(queries * heads, batch, self.q.itemsize)
+            config = replace(latent_config(sizes, plan.card), prefetch=0)
         dense = self._as_dense(self.q, self.latent, self.k_rope)
         dense.launch_into(plan, config, out, q_rope=self.q_rope)
         return out

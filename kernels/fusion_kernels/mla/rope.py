@@ -39,13 +39,13 @@ class _LatentRows(Op):
     def check_rows(self, *ranks: int) -> None:
         latent, k_rope = self.latent, self.k_rope
         require_float(latent=latent, k_rope=k_rope)
-        problem = "latent must be [{}tokens, width], not {}"
-        require(latent.dim() in ranks, problem, "(batch,) " * (3 in ranks), latent.shape)
-        problem = "latent {} and k_rope {} may differ only in their width"
-        require(latent.shape[:-1] == k_rope.shape[:-1], problem, latent.shape, k_rope.shape)
+        message = "latent must be [{}tokens, width], not {}"
+        require(latent.dim() in ranks, message, "(batch,) " * (3 in ranks), latent.shape)
+        message = "latent {} and k_rope {} may differ only in their width"
+        require(latent.shape[:-1] == k_rope.shape[:-1], message, latent.shape, k_rope.shape)
         for name, x in (("latent", latent), ("k_rope", k_rope)):
-            problem = "{}'s width {} is not in 1..{}"
-            require(0 < x.shape[-1] <= MAX_HEAD_DIM, problem, name, x.shape[-1], MAX_HEAD_DIM)
+            message = "{}'s width {} is not in 1..{}"
+            require(0 < x.shape[-1] <= MAX_HEAD_DIM, message, name, x.shape[-1], MAX_HEAD_DIM)
         require(k_rope.shape[-1] % 2 == 0, "k_rope's width must be even: {}", k_rope.shape)
 
     def launch_rows(self, plan: Plan, **arguments: Any) -> None:

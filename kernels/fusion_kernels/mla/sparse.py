@@ -11,7 +11,7 @@ from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention, even_splits
 from fusion_kernels.attention.ragged import check_indices, contiguous_rows
 from fusion_kernels.mla.base import PagedLatentOp
-from fusion_kernels.mla.config import LatentProblem, latent_config
+from fusion_kernels.mla.config import LatentSizes, latent_config
 from fusion_kernels.runtime.kv_cache import INDEX_DTYPES
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import Empty, register, require, widen
@@ -35,8 +35,8 @@ class MlaSparse(PagedLatentOp):
         self.check_cache()
         tokens, indices = self.q.shape[0], self.indices
         fits = indices.dim() == 2 and indices.shape[0] == tokens and indices.dtype in INDEX_DTYPES
-        problem = "indices must be int32 or int64 with a row for each of {} tokens, not {} {}"
-        require(fits, problem, tokens, indices.dtype, indices.shape)
+        message = "indices must be int32 or int64 with a row for each of {} tokens, not {} {}"
+        require(fits, message, tokens, indices.dtype, indices.shape)
         require(self.cache.shape[:2].numel() < 2**31, "the cache has 2**31 slots or more")
         if self.lengths is not None:
             check_indices("lengths", self.lengths, tokens)
@@ -67,8 +67,8 @@ class MlaSparse(PagedLatentOp):
         (tokens, heads, _), cache, count = self.q.shape, self.cache, self.indices.shape[1]
         if tokens == 0:
             return out, peaks, lse
-        problem = LatentProblem(heads, tokens, self.q.itemsize, cache.itemsize == 1)
-        config = config or latent_config(problem, plan.card)
+        sizes = LatentSizes(heads, tokens, self.q.itemsize, cache.itemsize == 1)
+        config = config or latent_config(sizes, plan.card)
         tiles = tokens * cdiv(heads, config.block_rows)
         splits, indices = even_splits(config, tiles, count), contiguous_rows(plan, self.indices)
         by_token = {"q": self.q, "q_rope": self.q_rope, "out": out}

@@ -137,8 +137,8 @@ class MoeAlign(Op):
         check_ids(self.ids)
         require(0 < self.experts <= MAX_EXPERTS, "experts must be in 1..{}", MAX_EXPERTS)
         require(self.block_size > 0, "block_size must be positive, not {}", self.block_size)
-        problem = "capacity must be from {} to 2**30, not {}"
-        require(self.most <= self.length <= 2**30, problem, self.most, self.length)
+        message = "capacity must be from {} to 2**30, not {}"
+        require(self.most <= self.length <= 2**30, message, self.most, self.length)
 
     def outputs(self, empty: Empty) -> tuple[Tensor, ...]:
         sizes = self.length, (self.length + self.block_size - 1) // self.block_size, 1

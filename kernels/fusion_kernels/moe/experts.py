@@ -10,7 +10,7 @@ from torch import Tensor
 from fusion_kernels.gate.gated_activation import Gate
 from fusion_kernels.linear.quant_matmul import dequantised, scale_block
 from fusion_kernels.moe.align import MoeAlign, check_ids
-from fusion_kernels.moe.config import ExpertsConfig, ExpertsProblem, Tiles, experts_config
+from fusion_kernels.moe.config import ExpertsConfig, ExpertsSizes, Tiles, experts_config
 from fusion_kernels.moe.kernels import down_kernel, grouped_kernel, up_kernel
 from fusion_kernels.moe.route import MAX_CHOSEN, MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
@@ -29,18 +29,18 @@ class _Layer(NamedTuple):
     def check(self, name: str, dtype: torch.dtype) -> None:
         weight, scales, bias = self
         require_float(**{f"{name}_scales": scales, f"{name}_bias": bias})
-        problem = "{} must be x's {}, or float8_e4m3fn with scales, not {}"
+        message = "{} must be x's {}, or float8_e4m3fn with scales, not {}"
         require(
-            weight.dtype == (dtype if scales is None else FP8), problem, name, dtype, weight.dtype
+            weight.dtype == (dtype if scales is None else FP8), message, name, dtype, weight.dtype
         )
         if scales is not None:
             fits = scales.dim() == 3 and scales.shape[0] == weight.shape[0]
-            problem = "{}_scales {} are not per tensor, channel or block of each expert of {}"
+            message = "{}_scales {} are not per tensor, channel or block of each expert of {}"
             fits = fits and scale_block(weight.shape[1:], scales.shape[1:]) is not None
-            require(fits, problem, name, scales.shape, weight.shape)
+            require(fits, message, name, scales.shape, weight.shape)
         if bias is not None:
-            problem = "{}_bias must be {}, not {}"
-            require(bias.shape == weight.shape[:2], problem, name, weight.shape[:2], bias.shape)
+            message = "{}_bias must be {}, not {}"
+            require(bias.shape == weight.shape[:2], message, name, weight.shape[:2], bias.shape)
 
     def reference(self, x: Tensor, expert: int) -> Tensor:
         weight = self.weight[expert]
@@ -112,11 +112,11 @@ class MoeExperts(Op):
         return first, _Layer(self.down, self.down_scales, self.down_bias)
 
     @property
-    def sizes(self) -> ExpertsProblem:
+    def sizes(self) -> ExpertsSizes:
         is_dense = self.gate_up.stride(2) == self.down.stride(2) == 1
         size = max(self.gate_up.itemsize, self.down.itemsize)
         (tokens, top_k), (experts, hidden, inner) = self.ids.shape, self.down.shape
-        return ExpertsProblem(tokens, top_k, experts, hidden, inner, size, is_dense)
+        return ExpertsSizes(tokens, top_k, experts, hidden, inner, size, is_dense)
 
     def check(self) -> None:
         x, weights, down = self.x, self.weights, self.down
@@ -130,15 +130,15 @@ class MoeExperts(Op):
         require(fits, "down must be [experts, {}, inner], not {}", x.shape[1], down.shape)
         require(down.shape[0] <= MAX_EXPERTS, "it takes at most {} experts", MAX_EXPERTS)
         wanted = torch.Size((down.shape[0], 2 * down.shape[2], x.shape[1]))
-        problem = "gate_up must be {}, not {}"
-        require(self.gate_up.shape == wanted, problem, wanted, self.gate_up.shape)
+        message = "gate_up must be {}, not {}"
+        require(self.gate_up.shape == wanted, message, wanted, self.gate_up.shape)
         for name, layer in zip(("gate_up", "down"), self.layers, strict=True):
             layer.check(name, x.dtype)
         self.gate.check()
         if self.up_first:
-            problem = "up_first must divide the inner size {}, not be {}"
+            message = "up_first must divide the inner size {}, not be {}"
             fits = self.up_first > 0 and down.shape[2] % self.up_first == 0
-            require(fits, problem, down.shape[2], self.up_first)
+            require(fits, message, down.shape[2], self.up_first)
             require(not self.interleaved, "interleaved and up_first exclude each other")
 
     def outputs(self, empty: Empty) -> Tensor:

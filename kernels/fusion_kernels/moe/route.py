@@ -157,15 +157,15 @@ class MoeRoute(Op):
         fits = self.group_top in (1, 2) and self.group_top <= experts // groups
         require(fits, "group_top must be 1 or 2, and within a group, not {}", self.group_top)
         fits = 0 < self.top_k <= MAX_CHOSEN and self.top_k <= experts // groups * top
-        problem = "top_k must be from 1 to {}, and within the {} experts on offer, not {}"
-        require(fits, problem, MAX_CHOSEN, experts // groups * top, self.top_k)
+        message = "top_k must be from 1 to {}, and within the {} experts on offer, not {}"
+        require(fits, message, MAX_CHOSEN, experts // groups * top, self.top_k)
         require(math.isfinite(self.scale + self.eps), "scale and eps must be finite")
         fits = self.ids_dtype in (None, *INDEX_DTYPES)
         require(fits, "ids_dtype must be int32 or int64, not {}", self.ids_dtype)
         if (padding := self.padding) is not None:
             fits = padding.dtype == torch.bool and padding.shape == (tokens,)
-            problem = "padding must be a bool for each of {} tokens, not {} {}"
-            require(fits, problem, tokens, padding.dtype, padding.shape)
+            message = "padding must be a bool for each of {} tokens, not {} {}"
+            require(fits, message, tokens, padding.dtype, padding.shape)
 
     def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
         shape = self.logits.shape[0], self.top_k

@@ -109,8 +109,8 @@ class RouterLinear(Op):
         require(self.norm or unused, "x_residual and norm_weight need norm=True")
         if added is not None:
             fits = added.shape == x.shape and added.dtype == x.dtype
-            problem = "x is {} {} but x_residual is {} {}"
-            require(fits, problem, x.dtype, x.shape, added.dtype, added.shape)
+            message = "x is {} {} but x_residual is {} {}"
+            require(fits, message, x.dtype, x.shape, added.dtype, added.shape)
 
     def outputs(self, empty: Empty) -> list[Tensor]:
         x, rows = self.x, self.norm + (self.x_residual is not None)
@@ -133,7 +133,7 @@ class RouterLinear(Op):
         out, normed, total = [*results, None, None][:3]
         block_k = next_power_of_2(k)
         block_n = min(next_power_of_2(cdiv(tokens * n, 128)), max(32768 // block_k, 1), 8)
-        block_n = 64 if plan.card.arch == "cpu" else block_n
+        block_n = 64 if plan.card.is_interpreter else block_n
         plan.kernel(
             router_kernel,
             tokens * cdiv(n, block_n),

@@ -35,8 +35,8 @@ def require_vector(width: int, **vectors: Tensor | None) -> None:
     require_float(**vectors)
     for name, vector in vectors.items():
         if vector is not None:
-            problem = "{} must have shape [{}], not {}"
-            require(vector.shape == (width,), problem, name, width, vector.shape)
+            message = "{} must have shape [{}], not {}"
+            require(vector.shape == (width,), message, name, width, vector.shape)
 
 
 @register

@@ -86,8 +86,8 @@ class Scheme:
         require(self.lowest in (-128, -127), "lowest must be -128 or -127, not {}", self.lowest)
         require(self.scale_offset >= 0, "scale_offset is negative: {}", self.scale_offset)
         require(self.power_of_two or not self.min_power, "min_power needs power_of_two=True")
-        problem = "a static scale is used as it is, ungrouped"
-        require(self.static_scale is None or not self.shapes_a_scale, problem)
+        message = "a static scale is used as it is, ungrouped"
+        require(self.static_scale is None or not self.shapes_a_scale, message)
 
     def scales_in(self, width: int) -> int:
         return -(-width // self.group) if self.group else 1
@@ -122,7 +122,7 @@ class Scheme:
             dtype == torch.int8, self.group, float(self.divisor or LARGEST[dtype]),
             float(self.min_scale), self.max_scale, self.power_of_two, self.lowest,
             _BITS[self.scale_dtype or torch.float32], _BITS[source],
-            float(self.scale_offset), float(self.min_power), card.capability >= 80,
+            float(self.scale_offset), float(self.min_power), card.takes_ptx,
         )  # fmt: skip
 
 

@@ -111,8 +111,8 @@ class QKNormRope(Op):
                 require(self.norm != "none", '{} is given but norm is "none"', name)
                 require_float(**{name: vector})
                 fits = vector.shape in ((head_dim,), (heads, head_dim))
-                problem = "{} must be [{}] or [{}, {}], not {}"
-                require(fits, problem, name, head_dim, heads, head_dim, vector.shape)
+                message = "{} must be [{}] or [{}, {}], not {}"
+                require(fits, message, name, head_dim, heads, head_dim, vector.shape)
         if self.norm == "all_heads":
             width = max(self.q.shape[-2], self.k.shape[-2]) * self.q.shape[-1]
             require(width <= MAX_NORM_WIDTH, "a norm across heads is wider than {}", MAX_NORM_WIDTH)
@@ -130,8 +130,8 @@ class QKNormRope(Op):
             return
         fits = cos.dim() == 2 and cos.shape[0] > 0
         require(fits, "with positions, cos must be a table with rows, not {}", cos.shape)
-        problem = "positions must be int32 or int64, not {}"
-        require(positions.dtype in INDEX_DTYPES, problem, positions.dtype)
+        message = "positions must be int32 or int64, not {}"
+        require(positions.dtype in INDEX_DTYPES, message, positions.dtype)
         shape = positions.shape
         if (section := self.mrope_section) is not None:
             fits = len(section) == 3 and min(section) >= 0 and sum(section) == rotary // 2

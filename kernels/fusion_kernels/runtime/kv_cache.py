@@ -22,8 +22,8 @@ def check_scale(name: str, scale: Tensor | None, heads: int) -> None:
 def check_cache(name: str, x: Tensor, cache: Tensor, scale: Tensor | None) -> None:
     heads, head_dim = x.shape[-2:]
     fits = cache.dim() == 4 and cache.shape[1] == heads and cache.shape[3] == head_dim
-    problem = "{}_cache must be [batch or blocks, {}, slots, {}], not {}"
-    require(fits, problem, name, heads, head_dim, cache.shape)
+    message = "{}_cache must be [batch or blocks, {}, slots, {}], not {}"
+    require(fits, message, name, heads, head_dim, cache.shape)
     require(cache.dtype in (*FLOATS, FP8), "{}_cache cannot be {}", name, cache.dtype)
     check_scale(name, scale, heads)
 
@@ -32,13 +32,13 @@ def check_slots(name: str, x: Tensor, cache: Tensor, slots: Tensor | None, paged
     """x is [(batch,) tokens, heads, dim]."""
     if not paged:
         batch = x.shape[0] if x.dim() == 4 else 1
-        problem = "{}_cache {} is not for a batch of {}"
-        require(cache.shape[0] == batch, problem, name, cache.shape, batch)
+        message = "{}_cache {} is not for a batch of {}"
+        require(cache.shape[0] == batch, message, name, cache.shape, batch)
     if slots is not None:
         require(slots.dtype in INDEX_DTYPES, "slots must be int32 or int64: {}", slots.dtype)
         per_row = not paged and slots.dim() == 2 and slots.shape[0] == cache.shape[0]
-        problem = "slots {} are not for {} {}"
-        require(slots.dim() <= 1 or per_row, problem, slots.shape, name, x.shape)
+        message = "slots {} are not for {} {}"
+        require(slots.dim() <= 1 or per_row, message, slots.shape, name, x.shape)
 
 
 def check_range(name: str, indices: Tensor, size: int) -> None:

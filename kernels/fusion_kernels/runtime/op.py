@@ -98,18 +98,18 @@ class Op(ABC):
             raise ValueError(f"{self.overload.name()}: {error}") from None
 
 
-def require(condition: Any, problem: str, *details: Any) -> None:
-    """Raise `ValueError(problem.format(*details))`, with shapes printed as plain lists."""
+def require(condition: Any, message: str, *details: Any) -> None:
+    """Raise `ValueError(message.format(*details))`, with shapes printed as plain lists."""
     if not condition:
         shown = [list(item) if isinstance(item, torch.Size) else item for item in details]
-        raise ValueError(problem.format(*shown))
+        raise ValueError(message.format(*shown))
 
 
 def require_float(**dtypes: Tensor | torch.dtype | None) -> None:
     for name, value in dtypes.items():
         dtype = value.dtype if isinstance(value, Tensor) else value
-        problem = "{} must be bfloat16, float16 or float32, not {}"
-        require(dtype is None or dtype in FLOATS, problem, name, dtype)
+        message = "{} must be bfloat16, float16 or float32, not {}"
+        require(dtype is None or dtype in FLOATS, message, name, dtype)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -197,10 +197,10 @@ def _record(
     inputs = [tensor for _, tensor in call.tensors()]
     card = card_of(inputs[0].device)
     for name, tensor in call.tensors():
-        problem = "{}: {} is {}, which needs sm_89 or later, not {}"
+        message = "{}: {} is {}, which needs sm_89 or later, not {}"
         require(
             card.has_fp8 or not card.capability or tensor.dtype != FP8,
-            problem,
+            message,
             cls.overload.name(),
             name,
             FP8,

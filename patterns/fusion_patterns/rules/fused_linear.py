@@ -12,7 +12,7 @@ from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear.config import (
     CUBLAS,
     TOKEN_BUCKETS,
-    Problem,
+    LinearSizes,
     bucket,
 )
 from fusion_kernels.linear.fused_linear import FusedLinear
@@ -54,14 +54,14 @@ class FusedLinearPattern(LinearPattern):
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = FusedLinear.bind(*args, **kwargs)
         (tokens, k), n = call.x.shape, sum(call.widths)
-        problem = Problem(0, int(n), int(k), call.gate is not None, call.norm)
+        sizes = LinearSizes(0, int(n), int(k), call.gate is not None, call.norm)
         if static(tokens) is not None:
             buckets = [bucket(int(tokens))]
         elif target.token_range is None:  # Dynamo gives a single token a graph of its own.
             buckets = list(TOKEN_BUCKETS[1:])
         else:
             buckets = list(TOKEN_BUCKETS)
-        configs = [call.config_for(replace(problem, tokens=size), target.card) for size in buckets]
+        configs = [call.config_for(replace(sizes, tokens=size), target.card) for size in buckets]
         return target.loses(
             "fused_linear", Baseline.CUBLAS, tokens, dtype=call.dtype, widths=(int(n), int(k)),
             has_kernel=any(config != CUBLAS for config in configs),
