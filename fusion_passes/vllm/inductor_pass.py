@@ -16,8 +16,8 @@ from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
 from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.engine.step import Step
+from fusion_patterns.rules.activation_quant import LoneQuantisePattern
 from fusion_patterns.rules.mla.cache import MlaCachePattern
-from fusion_patterns.rules.quant_producers import LoneQuantisePattern
 from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.gate import gated_activation
+from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.norm import add_rms_norm
 from fusion_kernels.rope.qk_norm_rope import per_channel, rotate
 
@@ -61,6 +62,20 @@ def gate(
 ) -> Tensor:
     """An activation of `gate`, times `up`."""
     return gated_activation.Gate(activation, limit, alpha, up_offset).reference(gate, up).to(dtype)
+
+
+def scaled_linear(
+    x: Tensor,
+    weight: Tensor,
+    weight_scales: Tensor,
+    bias: Tensor | None,
+    x_scales: Tensor | None,
+    *,
+    dtype: torch.dtype,
+) -> Tensor:
+    """One linear layer with 8-bit weights, in the layouts of `fusion.quant_matmul`."""
+    biases = [] if bias is None else [bias]
+    return QuantMatmul.overload(x, [weight], [weight_scales], biases, x_scales, out_dtype=dtype)[0]
 
 
 def matmul(*operands: Tensor) -> Tensor:

@@ -43,8 +43,9 @@ _RULES = (
     "attention:OneHeadAttentionPattern",
     "fused_linear:FusedLinearPattern",
     "attention:AttentionFusionPattern",
-    "quant_producers:NormQuantFusionPattern",
-    "quant_producers:ActivationQuantFusionPattern",
+    "norm_quant:NormQuantFusionPattern",
+    "activation_quant:ActivationQuantFusionPattern",
+    "activation_quant:AttentionQuantPattern",
     "quant_matmul:QuantMatmulPattern",
 )
 

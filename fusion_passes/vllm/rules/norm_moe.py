@@ -4,6 +4,7 @@ That op holds the router's linear layer, which can share a kernel with the norm.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -15,21 +16,25 @@ from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, define
 from fusion_passes.vllm.takeovers.routers import Logits
+from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.layout import consumers, same_rows
+from fusion_patterns.graph.layout import consumers
 from fusion_patterns.graph.nodes import (
     called_op,
     dtype,
+    is_tensor,
     named_arguments,
     operand,
     outputs_of,
     shape,
     width,
 )
-from fusion_patterns.idioms.norms import norm_behind
-from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
+from fusion_patterns.idioms.combinators import rows, where
+from fusion_patterns.idioms.norms import Norm, add_norm
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named
 
 _OPS = ("vllm::moe_forward", "vllm::moe_forward_shared")
 
@@ -73,34 +78,43 @@ define(
 )
 
 
-class NormMoePattern(AddRMSNormFusionPattern):
+def _read(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
+    """The op's operands, unless it unpads its result or the graph reads an input that it wrote."""
+    if (op := called_op(node).name()) in _OPS:
+        given, shared = named_arguments(node), op == _OPS[1]
+        if not given["hidden_dim_unpadded"] and max(outputs_of(node), default=2) <= shared:
+            x = given["hidden_states"]
+            shared_input = given["shared_experts_input"] if shared else x
+            yield {"x": x, "router_input": given["router_logits"], "shared_input": shared_input}
+
+
+def _mixture(x: Tensor, router_input: Tensor, shared_input: Tensor) -> Any:
+    """Either of `_OPS`. They look their layer up by name, so the rule has no example."""
+    raise NotImplementedError("vLLM's op for a mixture of experts runs only inside a model")
+
+
+class NormMoePattern(Rule):
     name = "moe"
     gives_way = True
 
-    def __init__(self) -> None:
-        shared = getattr(torch.ops.vllm, "moe_forward_shared", None)
-        self.anchors = [auto_functionalized, *([shared.default] if shared else [])]  # type: ignore[assignment]
+    def pattern(self, x: Any, residual: Any, weight: Any) -> Any:
+        shared = getattr(torch.ops.vllm, "moe_forward_shared", None)  # Defined with its layer.
+        anchors = [auto_functionalized, *([shared.default] if shared else [])]
+        normed = named(add_norm(x, where(residual, is_tensor), weight, bias=None), "normed")
+        matrix = where(rows(normed), lambda node: len(shape(node)) == 2)
+        return op_term(anchors, _read)(_mixture)(matrix, rows(normed), rows(normed))
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        if (op := called_op(node).name()) not in _OPS:
-            return None
-        given = named_arguments(node)
-        x, shared, results = given["hidden_states"], op == _OPS[1], outputs_of(node)
-        rows = {given["router_logits"], given["shared_experts_input"] if shared else x}
-        if {*map(same_rows, rows)} != {same_rows(x)} or set(consumers(same_rows(x))) != {node}:
-            return None
-        norm = norm_behind(x)
-        if norm is None or norm.residual is None or norm.bias is not None or len(shape(x)) != 2:
-            return None
-        if given["hidden_dim_unpadded"] or max(results, default=2) > shared:
-            return None
-        if {dtype(norm.x), dtype(norm.residual)} != {dtype(x)}:
+    def rewrite(self, match: Match) -> dict[Node, Node] | None:
+        rewriter, (node,), norm = match.rewriter, match.results, Norm.read(match.normed)
+        given, shared = named_arguments(node), called_op(node).name() == _OPS[1]
+        x, is_only_reader = given["hidden_states"], set(consumers(match.normed)) == {node}
+        if not is_only_reader or {dtype(match.x), dtype(match.residual)} != {dtype(x)}:
             return None
         fused = rewriter.emit(
             torch.ops.fusion_vllm.norm_moe.default, *norm.inputs(rewriter, shape(x)), norm.weight,
             norm.eps, norm.weight_offset, shared, given["input_ids"], given["layer_name"],
         )  # fmt: skip
-        replaced = {old: rewriter.item(fused, index) for index, old in results.items()}
+        replaced = {old: rewriter.item(fused, index) for index, old in outputs_of(node).items()}
         if (total := norm.total) is not None:
             replaced[total] = reshaped(rewriter, rewriter.item(fused, 1 + shared), shape(total))
         return replaced

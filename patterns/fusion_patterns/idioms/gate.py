@@ -9,10 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.fx import Node
 
+from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
+from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.arithmetic import (
@@ -33,6 +37,7 @@ from fusion_patterns.graph.nodes import (
     is_call,
     is_float_cast,
     is_tensor,
+    named_arguments,
     number,
     operand,
     same_shape,
@@ -160,3 +165,9 @@ def _bounds(node: Node) -> tuple[Node, list[float | None]]:
     return (
         (source, bounds) if dtype(node) in (dtype(source), torch.float32) else (node, [None, None])
     )
+
+
+@op_term([GatedActivation.overload], lambda rewriter, node: [named_arguments(node)])
+def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
+    """A gate with any activation, once the rule `gated_activation` has made it an op."""
+    return F.silu(gate) * up

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_patterns import ir
+from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.layout import same_rows
 from fusion_patterns.graph.nodes import is_call, operand, outputs_of
 
 
@@ -31,6 +32,14 @@ class Norm:
         names = ("x", "residual", "weight", "bias", "eps", "weight_offset")
         return cls(**{name: arguments[name] for name in names}, total=total)
 
+    @classmethod
+    def read(cls, normed: Node) -> "Norm":
+        """The norm at a node that `add_norm` has matched."""
+        if normed.target is ir.rms_norm:
+            return cls.of({**normed.kwargs, "x": operand(normed), "residual": None}, None)
+        op = operand(normed)
+        return cls.of(vars(AddRmsNorm.bind(*op.args, **op.kwargs)), outputs_of(op).get(1))
+
     def inputs(self, rewriter: Rewriter, sizes: Sequence[Any]) -> tuple[Node, Node | None]:
         residual = self.residual and reshaped(rewriter, self.residual, sizes)
         return reshaped(rewriter, self.x, sizes), residual
@@ -48,12 +57,15 @@ class Norm:
         }
 
 
-def norm_behind(node: Node) -> Norm | None:
-    """The norm whose rows `node` holds."""
-    source = same_rows(node)
-    if is_call(source, ir.rms_norm):
-        return Norm.of({**source.kwargs, "x": operand(source), "residual": None}, None)
-    if is_call(source, operator.getitem) and is_call(op := operand(source), AddRmsNorm.overload):
-        arguments = vars(AddRmsNorm.bind(*op.args, **op.kwargs))
-        return Norm.of(arguments, outputs_of(op).get(1)) if operand(source, 1) == 0 else None
-    return None
+def _read(rewriter: Rewriter, node: Node) -> list[dict[str, Any]]:
+    is_fused = is_call(operand(node), AddRmsNorm.overload) and node.args[1:] == (0,)
+    return [vars(Norm.read(node))] if is_fused or node.target is ir.rms_norm else []
+
+
+@op_term([ir.rms_norm, operator.getitem], _read)
+def add_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None = None
+) -> Tensor:
+    """An RMSNorm with any epsilon and weight offset. It has a residual if it is `add_rms_norm`."""
+    total = x if residual is None else x + residual
+    return ir.rms_norm(total, weight=weight, bias=bias, eps=1e-6, weight_offset=0.0, dtype=x.dtype)

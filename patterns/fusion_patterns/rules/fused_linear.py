@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node, map_arg
 
@@ -16,39 +15,37 @@ from fusion_kernels.linear.config import (
     bucket,
 )
 from fusion_kernels.linear.fused_linear import FusedLinear
-from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
-from fusion_patterns.engine.views import permuted
 from fusion_patterns.graph.nodes import (
     static,
     value,
 )
+from fusion_patterns.idioms.combinators import rows
+from fusion_patterns.idioms.linear_groups import LinearGroup
 from fusion_patterns.idioms.linear_layers import (
-    PRODUCTS,
-    Linear,
-    LinearPattern,
+    linear,
     read_in_any_storage,
 )
+from fusion_patterns.idioms.norms import add_norm
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named, optional
 
 
-class FusedLinearPattern(LinearPattern):
+class FusedLinearPattern(Rule):
     name = "fused_linear"
-    anchors = PRODUCTS
 
     def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(size) for size in ((3, 16), 16, (8, 16), (8, 16))]
+        return [torch.randn(size) for size in ((3, 16), (3, 16), 16, (8, 16))]
 
-    def pattern(self, x: Tensor, weight: Tensor, gate: Tensor, up: Tensor) -> Tensor:
-        x = F.rms_norm(x, weight.shape, weight, 1e-6)
-        return F.silu(F.linear(x, gate)) * F.linear(x, up)
+    def pattern(self, x: Any, residual: Any, gain: Any, weight: Any) -> Any:
+        normed = rows(named(add_norm(x, residual, gain, bias=None), "normed"))
+        return linear(optional(normed), weight, ...)
 
-    def read(self, node: Node) -> Linear | None:
-        return read_in_any_storage(node)
+    def check(self, match: Match) -> None:
+        match.group = LinearGroup(match.results[0], read_in_any_storage)
 
-    def emit(self, rewriter: Rewriter, group: list[Linear], options: dict[str, Any]) -> Node:
-        if not group[0].kind.is_transposed:
-            options["weights"] = [permuted(rewriter, each, [1, 0]) for each in options["weights"]]
-        return rewriter.emit_op(FusedLinear, **options)
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        return match.group.fuse(match.rewriter, FusedLinear, match.group.own_norm(match.normed))
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)

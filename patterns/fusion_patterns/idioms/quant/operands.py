@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.runtime.op import FLOATS
+from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.views import permuted, reshaped
 from fusion_patterns.graph.arithmetic import is_plain_add, other_operand
@@ -32,9 +32,6 @@ from fusion_patterns.graph.nodes import (
 )
 from fusion_patterns.idioms.rms_norm import as_vector
 
-RAISED = "fusion_passes_raised"
-"""A key in the `meta` of a bare product. The user's own calls and finished ones lack it."""
-
 
 def emit_product(
     rewriter: Rewriter,
@@ -55,13 +52,9 @@ def emit_product(
         raise Refusal("the weight's size is symbolic")
     if static(value(weight).stride(1)) != 1:
         raise Refusal("the weight is stored as [inputs, outputs]")
-    biases = [] if bias is None else [reshaped(rewriter, bias, shape(weight)[:1])]
-    fused = rewriter.emit_op(
-        QuantMatmul, x=x, weights=[weight], weight_scales=[weight_scales], biases=biases,
-        x_scales=x_scales, out_dtype=out_dtype,
-    )  # fmt: skip
-    fused.meta[RAISED] = True
-    out = reshaped(rewriter, rewriter.item(fused, 0), shape(like))
+    bias = bias and reshaped(rewriter, bias, shape(weight)[:1])
+    out = rewriter.emit(ir.scaled_linear, x, weight, weight_scales, bias, x_scales, dtype=out_dtype)
+    out = reshaped(rewriter, out, shape(like))
     return out if out_dtype == dtype(like) else rewriter.emit(CAST, out, dtype(like))
 
 

@@ -13,6 +13,7 @@ from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.quant.quantiser import GROUPS, LARGEST
 from fusion_kernels.runtime.launch import cdiv
 from fusion_kernels.runtime.op import FLOATS, FP8
+from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
@@ -30,6 +31,7 @@ from fusion_patterns.graph.nodes import (
     is_call,
     is_float_cast,
     is_tensor,
+    named_arguments,
     number,
     operand,
     same_shape,
@@ -112,9 +114,10 @@ class QuantiseIdiom(Step):
         return replaced
 
 
-def quantised(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The quantiser of the rules' examples."""
-    scale = x.float().abs().amax(-1, keepdim=True) / 448
+@op_term([Quantize.overload], lambda rewriter, node: [named_arguments(node)])
+def quantised(x: Tensor, static_scale: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """A quantiser with any scheme; on tensors, to FP8. Its node gives the steps and the scales."""
+    scale = x.float().abs().amax(-1, keepdim=True) / 448 if static_scale is None else static_scale
     return (x / scale).clamp(-448, 448).to(FP8), scale
 
 

@@ -1,4 +1,4 @@
-"""torch._scaled_mm, and torch._int_mm with its scales  ->  a bare fusion.quant_matmul"""
+"""torch._scaled_mm, and torch._int_mm with its scales  ->  ir.scaled_linear"""
 
 from torch.fx import Node
 

@@ -1,4 +1,4 @@
-"""x @ dequantise(weight).T, scaled before or after the product  ->  a bare fusion.quant_matmul"""
+"""x @ dequantise(weight).T, scaled before or after the product  ->  ir.scaled_linear"""
 
 import math
 from collections.abc import Sequence
@@ -137,7 +137,7 @@ def _uncast(node: Node) -> Node:
 
 
 class PackedMatmulIdiom(DequantisedMatmulIdiom):
-    """PyTorch's own weight-only ops, and the stand-in that Inductor makes for the INT8 one."""
+    """PyTorch's own weight-only ops, and the function that Inductor puts for the INT8 one."""
 
     def __init__(self, graph: Graph) -> None:
         names = {
