@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.linear.quant_matmul import dequantised
 from fusion_kernels.quant.quantiser import LARGEST
+from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
 
 _BLOCK = 128

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusion_kernels.gate import gated_activation
 from fusion_kernels.linear.quant_matmul import QuantMatmul
-from fusion_kernels.norm import add_rms_norm
+from fusion_kernels.norm.norm import Norm
 from fusion_kernels.rope.qk_norm_rope import per_channel, rotate
 
 
@@ -25,7 +25,7 @@ def rms_norm(
     dtype: torch.dtype,
 ) -> Tensor:
     """RMSNorm over the last dimension. The weight and bias are vectors."""
-    return add_rms_norm.rms_norm(x, weight, bias, eps, weight_offset).to(dtype)
+    return Norm(weight, eps, weight_offset, bias).reference(x).to(dtype)
 
 
 def rope(

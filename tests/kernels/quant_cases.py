@@ -2,8 +2,8 @@
 
 import torch
 
-from fusion_kernels.linear.quant_matmul import dequantised
 from fusion_kernels.quant.quantiser import LARGEST
+from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE, randn
 

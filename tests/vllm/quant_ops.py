@@ -14,7 +14,7 @@ from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 from vllm.platforms import current_platform
 
-from fusion_kernels.linear.quant_matmul import dequantised
+from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
 from fusion_passes.testing.accuracy import relative_error

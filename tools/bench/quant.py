@@ -12,7 +12,8 @@ import fusion_kernels
 import fusion_passes
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.linear.quant_config import gemv_config
-from fusion_kernels.linear.quant_matmul import QuantMatmul, dequantised
+from fusion_kernels.linear.quant_matmul import QuantMatmul
+from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.testing.accuracy import relative_error

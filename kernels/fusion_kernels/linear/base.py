@@ -11,9 +11,10 @@ from torch import Tensor
 from fusion_kernels.gate.gated_activation import NO_GATE, Gate
 from fusion_kernels.linear.config import LinearSizes, bucket
 from fusion_kernels.linear.tiles import sum_splits_kernel
-from fusion_kernels.norm.add_rms_norm import launch_norm, require_vector, rms_norm
+from fusion_kernels.norm.add_rms_norm import launch_norm
+from fusion_kernels.norm.norm import Norm
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import Empty, Op, require, require_float, widen
+from fusion_kernels.runtime.op import Empty, Op, require, require_float, require_vector, widen
 
 MAX_WEIGHTS = 3
 SCHEMA = (
@@ -50,6 +51,11 @@ class LinearOp(Op):
         if self.activation is None:
             return None
         return Gate(self.activation, self.limit, self.alpha, self.up_offset)
+
+    @property
+    def normaliser(self) -> Norm:
+        """What the prologue applies, with `norm`."""
+        return Norm(self.norm_weight, self.eps, self.weight_offset)
 
     @property
     @abstractmethod
@@ -124,9 +130,7 @@ class LinearOp(Op):
         if self.x_residual is not None:
             x = x + widen(self.x_residual)
             totals.append(x.to(torch.promote_types(self.x.dtype, self.x_residual.dtype)))
-        if self.norm:
-            x = rms_norm(x, self.norm_weight, None, self.eps, self.weight_offset)
-        return x, totals
+        return self.normaliser.reference(x) if self.norm else x, totals
 
     def epilogue(self, products: list[Tensor]) -> Tensor:
         """The definition of the result."""
@@ -149,10 +153,7 @@ class LinearOp(Op):
         if not self.norm:
             return self
         normed = plan.empty(self.x.shape, self.dtype)
-        launch_norm(
-            plan, self.x, self.x_residual, self.norm_weight, None, self.eps, self.weight_offset,
-            normed, total,
-        )  # fmt: skip
+        launch_norm(plan, self.x, self.x_residual, self.normaliser, normed, total)
         return replace(self, x=normed, x_residual=None, norm=False, norm_weight=None)
 
     def _blocks(self, block_n: int) -> int:
@@ -170,10 +171,8 @@ class LinearOp(Op):
             "total": total,
             "x_strides": self.x.stride(),
             "x_residual_strides": (0, 0) if self.x_residual is None else self.x_residual.stride(),
-            "gain_stride": 1 if self.norm_weight is None else self.norm_weight.stride(0),
-            "eps": self.eps,
-            "NORM": self.norm,
-            "WEIGHT_OFFSET": self.weight_offset,
+            "gain_stride": self.normaliser.vector_strides[0],
+            **(self.normaliser.arguments() if self.norm else {"eps": self.eps, "NORM": None}),
         }
 
     def _epilogue_arguments(self, out: Tensor) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from fusion_kernels.linear.tiles import (
     store_partial,
     write_total,
 )
+from fusion_kernels.norm.norm import norm_gain, norm_scale
 from fusion_kernels.runtime.device_functions import (
     dot,
     load,
@@ -38,7 +39,7 @@ def _load_constants(
     GATED: tl.constexpr,
     COLUMN_STRIDE: tl.constexpr,
 ) -> tl.tuple:
-    """Columns `k` of the weights, the up weights and the norm's gain. Absent ones are stand-ins."""
+    """Columns `k` of the weights, up weights and norm's gain. An absent one repeats the first."""
     tile = load_weights(rows[:, None], k, K, EVEN, COLUMN_STRIDE)
     up_tile = load_weights(up_rows[:, None], k, K, EVEN, COLUMN_STRIDE) if GATED else tile
     gains = tile if gain is None else tl.load(gain + k * gain_stride, k < K, 0.0)
@@ -65,7 +66,6 @@ def gemv_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -136,14 +136,14 @@ def gemv_kernel(
         values = load_input(x, x_residual, x_strides, x_residual_strides, 0, k, k < K)
         squares += values * values
         if gain is not None:
-            values *= gains.to(tl.float32) + WEIGHT_OFFSET
+            values *= norm_gain(gains, NORM)
         result += tile.to(tl.float32) * values
         if GATED:
             up += up_tile.to(tl.float32) * values
 
     result, up = tl.sum(result, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / K + eps)
+    if NORM is not None:
+        scale = norm_scale(tl.sum(squares, 1, keep_dims=True), eps, K)
         result, up = result * scale, up * scale
     finish(result, up, 0, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE)
 
@@ -170,7 +170,6 @@ def gemm_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -234,11 +233,11 @@ def gemm_kernel(
     for start in range(0, SPAN, STEP):
         k = start + down
         mask = across < tokens if EVEN else (across < tokens) & (k < K)
-        if NORM:
+        if NORM is not None:
             values = load_input(x, x_residual, x_strides, x_residual_strides, across, k, mask)
             squares += values * values
             if gain is not None:
-                values *= load(gain + k * gain_stride, k < K) + WEIGHT_OFFSET
+                values *= norm_gain(load(gain + k * gain_stride, k < K), NORM)
             values = narrow(values, w0.dtype.element_ty)
         else:
             values = tl.load(x + across * x_strides[0] + k.to(tl.int64) * x_strides[1], mask, 0.0)
@@ -248,8 +247,8 @@ def gemm_kernel(
 
     if SLICES > 1:
         result, up, squares = tl.sum(result, 0), tl.sum(up, 0), tl.sum(squares, 0)
-    if NORM:
-        scale = tl.rsqrt(tl.sum(squares, 0, keep_dims=True) / K + eps)
+    if NORM is not None:
+        scale = norm_scale(tl.sum(squares, 0, keep_dims=True), eps, K)
         result, up = result * scale, up * scale
     live = token < tokens
     if SPLITS == 1:

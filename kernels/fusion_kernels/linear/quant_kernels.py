@@ -1,6 +1,6 @@
 """The kernels behind `quant_matmul`. `tiles.py` describes their operands.
 
-A weight's scales are a grid: each covers `SCALE_BLOCK` rows and columns, where 0 stands for all.
+A weight's scales are a grid, in which each covers the `SCALE_BLOCK` of its `WeightFormat`.
 Those of x cover one token, or all if their stride is 0, and `X_GROUP` columns.
 """
 
@@ -19,7 +19,7 @@ from fusion_kernels.linear.tiles import (
     store_partial,
     write_total,
 )
-from fusion_kernels.quant.kernel import norm_factor
+from fusion_kernels.norm.norm import norm_gain, norm_scale_of_tiles
 from fusion_kernels.quant.quantiser import quantise, row_scale
 from fusion_kernels.runtime.device_functions import (
     INTERPRETED,
@@ -45,8 +45,8 @@ def _scale_rows(
     """Where the scales of `rows` start, and those of the same rows of the up projection."""
     scales, up_scales = choose(sibling, s0, s1, s2, 0, GATED)
     up_rows = rows + N0 if s1 is None else rows
-    if SCALE_BLOCK[0] > 1:
-        rows, up_rows = rows // SCALE_BLOCK[0], up_rows // SCALE_BLOCK[0]
+    if SCALE_BLOCK.rows > 1:
+        rows, up_rows = rows // SCALE_BLOCK.rows, up_rows // SCALE_BLOCK.rows
     return scales + rows * SCALE_STRIDES[0], up_scales + up_rows * SCALE_STRIDES[0]
 
 
@@ -112,7 +112,6 @@ def quant_gemv_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
     SCHEME: tl.constexpr,
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
@@ -139,7 +138,7 @@ def quant_gemv_kernel(
     WIDTHS: tl.constexpr = (N0, N1, N2)
     GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
     GATED: tl.constexpr = ACTIVATION is not None
-    GROUP: tl.constexpr = SCALE_BLOCK[1]
+    GROUP: tl.constexpr = SCALE_BLOCK.columns
     STRIDE: tl.constexpr = SCALE_STRIDES[1]
     TILES: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
     block = tl.program_id(0)
@@ -153,7 +152,7 @@ def quant_gemv_kernel(
     rows, up_rows = choose(place[0], w0, w1, w2, N0 * ROW_STRIDE, GATED)
     rows, up_rows = rows + place[1] * ROW_STRIDE, up_rows + place[1] * ROW_STRIDE
     scaled = place[1]
-    if SCALE_BLOCK[0] > 1 and N0 % BLOCK_N == 0:  # All the rows have the first one's scales.
+    if SCALE_BLOCK.rows > 1 and N0 % BLOCK_N == 0:  # All the rows have the first one's scales.
         scaled = locate_lanes(block, tl.arange(0, 1), WIDTHS, BLOCK_N)[1]
     scales, up_scales = _scale_rows(
         place[0], scaled, s0, s1, s2, SCALE_BLOCK, SCALE_STRIDES, N0, GATED
@@ -186,12 +185,12 @@ def quant_gemv_kernel(
             k = index * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
             values = tl.load(x + k.to(tl.int64) * x_strides[1], k < K, 0.0)
         inputs += (values,)
-    if NORM:
-        norm, sums, inputs = norm_factor(inputs, eps, K), inputs, ()
+    if NORM is not None:
+        norm, sums, inputs = norm_scale_of_tiles(inputs, eps, K), inputs, ()
         for index in tl.static_range(TILES):
             values = sums[index] * norm
             if gain is not None:
-                values *= gains[index] + WEIGHT_OFFSET
+                values *= norm_gain(gains[index], NORM)
             inputs += (values,)
     x_factor = tl.full((1, 1), 1.0, tl.float32)
     if SCHEME is not None:
@@ -332,8 +331,8 @@ def quant_gemm_kernel(
     WIDTHS: tl.constexpr = (N0, N1, N2)
     GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
     GATED: tl.constexpr = ACTIVATION is not None
-    GROUP: tl.constexpr = SCALE_BLOCK[1]
-    SHARED: tl.constexpr = SCALE_BLOCK[0] > 1 and N0 % BLOCK_N == 0
+    GROUP: tl.constexpr = SCALE_BLOCK.columns
+    SHARED: tl.constexpr = SCALE_BLOCK.rows > 1 and N0 % BLOCK_N == 0
     GROUPED: tl.constexpr = GROUP > 0 or X_GROUP > 0
     STEP: tl.constexpr = TILES * FOLDS * BLOCK_K
     SPAN: tl.constexpr = (K + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP

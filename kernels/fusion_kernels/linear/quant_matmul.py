@@ -14,31 +14,10 @@ from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.quant import quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
-from fusion_kernels.quant.quantiser import GROUPS, LARGEST, Scheme, rounded
+from fusion_kernels.quant.quantiser import LARGEST, Scheme, rounded
+from fusion_kernels.quant.weight_format import WeightFormat, dequantised, scale_block
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import FLOATS, FP8, register, require, require_float
-
-_BLOCK_ROWS = 128
-
-
-def scale_block(shape: Any, scales: Any) -> tuple[int, int] | None:
-    """The rows and columns of a matrix that each of its scales covers, with 0 for all of them."""
-    if len(scales) != 2:
-        return None
-    rows = next((n for n in (0, 1, _BLOCK_ROWS) if scales[0] == _count(shape[0], n)), None)
-    columns = next((n for n in (0, *GROUPS) if scales[1] == _count(shape[1], n)), None)
-    return None if rows is None or columns is None else (rows, columns)
-
-
-def _count(size: int, block: int) -> int:
-    return size if block == 1 else cdiv(size, block) if block else 1
-
-
-def dequantised(steps: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    for axis, block in enumerate(scale_block(steps.shape, scales.shape) or ()):
-        if block > 1:
-            scales = scales.repeat_interleave(block, axis).narrow(axis, 0, steps.shape[axis])
-    return steps.to(dtype) * scales.to(dtype)
 
 
 @register
@@ -70,16 +49,14 @@ class QuantMatmul(Scheme, LinearOp):
         return self.x_scales is None and not self.quantize
 
     @property
-    def weight_block(self) -> tuple[int, int]:
-        """Siblings have one grid, though a small weight's shape may also fit a coarser one."""
-        pairs = zip(self.weights, self.weight_scales, strict=True)
-        return max(scale_block(weight.shape, scales.shape) or (0, 0) for weight, scales in pairs)
+    def weight_format(self) -> WeightFormat:
+        return WeightFormat.of(self.weights, self.weight_scales)
 
     @property
     def x_group(self) -> int:
         if self.x_scales is None:
             return self.group
-        return (scale_block((1, self.x.shape[1]), (1, self.x_scales.shape[1])) or (0, 0))[1]
+        return WeightFormat.of([self.x], [self.x_scales]).block.columns
 
     def check_dtypes(self) -> None:
         x, steps = self.x, self.weights[0].dtype
@@ -107,7 +84,7 @@ class QuantMatmul(Scheme, LinearOp):
             message = "scales of shape {} are not per tensor, channel or block of a {} weight"
             require(scale_block(weight.shape, scales.shape), message, scales.shape, weight.shape)
         for weight, scales in zip(self.weights, self.weight_scales, strict=True):
-            alike = list(map(_count, weight.shape, self.weight_block)) == list(scales.shape)
+            alike = self.weight_format.fits(weight, scales)
             alike = alike and scales.dtype == self.weight_scales[0].dtype
             require(alike, "the weights' scales differ in their blocks or their dtype")
 
@@ -123,13 +100,15 @@ class QuantMatmul(Scheme, LinearOp):
         if x_scales is not None:
             x = dequantised(x, x_scales, wide)
         pairs = zip(self.weights, self.weight_scales, strict=True)
-        return [self.epilogue([F.linear(x, dequantised(*pair, wide)) for pair in pairs]), *totals]
+        weights = [self.weight_format.dequantised(*pair, wide) for pair in pairs]
+        return [self.epilogue([F.linear(x, weight) for weight in weights]), *totals]
 
     def launch(self, plan: Plan, config: QuantConfig | None = None) -> list[Tensor]:
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
-        require(self.weights[0].dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
-        grouped = bool(self.x_group or self.weight_block[1])
+        stored = self.weight_format
+        require(stored.dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
+        grouped = bool(self.x_group or stored.block.columns)
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
         config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
         call = self._readable(plan)
@@ -152,11 +131,7 @@ class QuantMatmul(Scheme, LinearOp):
         return replace(self, constant_weights=False, **copies)
 
     def _scale_strides(self) -> set[tuple[int, ...]]:
-        block = self.weight_block
-        return {
-            tuple(step if size else 0 for step, size in zip(scales.stride(), block, strict=True))
-            for scales in self.weight_scales
-        }
+        return set(map(self.weight_format.scale_strides, self.weight_scales))
 
     def _after_producer(self, plan: Plan) -> tuple["QuantMatmul", list[Tensor]]:
         """Run the prologue and the quantiser as one kernel, and return what is left to do."""
@@ -185,7 +160,7 @@ class QuantMatmul(Scheme, LinearOp):
             "x_scales": x_scales,
             "x_scale_strides": strides,
             "X_GROUP": self.x_group,
-            "SCALE_BLOCK": self.weight_block,
+            "SCALE_BLOCK": self.weight_format.block,
             "SCALE_STRIDES": self._scale_strides().pop(),
             "BLOCK_N": config.block_n,
             "num_warps": config.num_warps,
@@ -209,7 +184,9 @@ class QuantMatmul(Scheme, LinearOp):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
         block_tokens = min(max(bucket(tokens), 16), config.block_tokens)
-        block_k = min(size for size in (config.block_k, self.x_group, self.weight_block[1]) if size)
+        block_k = min(
+            filter(None, (config.block_k, self.x_group, self.weight_format.block.columns))
+        )
         plan.kernel(
             quant_gemm_kernel,
             self._blocks(config.block_n) * config.splits * cdiv(tokens, block_tokens),

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.norm.add_rms_norm import norm_config, require_vector
+from fusion_kernels.norm.add_rms_norm import norm_config
+from fusion_kernels.norm.norm import Norm, norm_gain, norm_scale
 from fusion_kernels.runtime import rows
 from fusion_kernels.runtime.device_functions import (
     load,
@@ -22,7 +23,15 @@ from fusion_kernels.runtime.device_functions import (
     wait_for_inputs,
 )
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 
 GATES = ("sigmoid", "silu")
 
@@ -43,7 +52,7 @@ def gated_norm_kernel(
     eps: tl.tensor,
     variance_scale: tl.tensor,
     SILU: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
+    NORM: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -76,10 +85,10 @@ def gated_norm_kernel(
             opening = load(gate + column * gate_strides[3], mask)
             opening = tl.sigmoid(opening) * opening if SILU else tl.sigmoid(opening)
             if weight is not None:
-                opening *= load(weight + column * weight_stride, mask) + WEIGHT_OFFSET
+                opening *= norm_gain(load(weight + column * weight_stride, mask), NORM)
             if variance is None and WIDTH <= BLOCK_WIDTH:
                 mean = tl.sum(values * values, 1, keep_dims=True) / WIDTH
-            values *= tl.rsqrt(mean + eps)
+            values *= norm_scale(mean, eps, None)
             store(out + row * (GROUPS * WIDTH) + column, values * opening, mask)
 
 
@@ -133,7 +142,7 @@ class MeanSquare(Op):
     def launch(self, plan: Plan) -> Tensor:
         out = self.outputs(plan.empty)
         unused = ("gate", "weight", "variance", "weight_stride", "eps", "variance_scale")
-        absent = dict.fromkeys((*unused, "SILU", "WEIGHT_OFFSET"))
+        absent = dict.fromkeys((*unused, "SILU", "NORM"))
         _launch(plan, self.x, out, self.x.shape[-1], **absent)
         return out
 
@@ -165,6 +174,10 @@ class GatedRmsNorm(Op):
         """Of the columns that are normalised together."""
         return self.x.shape[-1] if self.group is None else self.group
 
+    @property
+    def normaliser(self) -> Norm:
+        return Norm(self.weight, self.eps, self.weight_offset)
+
     def check(self) -> None:
         x, gate, variance, name = self.x, self.gate, self.variance, self.activation
         _check_rows(x)
@@ -183,13 +196,12 @@ class GatedRmsNorm(Op):
         return empty(self.x.shape, self.out_dtype or self.x.dtype)
 
     def reference(self) -> Tensor:
-        x, gate = widen(self.x).unflatten(-1, (-1, self.width)), widen(self.gate)
-        mean = x.square().mean(-1, keepdim=True)
-        if self.variance is not None:
-            mean = widen(self.variance)[..., None] * self.variance_scale
-        normed = (x * torch.rsqrt(mean + self.eps)).flatten(-2)
-        if self.weight is not None:
-            normed = normed * (widen(self.weight) + self.weight_offset)
+        x, gate = widen(self.x), widen(self.gate)
+        if self.variance is None:
+            mean = x.unflatten(-1, (-1, self.width)).square().mean(-1)
+        else:
+            mean = widen(self.variance) * self.variance_scale
+        normed = self.normaliser.scaled(x, mean.repeat_interleave(self.width, -1))
         gate = gate.sigmoid() * gate if self.activation == "silu" else gate.sigmoid()
         return (normed * gate).to(self.out_dtype or self.x.dtype)
 
@@ -203,10 +215,9 @@ class GatedRmsNorm(Op):
             gate=self.gate,
             weight=self.weight,
             variance=self.variance,
-            weight_stride=1 if self.weight is None else self.weight.stride(0),
-            eps=self.eps,
+            weight_stride=self.normaliser.vector_strides[0],
             variance_scale=float(self.variance_scale),
             SILU=self.activation == "silu",
-            WEIGHT_OFFSET=self.weight_offset,
+            **self.normaliser.arguments(),
         )
         return out

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.mla.rope_kernel import mla_rope_kernel
-from fusion_kernels.norm.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.norm.norm import Norm
 from fusion_kernels.rope.qk_norm_rope import LAST_OPTIONS_SCHEMA, MAX_HEAD_DIM, QKNormRope
 from fusion_kernels.runtime.device_functions import ASSERTING
 from fusion_kernels.runtime.kv_cache import check_cache, check_slots, paged_places, places_of, write
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, require_vector
 from fusion_kernels.runtime.rows import strides_of
 
 OPTIONS_SCHEMA = (
@@ -22,10 +22,10 @@ OPTIONS_SCHEMA = (
 _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("q", "q_out", "latent_out", "k_out", "weight", "cos", "sin", "positions")),
     **dict.fromkeys(("q_strides", "cos_strides", "sin_strides", "position_strides")),
-    **dict.fromkeys(("latent_cache", "rope_cache", "slots", "scale", "PAGE")),
+    **dict.fromkeys(("latent_cache", "rope_cache", "slots", "scale", "PAGE", "NORM")),
     **dict.fromkeys(("latent_cache_strides", "rope_cache_strides", "slot_strides")),
     **dict.fromkeys(("weight_stride", "table_rows", "slot_count", "cache_blocks", "cache_size"), 0),
-    **dict.fromkeys(("HEADS", "KEPT", "ROPE_START", "WEIGHT_OFFSET", "eps"), 0),
+    **dict.fromkeys(("HEADS", "KEPT", "ROPE_START", "eps"), 0),
     **dict.fromkeys(("INTERLEAVED", "STAYS_INTERLEAVED", "PER_CHANNEL", "CONSECUTIVE"), False),
     **dict.fromkeys(("INVERSE", "CHECK_INDICES"), False),
 }
@@ -109,6 +109,10 @@ class MlaRope(_LatentRows):
             inverse=self.inverse, check_indices=self.check_indices,
         )  # fmt: skip
 
+    @property
+    def normaliser(self) -> Norm:
+        return Norm(self.weight, self.eps, self.weight_offset)
+
     def check(self) -> None:
         q, latent = self.q, self.latent
         self.check_rows(2, 3)
@@ -126,7 +130,7 @@ class MlaRope(_LatentRows):
         q, k = self.rotation.reference()
         if self.to_halves:
             q, k = (torch.cat((x[..., 0::2], x[..., 1::2]), -1) for x in (q, k))
-        latent = rms_norm(self.latent, self.weight, None, self.eps, self.weight_offset)
+        latent = self.normaliser.reference(self.latent)
         return torch.cat((self.q[..., : self.kept], q), -1), latent.to(q.dtype), k.squeeze(-2)
 
     def launch(self, plan: Plan, **cache: Any) -> tuple[Tensor, ...]:
@@ -147,10 +151,9 @@ class MlaRope(_LatentRows):
             position_strides=(0, *strides_of(self.positions, 2)),
             weight_stride=strides_of(self.weight, 1)[0],
             table_rows=0 if self.positions is None else self.cos.shape[0],
-            eps=self.eps,
             HEADS=self.q.shape[-2],
             KEPT=self.kept,
-            WEIGHT_OFFSET=self.weight_offset,
+            **self.normaliser.arguments(),
             INTERLEAVED=self.interleaved,
             STAYS_INTERLEAVED=self.interleaved and not self.to_halves,
             PER_CHANNEL=self.cos.shape[-1] == self.k_rope.shape[-1],

@@ -6,22 +6,16 @@ A token has one program for each `BLOCK_HEADS` heads of q, and one for its laten
 import triton
 import triton.language as tl
 
+from fusion_kernels.norm.norm import norm_gain, norm_scale
 from fusion_kernels.rope.heads import (
     assert_positions,
     load_cos_sin,
     load_head,
-    norm_and_rotate,
+    rotate_head,
     store_head,
 )
 from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.runtime.kv_cache import as_cached, assert_slots, destination
-
-
-@triton.jit
-def _rotate(x: tl.tuple, angles: tl.tuple, LAYOUT: tl.constexpr) -> tl.tuple:
-    return norm_and_rotate(
-        x, None, None, None, None, None, None, angles[0], angles[1], 1, "none", 0.0, LAYOUT
-    )
 
 
 @triton.jit(do_not_specialize=["length", "table_rows", "slot_count", "cache_blocks"])
@@ -61,7 +55,7 @@ def mla_rope_kernel(
     LATENT: tl.constexpr,
     ROPE: tl.constexpr,
     ROPE_START: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
+    NORM: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     STAYS_INTERLEAVED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
@@ -95,7 +89,7 @@ def mla_rope_kernel(
             k_rope + batch * k_strides[0] + step * k_strides[1], k_strides[2], live, READ
         )
         if weight is not None:
-            gain = load(weight + channel * weight_stride, channel < LATENT) + WEIGHT_OFFSET
+            gain = norm_gain(load(weight + channel * weight_stride, channel < LATENT), NORM)
         if slots is not None:
             block, offset, stored = destination(
                 slots, slot_strides, token, batch, step, live, slot_count, cache_blocks, cache_size,
@@ -106,10 +100,10 @@ def mla_rope_kernel(
                 cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
                 table_rows, READ, PER_CHANNEL, NO_MROPE, INVERSE,
             )  # fmt: skip
-            values *= tl.rsqrt(tl.sum(values * values) / LATENT + eps)
+            values *= norm_scale(tl.sum(values * values), eps, LATENT)
             if weight is not None:
                 values *= gain
-            key = _rotate(key, key_angles, READ)
+            key = rotate_head(key, key_angles[0], key_angles[1])
             store(latent_out + token * LATENT + channel, values, channel < LATENT)
             store_head(k_out + token * ROPE, 1, live, key[0], key[1], key[2], WRITTEN)
         if slots is not None:
@@ -138,7 +132,7 @@ def mla_rope_kernel(
             cos, sin, positions, cos_strides, sin_strides, position_strides, batch, step, live,
             table_rows, READ, PER_CHANNEL, NO_MROPE, INVERSE,
         )  # fmt: skip
-        turned = _rotate(turned, angles, READ)
+        turned = rotate_head(turned, angles[0], angles[1])
         target = q_out + (token * HEADS + head) * (KEPT + ROPE)
         store(target + kept, plain, exists & (kept < KEPT))
         store_head(target + KEPT, 1, exists, turned[0], turned[1], turned[2], WRITTEN)

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusion_kernels.attention.ragged import check_indices
+from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     order_of,
@@ -129,7 +130,7 @@ class TopKPerRow(Op):
 
     def launch(self, plan: Plan) -> Tensor:
         out, (rows, columns) = self.outputs(plan.empty), self.scores.shape
-        warps = 16 if rows <= 264 else 4  # Few rows leave room for many threads on each.
+        warps = 16 if rows <= 2 * HOPPER.sms else 4  # Few rows leave room for many threads each.
         plan.kernel(
             top_k_kernel,
             rows,

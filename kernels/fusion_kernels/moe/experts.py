@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import Gate
-from fusion_kernels.linear.quant_matmul import dequantised, scale_block
 from fusion_kernels.moe.align import MoeAlign, check_ids
 from fusion_kernels.moe.config import ExpertsConfig, ExpertsSizes, Tiles, experts_config
 from fusion_kernels.moe.kernels import down_kernel, grouped_kernel, up_kernel
 from fusion_kernels.moe.route import MAX_CHOSEN, MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
+from fusion_kernels.quant.weight_format import WeightFormat, scale_block
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
@@ -45,20 +45,18 @@ class _Layer(NamedTuple):
     def reference(self, x: Tensor, expert: int) -> Tensor:
         weight = self.weight[expert]
         if self.scales is not None:
-            weight = dequantised(weight, self.scales[expert], x.dtype)
+            weight = self.format.dequantised(weight, self.scales[expert], x.dtype)
         return F.linear(x, widen(weight), None if self.bias is None else widen(self.bias[expert]))
 
     @property
-    def block(self) -> tuple[int, int]:
-        if self.scales is None:
-            return 0, 0
-        return scale_block(self.weight.shape[1:], self.scales.shape[1:]) or (0, 0)
+    def format(self) -> WeightFormat:
+        return WeightFormat.of([self.weight], [self.scales])
 
     def arguments(self, n: int, tiles: Tiles) -> dict[str, Any]:
         strides = *self.weight.stride(), *strides_of(self.scales, 3), *strides_of(self.bias, 2)
         return {
             **self._asdict(),
-            "LAYOUT": (*strides, *self.block),
+            "LAYOUT": (*strides, *self.format.block),
             "N": n,
             "K": self.weight.shape[2],
             "BLOCK_N": tiles.block_n,
@@ -193,7 +191,9 @@ class MoeExperts(Op):
         steps = (self.x, middle, inner, config.up), (middle, parts, hidden, config.down)
         for layer, (x, out, n, tiles) in zip(self.layers, steps, strict=True):
             arguments = layer.arguments(n, tiles)
-            longest = 32 if x.dtype == torch.float32 else layer.block[1] or tiles.block_k
+            longest = (
+                32 if x.dtype == torch.float32 else layer.format.block.columns or tiles.block_k
+            )
             arguments["BLOCK_K"] = min(tiles.block_k, longest)
             plan.kernel(
                 grouped_kernel, len(owners) * cdiv(n, tiles.block_n),

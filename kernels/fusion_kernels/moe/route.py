@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.norm.add_rms_norm import require_vector
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     load,
@@ -19,7 +18,15 @@ from fusion_kernels.runtime.device_functions import (
 )
 from fusion_kernels.runtime.kv_cache import INDEX_DTYPES
 from fusion_kernels.runtime.launch import Plan, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 from fusion_kernels.runtime.rows import strides_of
 
 SCORINGS = ("softmax", "sigmoid", "none")

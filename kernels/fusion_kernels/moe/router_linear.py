@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusion_kernels.linear.tiles import load_input
-from fusion_kernels.norm.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.norm.norm import Norm, norm_gain, norm_scale
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     load,
@@ -19,7 +19,15 @@ from fusion_kernels.runtime.device_functions import (
     wait_for_inputs,
 )
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 from fusion_kernels.runtime.rows import strides_of
 
 MAX_WIDTH = 16384
@@ -40,7 +48,7 @@ def router_kernel(
     weight_strides: tl.tuple,
     vector_strides: tl.tuple,
     eps: tl.tensor,
-    WEIGHT_OFFSET: tl.constexpr,
+    NORM: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
     CONSTANT: tl.constexpr,
@@ -65,9 +73,9 @@ def router_kernel(
     if total is not None:
         store(total + token * K + k, values, (k < K) & (block == 0))
     if normed is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / K + eps)
+        values *= norm_scale(tl.sum(values * values), eps, K)
         if gain is not None:
-            values *= gains.to(tl.float32) + WEIGHT_OFFSET
+            values *= norm_gain(gains, NORM)
         values = narrow(values, normed.dtype.element_ty)
         tl.store(normed + token * K + k, values, (k < K) & (block == 0))
     products = tile.to(tl.float32) * exact_float(values)
@@ -96,6 +104,10 @@ class RouterLinear(Op):
     out_dtype: torch.dtype | None
     constant_weights: bool
 
+    @property
+    def normaliser(self) -> Norm:
+        return Norm(self.norm_weight, self.eps, self.weight_offset)
+
     def check(self) -> None:
         x, weight, added = self.x, self.weight, self.x_residual
         require_float(x=x, weight=weight, out_dtype=self.out_dtype)
@@ -123,7 +135,7 @@ class RouterLinear(Op):
             x = x + widen(self.x_residual)
             rows = [x.to(dtype)]
         if self.norm:
-            x = rms_norm(x, self.norm_weight, None, self.eps, self.weight_offset).to(dtype)
+            x = self.normaliser.reference(x).to(dtype)
             rows = [x, *rows]
         bias = None if self.bias is None else widen(self.bias)
         return [F.linear(widen(x), widen(self.weight), bias).to(self.out_dtype or dtype), *rows]
@@ -149,8 +161,7 @@ class RouterLinear(Op):
             x_residual_strides=(self.x if self.x_residual is None else self.x_residual).stride(),
             weight_strides=self.weight.stride(),
             vector_strides=(*strides_of(self.norm_weight, 1), *strides_of(self.bias, 1)),
-            eps=self.eps,
-            WEIGHT_OFFSET=self.weight_offset,
+            **self.normaliser.arguments(),
             N=n,
             K=k,
             CONSTANT=self.constant_weights,

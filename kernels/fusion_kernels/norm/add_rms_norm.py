@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusion_kernels.norm.norm import Norm, norm_gain, norm_scale
 from fusion_kernels.runtime import rows
 from fusion_kernels.runtime.device_functions import (
     load,
@@ -16,27 +17,16 @@ from fusion_kernels.runtime.device_functions import (
     wait_for_inputs,
 )
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 from fusion_kernels.runtime.rows import RowConfig
-
-
-def rms_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, weight_offset: float
-) -> Tensor:
-    """The norm of every reference, over the last dimension and not rounded."""
-    x = widen(x)
-    x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
-    if weight is not None:
-        x = x * (widen(weight) + weight_offset)
-    return x if bias is None else x + widen(bias)
-
-
-def require_vector(width: int, **vectors: Tensor | None) -> None:
-    require_float(**vectors)
-    for name, vector in vectors.items():
-        if vector is not None:
-            message = "{} must have shape [{}], not {}"
-            require(vector.shape == (width,), message, name, width, vector.shape)
 
 
 @register
@@ -58,6 +48,10 @@ class AddRmsNorm(Op):
     bias: Tensor | None
     out_dtype: torch.dtype | None
 
+    @property
+    def normaliser(self) -> Norm:
+        return Norm(self.weight, self.eps, self.weight_offset, self.bias)
+
     def check(self) -> None:
         x, residual = self.x, self.residual
         require_float(x=x, residual=residual, out_dtype=self.out_dtype)
@@ -72,15 +66,11 @@ class AddRmsNorm(Op):
     def reference(self) -> tuple[Tensor, Tensor]:
         dtype = torch.promote_types(self.x.dtype, self.residual.dtype)
         total = widen(self.x) + widen(self.residual)
-        normed = rms_norm(total, self.weight, self.bias, self.eps, self.weight_offset)
-        return normed.to(self.out_dtype or dtype), total.to(dtype)
+        return self.normaliser.reference(total).to(self.out_dtype or dtype), total.to(dtype)
 
     def launch(self, plan: Plan) -> tuple[Tensor, Tensor]:
         out, total = self.outputs(plan.empty)
-        launch_norm(
-            plan, self.x, self.residual, self.weight, self.bias, self.eps, self.weight_offset,
-            out, total,
-        )  # fmt: skip
+        launch_norm(plan, self.x, self.residual, self.normaliser, out, total)
         return out, total
 
 
@@ -100,15 +90,12 @@ class RmsNorm(Op):
         return empty(self.x.shape, self.x.dtype)
 
     def reference(self) -> Tensor:
-        return rms_norm(self.x, self.weight, None, self.eps, 0.0).to(self.x.dtype)
+        return Norm(self.weight, self.eps).reference(self.x).to(self.x.dtype)
 
     def launch(self, plan: Plan) -> Tensor:
         out = self.outputs(plan.empty)
-        launch_norm(plan, self.x, None, self.weight, None, self.eps, 0.0, out, None)
+        launch_norm(plan, self.x, None, Norm(self.weight, self.eps), out, None)
         return out
-
-
-NormConfig = RowConfig
 
 
 def norm_config(count: int, width: int) -> RowConfig:
@@ -120,40 +107,30 @@ def norm_config(count: int, width: int) -> RowConfig:
 
 
 def launch_norm(
-    plan: Plan,
-    x: Tensor,
-    residual: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    weight_offset: float,
-    out: Tensor,
-    total: Tensor | None,
-    config: RowConfig | None = None,
+    plan: Plan, x: Tensor, residual: Tensor | None, norm: Norm, out: Tensor, total: Tensor | None
 ) -> None:
     """Normalise `x`, or `x + residual`, into `out`; the sum goes to `total`."""
     if x.numel() == 0:
         return
     width = x.shape[-1]
     count = x.numel() // width
-    config = config or norm_config(count, width)
+    config = norm_config(count, width)
     sizes, (x_strides, residual_strides) = rows.flatten([x, x if residual is None else residual])
     plan.kernel(
         add_rms_norm_kernel,
         cdiv(count, config.block_rows),
         x=x,
         residual=residual,
-        weight=weight,
-        bias=bias,
+        weight=norm.weight,
+        bias=norm.bias,
         out=out,
         total=total,
         count=count,
         sizes=sizes,
         x_strides=x_strides,
         residual_strides=residual_strides,
-        vector_strides=tuple(1 if v is None else v.stride(0) for v in (weight, bias)),
-        eps=eps,
-        WEIGHT_OFFSET=weight_offset,
+        vector_strides=norm.vector_strides,
+        **norm.arguments(),
         WIDTH=width,
         BLOCK_ROWS=config.block_rows,
         BLOCK_WIDTH=config.block_width,
@@ -194,7 +171,7 @@ def add_rms_norm_kernel(
     residual_strides: tl.tuple,
     vector_strides: tl.tuple,
     eps: tl.tensor,
-    WEIGHT_OFFSET: tl.constexpr,
+    NORM: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
@@ -220,12 +197,12 @@ def add_rms_norm_kernel(
         mask = (row < count) & (column < WIDTH)
         values = _load_sum(x, residual, row, column, mask, sizes, x_strides, residual_strides)
         if weight is not None:
-            gain = load(weight + column * vector_strides[0], column < WIDTH) + WEIGHT_OFFSET
+            gain = norm_gain(load(weight + column * vector_strides[0], column < WIDTH), NORM)
         if total is not None:
             store(total + row * WIDTH + column, values, mask)
         if WIDTH <= BLOCK_WIDTH:
             squares = tl.sum(values * values, 1, keep_dims=True)
-        values *= tl.rsqrt(squares / WIDTH + eps)
+        values *= norm_scale(squares, eps, WIDTH)
         if weight is not None:
             values *= gain
         if bias is not None:

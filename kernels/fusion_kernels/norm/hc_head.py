@@ -7,10 +7,19 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.norm.add_rms_norm import require_vector, rms_norm
+from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.norm.norm import Norm, norm_scale
 from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 
 MAX_STREAMS = 8
 
@@ -54,7 +63,7 @@ def hc_head_kernel(
                 sums += (
                     earlier[share] + values * load(row + share * weight_strides[0], k < WIDTH),
                 )
-    factor = tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / (STREAMS * WIDTH) + eps)
+    factor = norm_scale(tl.sum(squares, 1, keep_dims=True), eps, STREAMS * WIDTH)
     factor, shares = factor * tl.load(scale).to(tl.float32), ()
     for stream in tl.static_range(STREAMS):
         offset = tl.load(base + stream * base_stride).to(tl.float32)
@@ -100,14 +109,14 @@ class HcHead(Op):
         return empty(self.x.shape[::2], self.x.dtype)
 
     def reference(self) -> Tensor:
-        mixes = F.linear(rms_norm(self.x.flatten(1), None, None, self.eps, 0), widen(self.weight))
+        mixes = F.linear(Norm(None, self.eps).reference(self.x.flatten(1)), widen(self.weight))
         mixes = mixes * widen(self.scale).reshape(()) + widen(self.base)
         return ((mixes.sigmoid() + self.mix_eps)[..., None] * widen(self.x)).sum(1).to(self.x.dtype)
 
     def launch(self, plan: Plan) -> Tensor:
         out, (tokens, streams, width) = self.outputs(plan.empty), self.x.shape
         # A program's tokens share the loads of the weight.
-        block_tokens, warps = (1, 16) if tokens <= 264 else (2, 4)
+        block_tokens, warps = (1, 16) if tokens <= 2 * HOPPER.sms else (2, 4)
         plan.kernel(
             hc_head_kernel,
             cdiv(tokens, block_tokens),

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fusion_kernels.gate.gated_activation import apply_gate
+from fusion_kernels.norm.norm import norm_gain, norm_scale_of_tiles
 from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
 from fusion_kernels.runtime.device_functions import (
     load,
@@ -27,15 +28,6 @@ def row_config(count: int, width: int, whole_rows: bool) -> RowConfig:
     return RowConfig(1, min(block, 256 * warps), warps)
 
 
-@triton.jit
-def norm_factor(tiles: tl.tuple, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """RMSNorm's scale for rows that `tiles` hold side by side, with zeros past their end."""
-    squares = tl.zeros_like(tiles[0])
-    for index in tl.static_range(len(tiles)):
-        squares += tiles[index] * tiles[index]
-    return tl.rsqrt(tl.sum(squares, 1, keep_dims=True) / WIDTH + eps)
-
-
 @triton.jit(do_not_specialize=["count", "group_stride"])
 def quantize_kernel(
     x: tl.tensor,
@@ -54,7 +46,7 @@ def quantize_kernel(
     other_strides: tl.tuple,
     vector_strides: tl.tuple,
     eps: tl.tensor,
-    WEIGHT_OFFSET: tl.constexpr,
+    NORM: tl.constexpr,
     ACTIVATION: tl.constexpr,
     LIMIT: tl.constexpr,
     ALPHA: tl.constexpr,
@@ -70,7 +62,7 @@ def quantize_kernel(
 ) -> None:
     """A program holds `TILES` tiles in registers, so that it reads each value once.
 
-    `other` is the up projection with an `ACTIVATION`, and else a residual. `eps` asks for a norm.
+    `other` is the up projection with an `ACTIVATION`, and else a residual.
     """
     SPAN: tl.constexpr = TILES * BLOCK_WIDTH
     ACROSS: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
@@ -100,15 +92,15 @@ def quantize_kernel(
         tiles += (values,)
         if gain is not None:
             gains += (tl.load(gain + column * vector_strides[0], column < WIDTH, 0.0),)
-    if eps is not None:
-        factor, sums, tiles = norm_factor(tiles, eps, WIDTH), tiles, ()
+    if NORM is not None:
+        factor, sums, tiles = norm_scale_of_tiles(tiles, eps, WIDTH), tiles, ()
         for index in tl.static_range(TILES):
             column = index * BLOCK_WIDTH + lanes
             if total is not None:
                 store(total + row * WIDTH + column, sums[index], (row < count) & (column < WIDTH))
             values = sums[index] * factor
             if gain is not None:
-                values *= gains[index].to(tl.float32) + WEIGHT_OFFSET
+                values *= norm_gain(gains[index], NORM)
             if bias is not None:
                 values += load(bias + column * vector_strides[1], column < WIDTH)
             tiles += (values,)

@@ -8,20 +8,28 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import NO_GATE, GatedActivation
-from fusion_kernels.norm.add_rms_norm import AddRmsNorm, rms_norm
+from fusion_kernels.norm.add_rms_norm import AddRmsNorm
+from fusion_kernels.norm.norm import Norm
 from fusion_kernels.quant.kernel import quantize_kernel, row_config
 from fusion_kernels.quant.quantiser import SCHEMA, Scheme, rounded
 from fusion_kernels.runtime import rows
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    FP8,
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    widen,
+)
 from fusion_kernels.runtime.rows import RowConfig
 
 RESULT_SCHEMA = f"ScalarType? dtype=None, {SCHEMA}, bool column_major=False, int row_multiple=1"
 _NO_PROLOGUE: dict[str, Any] = {
-    **dict.fromkeys(("other", "gain", "bias", "total", "eps")),
+    **dict.fromkeys(("other", "gain", "bias", "total", "eps", "NORM")),
     **NO_GATE,
     "vector_strides": (1, 1),
-    "WEIGHT_OFFSET": 0.0,
     "OTHER_COLUMN": 0,
 }
 
@@ -69,7 +77,7 @@ class QuantisedResult(Scheme):
     ) -> tuple[Tensor, Tensor]:
         out, scales = self.empty_result(plan.empty, shape)
         arguments, width, count = _NO_PROLOGUE | prologue, shape[-1], math.prod(shape[:-1])
-        whole_rows = arguments["eps"] is not None or (self.static_scale is None and not self.group)
+        whole_rows = arguments["NORM"] is not None or (self.static_scale is None and not self.group)
         config = config or row_config(count, width, whole_rows)
         across = cdiv(width, config.block_width)
         sizes, strides = rows.flatten([x, x if arguments["other"] is None else arguments["other"]])
@@ -133,6 +141,10 @@ class NormQuant(QuantisedResult, Op):
         other = self.x if self.residual is None else self.residual
         return torch.promote_types(self.x.dtype, other.dtype)
 
+    @property
+    def normaliser(self) -> Norm:
+        return Norm(self.weight, self.eps, self.weight_offset, self.bias)
+
     def check(self) -> None:
         x, residual = self.x, self.residual
         require_float(x=x, residual=residual, norm_dtype=self.norm_dtype)
@@ -147,17 +159,16 @@ class NormQuant(QuantisedResult, Op):
 
     def reference(self) -> list[Tensor]:
         total = widen(self.x) if self.residual is None else widen(self.x) + widen(self.residual)
-        normed = rms_norm(total, self.weight, self.bias, self.eps, self.weight_offset)
+        normed = self.normaliser.reference(total)
         results = list(self.result(rounded(normed, self.norm_dtype or self.total_dtype)))
         return results if self.residual is None else [*results, total.to(self.total_dtype)]
 
     def launch(self, plan: Plan, config: RowConfig | None = None) -> list[Tensor]:
-        totals = self._total(plan.empty)
+        totals, norm = self._total(plan.empty), self.normaliser
         results = self.launch_rows(
             plan, self.x, self.x.shape, self.norm_dtype or self.total_dtype, config,
-            other=self.residual, gain=self.weight, bias=self.bias, eps=self.eps,
-            total=totals[0] if totals else None, WEIGHT_OFFSET=self.weight_offset,
-            vector_strides=tuple(1 if v is None else v.stride(0) for v in (self.weight, self.bias)),
+            other=self.residual, total=totals[0] if totals else None, gain=norm.weight,
+            bias=norm.bias, vector_strides=norm.vector_strides, **norm.arguments(),
         )  # fmt: skip
         return [*results, *totals]
 

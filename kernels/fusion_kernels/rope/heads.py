@@ -8,6 +8,7 @@ unrotated tail. `LAYOUT` is (head_dim, pairs, interleaved, block for the pairs, 
 import triton
 import triton.language as tl
 
+from fusion_kernels.norm.norm import norm_gain, norm_scale
 from fusion_kernels.runtime.device_functions import load, require_in_range, store
 
 
@@ -173,6 +174,11 @@ def load_cos_sin(
 
 
 @triton.jit
+def rotate_head(x: tl.tuple, cos: tl.tuple, sin: tl.tuple) -> tl.tuple:
+    return x[0] * cos[0] - x[1] * sin[0], x[1] * cos[1] + x[0] * sin[1], x[2]
+
+
+@triton.jit
 def norm_and_rotate(
     x: tl.tuple,
     head: tl.tensor,
@@ -185,24 +191,24 @@ def norm_and_rotate(
     sin: tl.tuple,
     HEADS: tl.constexpr,
     NORM: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     LAYOUT: tl.constexpr,
 ) -> tl.tuple:
     first, second, tail = x
     if weight is not None:
         gains = load_head(weight + head * strides[0], strides[1], live, LAYOUT)
-    if NORM != "none":
+    if NORM is not None:
         squares = tl.sum(first * first + second * second, 1, keep_dims=True)
         squares += tl.sum(tail * tail, 1, keep_dims=True)
-        if NORM == "all_heads":
+        if ALL_HEADS:
             squares = tl.sum(squares, 0, keep_dims=True) / HEADS
-        scale = tl.rsqrt(squares / LAYOUT[0] + eps)
+        scale = norm_scale(squares, eps, LAYOUT[0])
         first, second, tail = first * scale, second * scale, tail * scale
     if weight is not None:
-        first *= gains[0] + WEIGHT_OFFSET
-        second *= gains[1] + WEIGHT_OFFSET
-        tail *= gains[2] + WEIGHT_OFFSET
+        first *= norm_gain(gains[0], NORM)
+        second *= norm_gain(gains[1], NORM)
+        tail *= norm_gain(gains[2], NORM)
     if bias is not None:
         shifts = load_head(bias + head * strides[2], strides[3], live, LAYOUT)
         first, second, tail = first + shifts[0], second + shifts[1], tail + shifts[2]
-    return first * cos[0] - second * sin[0], second * cos[1] + first * sin[1], tail
+    return rotate_head((first, second, tail), cos, sin)

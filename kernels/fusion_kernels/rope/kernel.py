@@ -104,7 +104,7 @@ def rope_kernel(
     V_DIM: tl.constexpr,
     K_DTYPE: tl.constexpr,
     NORM: tl.constexpr,
-    WEIGHT_OFFSET: tl.constexpr,
+    ALL_HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     PER_CHANNEL: tl.constexpr,
@@ -150,7 +150,7 @@ def rope_kernel(
         )  # fmt: skip
         first, second, tail = norm_and_rotate(
             x, head, live, q_weight, q_bias, q_vector_strides, eps, cosines, sines, Q_HEADS, NORM,
-            WEIGHT_OFFSET, LAYOUT,
+            ALL_HEADS, LAYOUT,
         )  # fmt: skip
         if IN_PLACE:
             rows = _at(q, q_strides, batch, step, head)
@@ -171,7 +171,7 @@ def rope_kernel(
         )  # fmt: skip
         first, second, tail = norm_and_rotate(
             x, head, live, k_weight, k_bias, k_vector_strides, eps, cosines, sines, K_HEADS, NORM,
-            WEIGHT_OFFSET, LAYOUT,
+            ALL_HEADS, LAYOUT,
         )  # fmt: skip
         if IN_PLACE:
             store_head(

@@ -6,12 +6,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.norm.add_rms_norm import rms_norm
+from fusion_kernels.norm.norm import Norm
 from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_kernel
 from fusion_kernels.runtime.device_functions import ASSERTING
 from fusion_kernels.runtime.kv_cache import INDEX_DTYPES, check_range
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    widen,
+)
 from fusion_kernels.runtime.rows import strides_of
 
 NORMS = ("none", "head", "all_heads")
@@ -168,12 +175,10 @@ class QKNormRope(Op):
     def _normalise(self, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
         if self.norm == "none":
             return widen(x)
+        x, norm = widen(x), Norm(weight, self.eps, self.weight_offset, bias)
         if self.norm == "head":
-            return rms_norm(x, weight, bias, self.eps, self.weight_offset)
-        weight, bias = (
-            v if v is None else v.expand(x.shape[-2:]).flatten() for v in (weight, bias)
-        )
-        return rms_norm(x.flatten(-2), weight, bias, self.eps, self.weight_offset).reshape(x.shape)
+            return norm.reference(x)
+        return norm.scaled(x, x.flatten(-2).square().mean(-1)[..., None, None])
 
     def launch(self, plan: Plan, config: RopeConfig | None = None) -> tuple[Tensor, Tensor]:
         return self.launch_into(plan, config, *self.outputs(plan.empty))
@@ -190,7 +195,7 @@ class QKNormRope(Op):
         groups += cdiv(k_heads, config.block_heads) * (1 if cache["v"] is None else 2)
         vectors = (self.q_weight, self.k_weight, self.q_bias, self.k_bias)
         q_weight, k_weight, q_bias, k_bias = (strides_of(vector, 2) for vector in vectors)
-        section = self.mrope_section
+        section, norm = self.mrope_section, Norm(None, self.eps, self.weight_offset).arguments()
         plan.kernel(
             rope_kernel,
             cdiv(tokens, config.block_tokens) * groups,
@@ -215,14 +220,13 @@ class QKNormRope(Op):
             position_strides=self._position_strides(),
             q_vector_strides=(*q_weight, *q_bias),
             k_vector_strides=(*k_weight, *k_bias),
-            eps=self.eps,
             IN_PLACE=q_out is self.q,
             BATCHED=self.q.dim() == 4 and self.q.shape[0] > 1,
             Q_HEADS=q_heads,
             K_HEADS=k_heads,
             HEAD_DIM=head_dim,
-            NORM=self.norm,
-            WEIGHT_OFFSET=self.weight_offset,
+            ALL_HEADS=self.norm == "all_heads",
+            **(norm | {"NORM": None} if self.norm == "none" else norm),
             PAIRS=self.rotary // 2,
             INTERLEAVED=self.interleaved,
             PER_CHANNEL=self.cos.shape[-1] == self.rotary,

@@ -112,6 +112,14 @@ def require_float(**dtypes: Tensor | torch.dtype | None) -> None:
         require(dtype is None or dtype in FLOATS, message, name, dtype)
 
 
+def require_vector(width: int, **vectors: Tensor | None) -> None:
+    require_float(**vectors)
+    for name, vector in vectors.items():
+        if vector is not None:
+            message = "{} must have shape [{}], not {}"
+            require(vector.shape == (width,), message, name, width, vector.shape)
+
+
 def widen(x: Tensor) -> Tensor:
     """To the precision of the references' arithmetic: float32, unless given float64."""
     return x if x.dtype == torch.float64 else x.float()

@@ -7,10 +7,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusion_kernels.norm.add_rms_norm import require_vector
 from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.op import (
+    Empty,
+    Op,
+    register,
+    require,
+    require_float,
+    require_vector,
+    widen,
+)
 
 _BLOCK = 2048
 

@@ -89,7 +89,7 @@ def _is_what_cublas_does(node: Node, call: QuantMatmul) -> bool:
     has_gate = call.gate is not None or is_call(same_rows(operand(node)), GatedActivation.overload)
     x_scales = call.x_scales if call.static_scale is None else call.static_scale
     is_per_tensor = x_scales is not None and same_size(x_scales.numel(), 1)
-    is_per_tensor = is_per_tensor and call.weight_block == (0, 0)
+    is_per_tensor = is_per_tensor and call.weight_format.block == (0, 0)
     return is_per_tensor and call.weights[0].dtype == FP8 and not (call.norm or has_gate)
 
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from fusion_kernels.linear.quant_matmul import scale_block
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
+from fusion_kernels.quant.weight_format import scale_block
 from fusion_patterns import ir
 from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Rewriter

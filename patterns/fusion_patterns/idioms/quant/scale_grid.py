@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fusion_kernels.linear.quant_matmul import scale_block
+from fusion_kernels.quant.weight_format import scale_block
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.views import reshaped
