@@ -43,6 +43,14 @@ def _hook(module: ModuleType, too_late: bool) -> None:
         _refuse_custom_passes(module, str(error))
 
 
+def _configure() -> Any:
+    try:
+        from fusion_passes.vllm.hooks import configure
+    except (ImportError, AttributeError) as error:
+        raise cannot_hook(str(error)) from error
+    return configure
+
+
 def _with_custom_passes(module: ModuleType) -> type:
     stock: Any = module.CompilationConfig
     for name in _FIELDS & stock.__dataclass_fields__.keys():
@@ -50,9 +58,7 @@ def _with_custom_passes(module: ModuleType) -> type:
 
     def arm_overrides(config: Any) -> None:
         if vars(config).get("custom_overrides"):
-            from fusion_passes.vllm.hooks.configure import add_overrides
-
-            add_overrides(config)
+            _configure().add_overrides(config)
 
     def as_stock(config: Any) -> Any:
         plain = object.__new__(stock)
@@ -73,20 +79,19 @@ def _with_custom_passes(module: ModuleType) -> type:
             super().__post_init__()
             arm_overrides(self)
             if self.custom_passes:
-                from fusion_passes.vllm.hooks.configure import add_passes
+                from fusion_passes.selection import select
 
-                add_passes(self)
+                select(self.custom_passes)  # A mistake in the list should be the first thing said.
+                _configure().add_passes(self)
 
         def set_splitting_ops_for_v1(self, *args: Any, **kwargs: Any) -> None:
             is_default = self.splitting_ops is None
             super().set_splitting_ops_for_v1(*args, **kwargs)
             arm_overrides(self)
             if self.custom_passes:
-                from fusion_passes.vllm.hooks.configure import add_passes, keep_cache_write_in_graph
-
-                add_passes(self)  # The field may have been set after construction.
+                _configure().add_passes(self)  # The field may have been set after construction.
                 if is_default:
-                    keep_cache_write_in_graph(self)
+                    _configure().keep_cache_write_in_graph(self)
 
         __repr__ = __str__ = stock.__repr__
 

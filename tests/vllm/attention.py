@@ -1,5 +1,6 @@
-"""`python -m tests.vllm.attention`: our backend and our router against vLLM's Triton backend."""
+"""`python -m tests.vllm.attention`: our backend and our takeover against vLLM's Triton backend."""
 
+import dataclasses
 import functools
 from types import SimpleNamespace
 from unittest import mock
@@ -7,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from vllm.config import CUDAGraphMode
+from vllm.v1.attention.backends import triton_attn
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
@@ -14,7 +16,9 @@ from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.vllm import paged_attention
 from fusion_passes.vllm.backends.dense import FusionAttentionBackend, FusionAttentionImpl
+from fusion_passes.vllm.table import PASSES
 from fusion_passes.vllm.takeovers import decodes
+from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 from tests.harness import DEVICE, indices, randn
 from tests.kernels.attention_cases import starts
 from tests.kernels.quant_cases import assert_same_steps
@@ -57,7 +61,9 @@ def route(layer, force=False, mode=CUDAGraphMode.FULL_AND_PIECEWISE, drafts=0):
     layers = {"attention": layer, "experts": SimpleNamespace()}
     compilation = SimpleNamespace(static_forward_context=layers, cudagraph_mode=mode)
     config = SimpleNamespace(compilation_config=compilation, num_speculative_tokens=drafts)
-    return decodes.route_decodes(config, torch.device(DEVICE), force)
+    installation = Installation("attention", PASSES["attention"].takeovers)
+    installation.advance(Stage.READY, Place(torch.device(DEVICE), force, config))
+    return installation.report
 
 
 def both_agree_with_vllm():
@@ -94,6 +100,7 @@ def only_plain_decodes_are_routed():
     assert is_ours((4, 4), {"drafts": 3}) and not is_ours((4, 5), {"drafts": 3})
     assert not is_ours((1, 1), use_cascade=True) and not is_ours((1, 1), causal=False)
     assert not is_ours((1, 1), mm_prefix_range_tensor=indices([0]))
+    assert is_ours((1, 1), added_later=None) and not is_ours((1, 1), added_later=0.5)
     assert not is_ours((1, 1), {"mode": CUDAGraphMode.FULL}, num_actual_tokens=64)
 
 
@@ -114,6 +121,26 @@ def layers_that_stay_say_why():
     ):
         report = route(layer)
         assert not report.counts and reason in report.skipped[0].reason
+        assert "forward" not in vars(layer.impl)
+
+
+def a_changed_release_is_left():
+    def forward(self, layer, query, key, value, kv_cache, attn_metadata, output, temperature):
+        pass
+
+    forward.__module__, forward.__qualname__ = "vllm.later", "TritonAttentionImpl.forward"
+    later = dataclasses.make_dataclass(
+        "Later", ["temperature"], bases=(triton_attn.TritonAttentionMetadata,), kw_only=True
+    )
+    for change, reason in (
+        ((TritonAttentionImpl, "forward", forward), "TritonAttentionImpl.forward takes (self, "),
+        ((triton_attn, "TritonAttentionMetadata", later), "it does not know temperature in Later"),
+        ((triton_attn, "TritonAttentionMetadata", None), "vLLM's code is not as we know it"),
+    ):
+        layer = layer_of(TritonAttentionImpl)
+        with mock.patch.object(*change):
+            report = route(layer, force=True)
+        assert not report.counts and report.skipped[0].reason.startswith(reason), report
         assert "forward" not in vars(layer.impl)
 
 
@@ -158,6 +185,7 @@ if __name__ == "__main__":
         both_agree_with_vllm()
         only_plain_decodes_are_routed()
         layers_that_stay_say_why()
+        a_changed_release_is_left()
         a_forward_on_the_instance_is_not_bypassed()
         an_fp8_cache_needs_sm_89()
         the_backend_refuses_what_it_lacks()

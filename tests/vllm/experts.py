@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from vllm import distributed
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
+from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers import fused_moe
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.model_executor.layers.linear import ReplicatedLinear
@@ -15,7 +16,9 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing.accuracy import assert_accurate
 from fusion_passes.vllm import releases
-from fusion_passes.vllm.takeovers import experts
+from fusion_passes.vllm.table import PASSES
+from fusion_passes.vllm.takeovers import experts, routers
+from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 from tests.harness import DEVICE, indices, randn
 from tests.vllm.stand_ins import choose_experts_as_on_hopper
 
@@ -34,6 +37,7 @@ def loaded(backend, **options):
         gate = ReplicatedLinear(HIDDEN, 4, bias=False)
         runner = build(4, 2, HIDDEN, INNER, prefix="layers.0.experts", gate=gate, **options)
         torch.set_default_dtype(torch.float32)
+        gate.weight.normal_()
         layer = runner.routed_experts
         layer.w13_weight.copy_(weights[0]), layer.w2_weight.copy_(weights[1])
         layer.quant_method.process_weights_after_loading(layer)
@@ -41,7 +45,10 @@ def loaded(backend, **options):
 
 
 def route(config, force=True):
-    report = experts.route_experts(config, torch.device(DEVICE), force)
+    """On a model that is loaded already, and so has vLLM's own class of experts."""
+    installation = Installation("moe", PASSES["moe"].takeovers[1:])
+    installation.advance(Stage.READY, Place(torch.device(DEVICE), force, config))
+    report = installation.report
     return report.counts["moe"], [skip.reason for skip in report.skipped]
 
 
@@ -112,6 +119,42 @@ def methods_on_the_instance_stay():
         assert all(f"has a {name} of its own" in reason for reason in reasons)
 
 
+def a_router_that_has_changed_stays():
+    """The grouped router needs no CUDA kernel, so it can be compared with ours anywhere."""
+    grouped = {"use_grouped_topk": True, "num_expert_group": 2, "topk_group": 1}
+    config, runner, _ = loaded("triton", **grouped)
+    theirs, linear = type(runner.router)._compute_routing, ReplicatedLinear.forward
+
+    @functools.wraps(theirs)
+    def halved(*args):
+        weights, ids = theirs(*args)
+        return weights / 2, ids
+
+    with mock.patch.object(type(runner.router), "_compute_routing", halved):
+        count, (reason,) = route(config)
+    assert count == 1 and "routes otherwise than our kernel" in reason
+    with mock.patch.object(runner.router, "temperature", 0.5, create=True):
+        assert route(config) == (1, ["it does not know the temperature of this GroupedTopKRouter"])
+    assert "_compute_routing" not in vars(runner.router)
+    assert route(config) == (2, [])
+
+    config, runner, _ = loaded("triton")
+    capped = functools.wraps(linear)(lambda self, x: (linear(self, x)[0].tanh(), None))
+    with mock.patch.object(ReplicatedLinear, "forward", capped):
+        _, (reason,) = route(config)
+    assert "not a plain linear layer" in reason and "forward" not in vars(runner.gate)
+
+
+def given_logits_replace_the_gate():
+    config, runner, _ = loaded("triton")
+    assert route(config) == (2, []) and routers.can_skip_gate(runner)
+    x = randn(1, HIDDEN)
+    with set_forward_context(None, config):
+        logits, expected = runner.gate(x)[0], runner._forward_impl(x, x, None, None)
+        assert torch.equal(routers.after_gate(runner, x, logits, None, None), expected)
+        assert not torch.equal(routers.after_gate(runner, x, -logits, None, None), expected)
+
+
 if __name__ == "__main__":
     choose_experts_as_on_hopper()
     with set_current_vllm_config(VllmConfig()), tempfile.TemporaryDirectory() as folder:
@@ -122,4 +165,6 @@ if __name__ == "__main__":
             flashinfer_keeps_all_but_a_few_tokens()
             another_layout_is_left_with_the_setting_that_helps()
             methods_on_the_instance_stay()
+            a_router_that_has_changed_stays()
+            given_logits_replace_the_gate()
     print("all agree")

@@ -2,10 +2,15 @@
 
 import dataclasses
 import os
+import pkgutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import vllm
 from vllm import ir
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
@@ -14,9 +19,9 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from fusion_kernels.cards.card import Card
 from fusion_kernels.runtime.op import plans
 from fusion_passes.vllm import overrides, paged_attention
-from fusion_passes.vllm.overrides import adapters
-from fusion_passes.vllm.overrides.sites import Dispatch
-from fusion_passes.vllm.overrides.table import OVERRIDES
+from fusion_passes.vllm.table import OVERRIDES, Row
+from fusion_passes.vllm.takeovers import adapters
+from fusion_passes.vllm.takeovers.ops import Dispatch
 from tests.harness import DEVICE, randn
 from tools.vllm_ops import Cases, assert_same, outcome
 
@@ -74,20 +79,34 @@ def twice_is_once_and_undo_restores():
 
 
 def a_changed_or_missing_op_is_skipped():
-    (site,) = OVERRIDES["moe_sum"].sites
-    changed = dataclasses.replace(site, schema=site.schema.replace("Tensor input", "Tensor x"))
-    first = OVERRIDES["moe_topk"].sites[0]
-    for sites, reason in (
+    (known,) = OVERRIDES["moe_sum"].takeovers
+    changed = dataclasses.replace(known, schema=known.schema.replace("Tensor input", "Tensor x"))
+    first = OVERRIDES["moe_topk"].takeovers[0]
+    for takeovers, reason in (
         ((changed,), "_moe_C::moe_sum has another schema than we know: "),
         ((first, Dispatch("_moe_C::gone", None, "() -> ()")), "this vLLM has no op _moe_C::gone"),
     ):
-        with mock.patch.dict(
-            OVERRIDES, moe_sum=dataclasses.replace(OVERRIDES["moe_sum"], sites=sites)
-        ):
+        with mock.patch.dict(OVERRIDES, moe_sum=Row(*takeovers)):
             result = overrides.apply(["moe_sum", "rms_norm"], force=True)
         assert str(result).startswith(f"replaced: rms_norm; left moe_sum: {reason}"), result
     assert DEVICE == "cuda" or not torch._C._dispatch_has_kernel_for_dispatch_key(first.name, "CPU")
     overrides.undo()
+
+
+def a_function_is_replaced_where_it_is_imported():
+    function = OVERRIDES["hc_head"].takeovers[1]
+    home, _, name = function.name.partition(":")
+    root, theirs = Path(vllm.__file__).parent, pkgutil.resolve_name(function.name)
+    files = (root / "models").rglob("*.py")
+    paths = [x.relative_to(root.parent).with_suffix("") for x in files if name in x.read_text()]
+    assert {".".join(path.parts) for path in paths} == {*function.importers}
+    early, late = (SimpleNamespace(**{name: theirs}) for _ in range(2))
+    with mock.patch.dict(sys.modules, {function.importers[0]: early}):
+        overrides.apply(["hc_head"], force=True)
+        assert getattr(early, name) is getattr(sys.modules[home], name) is not theirs
+        sys.modules[function.importers[1]], vars(late)[name] = late, getattr(early, name)
+        overrides.undo()
+    assert all(getattr(module, name) is theirs for module in (early, late, sys.modules[home]))
 
 
 def what_we_cannot_take_goes_to_vllm():
@@ -145,6 +164,7 @@ if __name__ == "__main__":
         each_agrees()
         twice_is_once_and_undo_restores()
         a_changed_or_missing_op_is_skipped()
+        a_function_is_replaced_where_it_is_imported()
         what_we_cannot_take_goes_to_vllm()
         a_method_on_the_instance_is_not_bypassed()
         below_sm_89_an_fp8_cache_goes_to_vllm()

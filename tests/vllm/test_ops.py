@@ -8,7 +8,8 @@ import pytest
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "program", ["custom_ops", "paged_write", "attention", "quant_ops", "overrides", "experts"]
+    "program",
+    ["custom_ops", "paged_write", "attention", "quant_ops", "overrides", "experts", "contracts"],
 )
 def test_program(program, environment):
     command = [sys.executable, "-m", f"tests.vllm.{program}"]

@@ -52,6 +52,7 @@ def test_the_field(environment):
         theirs = CallableInductorPass(print, uuid="theirs")
         asked = settled(custom_passes=["all"], inductor_compile_config={KEY: theirs})
         own = settled(custom_passes=["all"], splitting_ops=[WRITE], compile_ranges_endpoints=[9])
+        moe, rope = (settled(custom_passes=[name]) for name in ("moe", "qk_norm_rope"))
         copy = pickle.loads(pickle.dumps(asked))
         say(
             loaded=loaded,
@@ -59,7 +60,7 @@ def test_the_field(environment):
             hashes=[repr(key(config)) for config in (stock, unasked, asked, copy)],
             chained=asked.inductor_compile_config[KEY].after is theirs,
             cuts=[WRITE in config.splitting_ops for config in (asked, own)],
-            ranges=[config.compile_ranges_endpoints for config in (asked, own)],
+            ranges=[config.compile_ranges_endpoints for config in (asked, own, moe, rope)],
             errors=[
                 error(LLM, "no-such-model", compilation_config={"custom_passes": passes})
                 for passes in (["qk_nrom_rope"], [3], 3)
@@ -71,7 +72,7 @@ def test_the_field(environment):
     assert found["loaded"] == [] and found["same_as_stock"] and found["chained"]
     stock, unasked, asked, copy = found["hashes"]
     assert stock == unasked != asked == copy
-    assert (found["cuts"], found["ranges"]) == ([False, True], [[64], [9]])
+    assert (found["cuts"], found["ranges"]) == ([False, True], [[64], [9], [64], None])
     misspelt, wrong_entry, wrong_type = found["errors"]
     assert "the nearest is 'qk_norm_rope'" in misspelt
     assert "not 3" in wrong_entry and "custom_passes" in wrong_type
@@ -84,7 +85,7 @@ def test_latent_layers_in_company(environment):
         from vllm.compilation.backends import set_model_tag
         from vllm.config import CompilationConfig
         from fusion_passes.vllm.backends import any_backend
-        from fusion_passes.vllm.hooks import configure
+        from fusion_passes.vllm.hooks import start_up
 
         def is_cut(ranks, **options):
             config = CompilationConfig(mode=3, custom_passes=["all"], **options)
@@ -92,7 +93,7 @@ def test_latent_layers_in_company(environment):
                 config.set_splitting_ops_for_v1("naive")
             parallel = Has(prefill_context_parallel_size=ranks)
             whole = Has(compilation_config=config, parallel_config=parallel, attention_config=None)
-            configure.cut_at_remote_writes(whole)
+            start_up.cut_at_remote_writes(whole)
             return "vllm::unified_mla_kv_cache_update" in config.splitting_ops
 
         draft = Has(draft_model_config=Has(use_mla=False))

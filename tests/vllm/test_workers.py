@@ -1,48 +1,68 @@
-import gc
-import resource
-import weakref
 from types import SimpleNamespace as Space
 
 import pytest
 
-from fusion_passes.vllm.hooks import stack, workers
-from fusion_passes.vllm.releases import v0_26 as warm_up
+from fusion_passes.vllm import releases
+from fusion_passes.vllm.releases import v0_26
+from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage, Takeover, replace
 
 
 class Layer:
+    def __init__(self, width):
+        self.width = width
+
     def forward(self):
         return "theirs"
 
 
-def test_recorded_stand_ins_can_be_removed_and_are_after_an_error():
-    layer = Layer()
-    with workers.recording() as stand_ins:
-        workers.stand_in(layer, "forward", lambda: "ours")
-        undo = stand_ins.pop_all().close
-    assert layer.forward() == "ours"
-    undo()
-    assert layer.forward() == "theirs"
-    with pytest.raises(KeyError), workers.recording():
-        workers.stand_in(layer, "forward", lambda: "ours")
-        raise KeyError
-    assert layer.forward() == "theirs"
+class Narrow(Takeover):
+    def serves(self, layer):
+        return isinstance(layer, Layer)
+
+    def unsupported(self, place):
+        return "too wide" if place.layer.width > 8 else None
+
+    def unprofitable(self, place):
+        return "slower" if place.layer.width > 4 else None
+
+    def install(self, place):
+        return replace(place.layer, "forward", lambda: "ours")
 
 
-def test_removing_a_stand_in_leaves_what_was_set_after_it():
-    layer = Layer()
-    with workers.recording():
-        workers.stand_in(layer, "forward", lambda: "ours")
-        layer.forward = lambda: "later"
+def installed(layers, force=False, stage=Stage.READY):
+    config = Space(compilation_config=Space(static_forward_context=dict(enumerate(layers))))
+    installation = Installation("narrow", [Narrow()])
+    installation.advance(stage, Place(None, force, config))
+    return installation
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_a_takeover_goes_in_where_it_can_and_says_why_not(force):
+    layers = [Layer(width) for width in (4, 8, 16, None)]
+    assert not installed(layers, force, Stage.LOADED).report.counts
+    installation = installed([*layers, "of another kind"], force)
+    assert [layer.forward() == "ours" for layer in layers] == [True, force, False, False]
+    assert installation.report.counts == {"narrow": 1 + force}
+    *reasons, fault = (skip.reason for skip in installation.report.skipped)
+    assert reasons == ["slower", "too wide"][force:]
+    assert fault.startswith("vLLM's code is not as we know it (TypeError")
+    installation.undo()
+    assert not any("forward" in vars(layer) for layer in layers)
+
+
+def test_an_undo_leaves_what_was_set_after_it():
+    installation = installed([layer := Layer(4)])
+    layer.forward = lambda: "later"
+    installation.undo()
     assert layer.forward() == "later"
 
 
-def test_a_stand_in_does_not_keep_a_layer_alive():
-    layer = Layer()
-    workers.stand_in(layer, "forward", layer.forward)
-    watched = weakref.ref(layer)
-    del layer
-    gc.collect()
-    assert watched() is None
+@pytest.mark.parametrize("version", ["0.26.1", "0.35.0", "0.27.0rc1", "of unknown version"])
+def test_a_repair_applies_to_its_release_only(version, monkeypatch):
+    monkeypatch.setattr(releases, "installed", lambda: version)
+    context = Space(prefill_tokens_with_context=3)
+    releases.repair.__wrapped__("latent_metadata")(Space(prefill=Space(chunked_context=context)))
+    assert (context.prefill_tokens_with_context is None) == (version == "0.26.1")
 
 
 @pytest.mark.parametrize(
@@ -56,24 +76,6 @@ def test_the_warm_up_gives_no_request_too_many_tokens(requests, longest, expecte
         model_config=Space(max_model_len=longest),
     )
     runner = Space(_dummy_run=lambda num_tokens, **options: num_tokens)
-    warm_up.limit(runner, config)
+    v0_26.warm_up(runner, config)
     assert runner._dummy_run(8192, skip_eplb=True) == expected
     assert runner._dummy_run(num_tokens=8192, is_profile=True) == 8192
-
-
-def test_calls_with_room_map_no_memory_at_any_depth():
-    def most_faults(wrap):
-        def deeper(frames, function):
-            return deeper(frames - 1, function) if frames else function()
-
-        def faults():
-            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-            for _ in range(100):
-                deeper(4, int)
-            return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-        return max(deeper(frames, wrap(faults)) for frames in range(200))
-
-    if most_faults(lambda function: function) < 100:
-        pytest.skip("this Python keeps its chunks, or this kernel counts no faults")
-    assert most_faults(stack.with_room) < 10

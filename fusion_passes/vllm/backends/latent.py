@@ -18,6 +18,7 @@ from vllm.model_executor.layers.attention.mla_attention import (
 from vllm.v1.attention.backend import AttentionCGSupport, MultipleOf
 
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
+from fusion_passes.vllm import releases
 from fusion_passes.vllm.backends.dense import has_fp8, refuse
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES
 from fusion_passes.vllm.rules.latent_cache import store_latents
@@ -84,11 +85,7 @@ class FusionMlaMetadataBuilder(MLACommonMetadataBuilder):
 
     def build(self, *args: Any, **kwargs: Any) -> Any:
         metadata = super().build(*args, **kwargs)
-        context = metadata.prefill and metadata.prefill.chunked_context
-        # vLLM 0.26 takes it that the prefills with cached tokens come first, and drops the cached
-        # tokens of any others. But its V2 model runner orders them by length.
-        if hasattr(context, "prefill_tokens_with_context"):
-            context.prefill_tokens_with_context = None
+        releases.repair("latent_metadata")(metadata)
         return metadata
 
 

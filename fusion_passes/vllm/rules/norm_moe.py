@@ -15,7 +15,7 @@ from torch.fx import Node
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, define
-from fusion_passes.vllm.takeovers.routers import Logits
+from fusion_passes.vllm.takeovers.routers import Logits, after_gate, can_skip_gate
 from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
@@ -58,11 +58,12 @@ def _norm_moe(
 ) -> list[Tensor]:
     layer = _layer_lookup()(getattr(layer_name, "value", layer_name))
     logits = getattr(layer.gate, "forward", None)
-    if isinstance(logits, Logits) and logits.pays(x) and not layer._fse_fuse_gate:
-        logits.ready, x, total = logits.run(x, residual, True, weight, eps, weight_offset)
+    if isinstance(logits, Logits) and logits.pays(x) and can_skip_gate(layer):
+        scores, x, total = logits.run(x, residual, True, weight, eps, weight_offset)
+        results = after_gate(layer, x, scores, x if shared else None, input_ids)
     else:
         x, total = AddRmsNorm.run(x, residual, weight, eps, weight_offset, None, None)
-    results = layer._forward_impl(x, x, x if shared else None, input_ids)
+        results = layer._forward_impl(x, x, x if shared else None, input_ids)
     return [each.contiguous() for each in (*(results if shared else [results]), total)]
 
 

@@ -1,1 +1,1 @@
-"""Our kernels inside the layers that are opaque in vLLM's graphs."""
+"""Our kernels in place of vLLM's: inside the layers that its graphs hide, and for eager ops."""

@@ -1,7 +1,7 @@
 """The `attention` pass in vLLM: our kernel for decode batches, and the layer's own for the rest.
 
-Attention is opaque in vLLM's graphs, so this rewrites none. It stands in front of each layer's
-backend, from before CUDA graphs are captured.
+Attention is opaque in vLLM's graphs, so this rewrites none. It replaces the `forward` of each
+layer's backend, from before CUDA graphs are captured.
 """
 
 import math
@@ -14,22 +14,63 @@ from vllm import envs
 from fusion_kernels.attention.config import WIDE_HEAD
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Count, Problem
-from fusion_passes.report import Report, Skip
-from fusion_passes.vllm.backends.dense import FusionAttentionImpl
-from fusion_passes.vllm.hooks.workers import stand_in
-from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend, lacks_fp8
+from fusion_passes.vllm.takeovers.takeover import Place, Takeover, Undo, replace
 
-_KNOWN = ("FlashAttentionImpl.forward", "TritonAttentionImpl.forward")
-# A batch that has any of these is not plain attention.
-_EXTRAS = ("mm_prefix_range_tensor", "mm_prefix_query_range_tensor", "rswa_prefix_lens")
+_METADATA = {
+    "FlashAttentionImpl.forward": "vllm.v1.attention.backends.flash_attn:FlashAttentionMetadata",
+    "TritonAttentionImpl.forward": "vllm.v1.attention.backends.triton_attn:TritonAttentionMetadata",
+}
+_PARAMETERS = (
+    "self, layer, query, key, value, kv_cache, attn_metadata, output, output_scale, "
+    "output_block_scale"
+)
+_FIELDS = Fields(
+    read="num_actual_tokens max_query_len query_start_loc seq_lens block_table causal",
+    harmless=" ".join(
+        (
+            "sliding_window use_cascade",  # Read where a release has them.
+            "common_prefix_len cu_prefix_query_lens prefix_kv_lens suffix_kv_lens",  # For cascades.
+            "max_dcp_context_kv_len dcp_context_kv_lens",  # For context parallelism, as the next.
+            "num_decode_reqs num_prefill_reqs num_decode_tokens num_prefill_tokens",
+            # How vLLM's kernels share out their work.
+            "max_seq_len scheduler_metadata prefix_scheduler_metadata max_num_splits",
+            "seq_threshold_3D num_par_softmax_segments",
+            "softmax_segm_output softmax_segm_max softmax_segm_expsum",
+            # Not read by `forward`. Of the multimodal ranges it reads only the tensor.
+            "slot_mapping mm_prefix_range make_virtual_batches_block_table",
+            "logits_indices_padded num_logits_indices _attention_backend_variant",
+        )
+    ),
+)
 
 
-class _Router:
+class Decodes(Takeover):
+    """With `force` it takes the prefills too. A layer on our own backend counts as it is."""
+
+    def serves(self, layer: Any) -> bool:
+        impl = getattr(layer, "impl", None)
+        return impl is not None and not hasattr(impl, "forward_mqa")
+
+    def unsupported(self, place: Place) -> str | None:
+        return None if _is_our_backend(place.layer) else _unsupported(place.layer, place.device)
+
+    def unprofitable(self, place: Place) -> str | None:
+        return None if _is_our_backend(place.layer) else _unprofitable(place.layer, place.device)
+
+    def install(self, place: Place) -> Undo:
+        if _is_our_backend(layer := place.layer):
+            return lambda: None
+        return replace(layer.impl, "forward", _Forward(place))
+
+
+class _Forward:
     """Takes the place of one backend object's `forward`."""
 
-    def __init__(self, impl: Any, config: Any, device: torch.device, force: bool) -> None:
-        self.theirs, self.force, self.device = impl.forward, force, device
+    def __init__(self, place: Place) -> None:
+        impl, config, device = place.layer.impl, place.config, place.device
+        self.theirs, self.force, self.device = impl.forward, place.force, device
         # A graph that is captured for mixed batches is replayed whatever their longest query.
         self.by_tokens = config.compilation_config.cudagraph_mode.mixed_mode().name == "FULL"
         # Short prefills stay with vLLM too: their kernels would be compiled during a request.
@@ -51,7 +92,7 @@ class _Router:
         if (batch := attn_metadata) is not None:
             longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
             sizes = longest, len(batch.seq_lens)
-            pays = longest <= self.limit and not _objection(layer, self.device, *sizes)
+            pays = longest <= self.limit and not _unprofitable(layer, self.device, *sizes)
             if (pays or self.force) and _is_plain(batch, options):
                 attend(layer, query, kv_cache, batch, output, self.slopes, longest, output_scale)
                 return output
@@ -63,30 +104,21 @@ class _Router:
 def _is_plain(batch: Any, options: dict[str, Any]) -> bool:
     if batch.causal is not True or getattr(batch, "use_cascade", False):
         return False
-    extras = [*options.values(), *(getattr(batch, name, None) for name in _EXTRAS)]
-    return all(extra is None for extra in extras)
+    return _FIELDS.cover(batch) and all(each is None for each in options.values())
 
 
-def route_decodes(config: Any, device: torch.device, force: bool) -> Report:
-    """Count the layers whose decodes are now ours. With `force`, so are their prefills."""
-    report = Report()
-    for name, layer in config.compilation_config.static_forward_context.items():
-        if (impl := getattr(layer, "impl", None)) is None or hasattr(impl, "forward_mqa"):
-            continue  # Latent attention is the `mla` pass's.
-        if not isinstance(impl, FusionAttentionImpl) and not isinstance(impl.forward, _Router):
-            if reason := _obstacle(layer, impl, device) or (
-                not force and _objection(layer, device)
-            ):
-                report.skipped.append(Skip("attention", reason, name))
-                continue
-            stand_in(impl, "forward", _Router(impl, config, device, force))
-        report.counts["attention"] += 1
-    return report
+def _is_our_backend(layer: Any) -> bool:
+    return known_name(type(layer.impl).forward) == "FusionAttentionImpl.forward"
 
 
-def _obstacle(layer: Any, impl: Any, device: torch.device) -> str | None:
-    if known_name(type(impl).forward) not in _KNOWN:
+def _unsupported(layer: Any, device: torch.device) -> str | None:
+    impl = layer.impl
+    if (metadata := _METADATA.get(known_name(type(impl).forward))) is None:
         return f"it stands in only for FlashAttention and Triton, not for {type(impl).__name__}"
+    if reason := unknown_signature(type(impl).forward, _PARAMETERS) or _FIELDS.unsupported(
+        metadata
+    ):
+        return reason
     if reason := replaced_method(impl, "forward"):
         return reason
     if impl.attn_type != "decoder":
@@ -108,7 +140,9 @@ def _obstacle(layer: Any, impl: Any, device: torch.device) -> str | None:
     return None
 
 
-def _objection(layer: Any, device: torch.device, queries: int = 1, requests: int = 1) -> str | None:
+def _unprofitable(
+    layer: Any, device: torch.device, queries: int = 1, requests: int = 1
+) -> str | None:
     impl, fp8 = layer.impl, layer.kv_cache_dtype in FP8_CACHES
     rows, heads = Count(queries * impl.num_queries_per_kv), requests * impl.num_kv_heads
     problem = Problem(rows, layer.dtype, (impl.head_size,), heads, fp8=fp8)

@@ -6,7 +6,6 @@ by us. The experts are reached as an out-of-tree `RoutedExperts`.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,11 +16,10 @@ from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_kernels.moe.config import unsorted_tokens
 from fusion_kernels.moe.experts import MoeExperts
-from fusion_passes.report import Report, Skip
-from fusion_passes.vllm.hooks.workers import stand_in
-from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.known import known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import lacks_fp8
-from fusion_passes.vllm.takeovers import expert_layouts, routers
+from fusion_passes.vllm.takeovers import expert_layouts
+from fusion_passes.vllm.takeovers.takeover import Place, Stage, Takeover, Undo, replace
 
 # They hand their arguments to the layer's kernel and do nothing else.
 _METHODS = (
@@ -32,29 +30,91 @@ _METHODS = (
     "Fp8PtpcOnlineMoEMethod",
     "CompressedTensorsW8A8Fp8MoEMethod",
 )
+_PARAMETERS = "self, x, topk_weights, topk_ids, shared_experts, shared_experts_input"
 
 
-def offer_layer() -> Callable[[], Any]:
-    """Have vLLM build our subclass, unless it has been given one. Returns what undoes that."""
-    from vllm.model_executor.custom_op import op_registry_oot
-    from vllm.model_executor.layers.fused_moe import routed_experts
+class ExpertsClass(Takeover):
+    """Has vLLM build our subclass of `RoutedExperts`, unless it has been given one."""
 
-    stock: Any = routed_experts.RoutedExperts
-    if stock.__name__ in op_registry_oot:
-        return lambda: None
+    stage = Stage.NO_MODEL
 
-    class RoutedExperts(stock):
-        fused: "_Experts | None" = None
+    def unsupported(self, place: Place) -> str | None:
+        return None
 
-        def forward_modular(self, *args: Any, **kwargs: Any) -> Tensor:
-            return (self.fused or super().forward_modular)(*args, **kwargs)
+    def install(self, place: Place) -> Undo:
+        from vllm.model_executor.custom_op import op_registry_oot
+        from vllm.model_executor.layers.fused_moe import routed_experts
 
-    stock.register_oot(RoutedExperts)
-    RoutedExperts.name = stock.name
-    return lambda: op_registry_oot.pop(stock.__name__, None)
+        stock: Any = routed_experts.RoutedExperts
+        if stock.__name__ in op_registry_oot:
+            return lambda: None
+
+        class RoutedExperts(stock):
+            fused: "_Forward | None" = None
+
+            def forward_modular(self, *args: Any, **kwargs: Any) -> Tensor:
+                return (self.fused or super().forward_modular)(*args, **kwargs)
+
+        stock.register_oot(RoutedExperts)
+        RoutedExperts.name = stock.name
+        return lambda: op_registry_oot.pop(stock.__name__, None)
 
 
-class _Experts:
+class MoePart(Takeover):
+    """What holds for each of the three parts. Their layer is vLLM's runner of the mixture."""
+
+    stage = Stage.LOADED
+
+    def serves(self, layer: Any) -> bool:
+        return getattr(layer, "routed_experts", None) is not None
+
+    def unsupported(self, place: Place) -> str | None:
+        if envs.VLLM_BATCH_INVARIANT:
+            return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
+        if place.config.lora_config is not None:
+            return "LoRA adapters may act on the router and the experts"
+        if (method := place.layer.routed_experts.quant_method).is_monolithic:
+            hint = '; moe_backend="triton" parts them' * (known_name(type(method)) in _METHODS)
+            return f"vLLM has one kernel for this layer's routing and experts{hint}"
+        return None
+
+    def unprofitable(self, place: Place) -> str | None:
+        sizes = place.layer.routed_experts.moe_config
+        widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
+        problem = Problem(dtype=sizes.in_dtype, widths=widths)
+        return card_of(place.device).loses("moe_experts", problem, against=Baseline.VLLM_LAYER)
+
+
+class Experts(MoePart):
+    def unsupported(self, place: Place) -> str | None:
+        layer = place.layer.routed_experts
+        if reason := super().unsupported(place) or _unsupported(layer):
+            return reason
+        if (options := expert_layouts.options_of(layer)) is None:
+            kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
+            return f'the weights are laid out for {kernel}; moe_backend="triton" leaves them to us'
+        try:
+            _Forward(layer, options).empty_call().validate()
+        except ValueError as error:
+            return str(error)
+        return None
+
+    def install(self, place: Place) -> Undo:
+        layer = place.layer.routed_experts
+        ours = _Forward(layer, expert_layouts.options_of(layer) or ())
+        if not place.force:
+            is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
+            against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
+            fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(ours.empty_call().sizes)
+            problem = Problem(dtype=layer.moe_config.in_dtype, fp8=fp8, unsorted_tokens=unsorted)
+            card = card_of(place.device)
+            ours.most_tokens = card.most_tokens("moe_experts", problem, against=against)
+        # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
+        name = "fused" if type(layer).__module__ == __name__ else "forward_modular"
+        return replace(layer, name, ours)
+
+
+class _Forward:
     """Computes one layer's `forward_modular`."""
 
     def __init__(self, layer: Any, options: tuple[Any, ...]) -> None:
@@ -80,77 +140,25 @@ class _Experts:
         biases = stored.w1_bias, stored.w2_bias
         return layer.w13_weight, layer.w2_weight, *scales, *biases, *self.options
 
-
-def route_experts(config: Any, device: torch.device, force: bool) -> Report:
-    """Count the layers whose routing is now ours, and those whose experts are in decode."""
-    report = Report()
-    for name, runner in config.compilation_config.static_forward_context.items():
-        if (layer := getattr(runner, "routed_experts", None)) is None:
-            continue
-        if shared := _shared_obstacle(runner, config) or (not force and _slower(layer, device)):
-            report.skipped.append(Skip("moe", shared, name))
-            continue
-        for reason in (routers.route(runner, force), _take_experts(layer, force)):
-            if reason:
-                report.skipped.append(Skip("moe", reason, name))
-            else:
-                report.counts["moe"] += 1
-    return report
+    def empty_call(self) -> Any:
+        sizes, method = self.layer.moe_config, self.layer.quant_method
+        x = self.layer.w2_weight.new_empty(0, sizes.hidden_dim, dtype=sizes.in_dtype)
+        weights = x.new_empty(0, sizes.experts_per_token)
+        ids = weights.to(method.topk_indices_dtype or torch.int32)
+        return MoeExperts.bind(x, ids, weights, *self.arguments())
 
 
-def _shared_obstacle(runner: Any, config: Any) -> str | None:
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
-    if config.lora_config is not None:
-        return "LoRA adapters may act on the router and the experts"
-    if (method := runner.routed_experts.quant_method).is_monolithic:
-        hint = '; moe_backend="triton" parts them' if known_name(type(method)) in _METHODS else ""
-        return f"vLLM has one kernel for this layer's routing and experts{hint}"
-    return None
-
-
-def _slower(layer: Any, device: torch.device) -> str | None:
-    sizes = layer.moe_config
-    widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
-    problem = Problem(dtype=sizes.in_dtype, widths=widths)
-    return card_of(device).loses("moe_experts", problem, against=Baseline.VLLM_LAYER)
-
-
-def _take_experts(layer: Any, force: bool) -> str | None:
-    """Returns why not."""
-    layer._ensure_moe_quant_config_init()
-    if reason := _obstacle(layer):
-        return reason
-    if (options := expert_layouts.options_of(layer)) is None:
-        kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
-        return f'the weights are laid out for {kernel}; moe_backend="triton" leaves them to us'
-    experts = _Experts(layer, options)
-    x = layer.w2_weight.new_empty(0, layer.moe_config.hidden_dim, dtype=layer.moe_config.in_dtype)
-    weights = x.new_empty(0, layer.moe_config.experts_per_token)
-    ids = weights.to(layer.quant_method.topk_indices_dtype or torch.int32)
-    try:
-        (call := MoeExperts.bind(x, ids, weights, *experts.arguments())).validate()
-    except ValueError as error:
-        return str(error)
-    if not force:
-        is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
-        against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
-        fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(call.sizes)
-        problem = Problem(dtype=x.dtype, fp8=fp8, unsorted_tokens=unsorted)
-        experts.most_tokens = card_of(x.device).most_tokens("moe_experts", problem, against=against)
-    # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
-    place = "fused" if type(layer).__module__ == __name__ else "forward_modular"
-    if not isinstance(getattr(layer, place), _Experts):
-        stand_in(layer, place, experts)
-    return None
-
-
-def _obstacle(layer: Any) -> str | None:
+def _unsupported(layer: Any) -> str | None:
     """What no choice of `moe_backend` would change."""
+    from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+    layer._ensure_moe_quant_config_init()
     kind, method = type(layer), layer.quant_method
     is_stock = known_name(kind.forward_modular) == "RoutedExperts.forward_modular"
     if not is_stock and kind.__module__ != __name__:
         return f"it does not know what {kind.__module__}.{kind.__name__} computes"
+    if reason := unknown_signature(RoutedExperts.forward_modular, _PARAMETERS):
+        return reason
     if known_name(type(method)) not in _METHODS:
         return f"our experts are 16-bit or FP8, and these are a {type(method).__name__}'s"
     if (kernel := method.moe_kernel) is None:

@@ -1,4 +1,4 @@
-"""The `mla` pass in vLLM's opaque attention: our kernels for decodes and for sparse layers."""
+"""The `mla` pass in vLLM's opaque attention: our kernels for the decodes of dense layers."""
 
 from typing import Any
 
@@ -12,15 +12,34 @@ from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.runtime.op import FP8
-from fusion_passes.report import Report, Skip
-from fusion_passes.vllm.hooks.workers import stand_in
-from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
 from fusion_passes.vllm.rules.latent_cache import is_local
-from fusion_passes.vllm.takeovers import sparse
+from fusion_passes.vllm.takeovers.takeover import Place, Takeover, Undo, replace
 
-_VENDORS = ("FlashAttnMLAImpl.forward_mqa", "FlashMLAImpl.forward_mqa")
-_TRITONS = ("TritonMLAImpl.forward_mqa", "FusionMlaImpl.forward_mqa")
+_BACKENDS = "vllm.v1.attention.backends.mla"
+_COMMON = "vllm.model_executor.layers.attention.mla_attention:MLACommon"
+# The names of each backend's dataclasses, without their endings `Metadata` and `DecodeMetadata`.
+_VENDORS = {
+    "FlashAttnMLAImpl.forward_mqa": f"{_BACKENDS}.flashattn_mla:FlashAttnMLA",
+    "FlashMLAImpl.forward_mqa": f"{_BACKENDS}.flashmla:FlashMLA",
+}
+_METADATA = _VENDORS | {"TritonMLAImpl.forward_mqa": _COMMON, "FusionMlaImpl.forward_mqa": _COMMON}
+_PARAMETERS = (
+    "self, q, k_c_normed, k_pe, kv_cache, attn_metadata, output, output_scale, output_block_scale, "
+    "quant_group_size, quant_scale_ue8m0, quant_col_major, quant_tma_aligned",
+    "q_dcp_replicated, mqa_q_prepared",
+)
+_FIELDS = Fields(
+    read="num_actual_tokens max_query_len query_start_loc num_prefills decode",
+    harmless="causal num_reqs max_seq_len slot_mapping num_decodes num_decode_tokens head_dim "
+    "prefill",
+)
+_DECODE_FIELDS = Fields(
+    read="block_table seq_lens",
+    harmless="dcp_tot_seq_lens query_start_loc max_query_len max_seq_len scheduler_metadata "
+    "max_num_splits",
+)
 
 
 def attend(
@@ -38,14 +57,30 @@ def attend(
     )  # fmt: skip
 
 
-class _Router:
+class LatentDecodes(Takeover):
+    def serves(self, layer: Any) -> bool:
+        impl = getattr(layer, "impl", None)
+        return hasattr(impl, "forward_mqa") and not getattr(impl, "is_sparse", False)
+
+    def unsupported(self, place: Place) -> str | None:
+        return _unsupported(place.layer) or unsupported_latents(place)
+
+    def unprofitable(self, place: Place) -> str | None:
+        return _unprofitable(place.layer, place.device, 1)
+
+    def install(self, place: Place) -> Undo:
+        return replace(place.layer, "forward_impl", _Forward(place))
+
+
+class _Forward:
     """Takes the place of one layer's `forward_impl`, and so also of its two up-projections."""
 
-    def __init__(self, layer: Any, config: Any, device: torch.device, force: bool) -> None:
-        self.layer, self.theirs, self.force = layer, layer.forward_impl, force
+    def __init__(self, place: Place) -> None:
+        layer, config, device = place.layer, place.config, place.device
+        self.layer, self.theirs, self.force = layer, layer.forward_impl, place.force
         # Short prefills stay with vLLM: their kernels would be compiled during a request.
         queries = range(1, 2 + config.num_speculative_tokens)
-        self.limit = max((n for n in queries if not _objection(layer, device, n)), default=0)
+        self.limit = max((n for n in queries if not _unprofitable(layer, device, n)), default=0)
 
     def __call__(
         self, q: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Any, **options: Any
@@ -66,45 +101,29 @@ class _Router:
             return False
         if [name for name, value in options.items() if value is not None] != ["output"]:
             return False
-        return self.force or batch.max_query_len <= self.limit
-
-
-def route_latents(config: Any, device: torch.device, force: bool) -> Report:
-    """Count the layers of latent attention that now call our kernels."""
-    report = Report()
-    for name, layer in config.compilation_config.static_forward_context.items():
-        if not hasattr(getattr(layer, "impl", None), "forward_mqa"):
-            continue
-        is_sparse = getattr(layer.impl, "is_sparse", False)
-        reason = sparse.unsupported(layer) if is_sparse else _dense_obstacle(layer)
-        reason = reason or _shared_obstacle(layer, config, device)
-        if not (reason or force):
-            reason = _objection(layer, device)
-        if reason:
-            report.skipped.append(Skip("mla", reason, name))
-            continue
-        if is_sparse:
-            sparse.route(layer)
-        elif not isinstance(layer.forward_impl, _Router):
-            stand_in(layer, "forward_impl", _Router(layer, config, device, force))
-        report.counts["mla"] += 1
-    return report
+        pays = self.force or batch.max_query_len <= self.limit
+        return pays and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
 
 
 def _name_of(impl: Any) -> str:
     return known_name(type(impl).forward_mqa)
 
 
-def _dense_obstacle(layer: Any) -> str | None:
+def _unsupported(layer: Any) -> str | None:
     impl, method = layer.impl, getattr(type(layer), "forward_impl", None)
     if known_name(method) != "MLAAttention.forward_impl":
         return f"it does not know what {type(layer).__name__} does around its attention"
-    if _name_of(impl) not in _VENDORS + _TRITONS:
+    if (metadata := _METADATA.get(_name_of(impl))) is None:
         return (
             f"it stands in only for FlashAttention, FlashMLA and Triton, not {type(impl).__name__}"
         )
-    reason = replaced_method(layer, "forward_impl", "_v_up_proj")
-    if reason := reason or replaced_method(impl, "forward_mqa"):
+    if reason := (
+        unknown_signature(method, *_PARAMETERS)
+        or _FIELDS.unsupported(f"{metadata}Metadata")
+        or _DECODE_FIELDS.unsupported(f"{metadata}DecodeMetadata")
+        or replaced_method(layer, "forward_impl", "_v_up_proj")
+        or replaced_method(impl, "forward_mqa")
+    ):
         return reason
     if getattr(layer, "sliding_window", None) or getattr(impl, "sinks", None) is not None:
         return "our latent attention has no window and no sinks"
@@ -115,7 +134,9 @@ def _dense_obstacle(layer: Any) -> str | None:
     return None if layer.qk_nope_head_dim <= MAX_LATENT else f"its heads are above {MAX_LATENT}"
 
 
-def _shared_obstacle(layer: Any, config: Any, device: torch.device) -> str | None:
+def unsupported_latents(place: Place) -> str | None:
+    """What holds for dense and for sparse layers."""
+    layer, config = place.layer, place.config
     if config.parallel_config.decode_context_parallel_size > 1 or not is_local(layer):
         return "our kernel has no context parallelism, and no cache on the host"
     if envs.VLLM_BATCH_INVARIANT:
@@ -127,12 +148,10 @@ def _shared_obstacle(layer: Any, config: Any, device: torch.device) -> str | Non
     stored = layer.kv_cache_dtype
     if stored in PLAIN_CACHES[1:] and getattr(torch, stored) != config.model_config.dtype:
         return "the cache has another dtype than the model"
-    return None if stored in PLAIN_CACHES else lacks_fp8(device)
+    return None if stored in PLAIN_CACHES else lacks_fp8(place.device)
 
 
-def _objection(layer: Any, device: torch.device, queries: int = 1) -> str | None:
-    if getattr(layer.impl, "is_sparse", False):
-        return card_of(device).loses("mla_sparse", against=Baseline.VLLM_LAYER)
+def _unprofitable(layer: Any, device: torch.device, queries: int) -> str | None:
     rows, widths = Count(queries * layer.num_heads), (layer.kv_lora_rank, layer.qk_rope_head_dim)
     problem = Problem(rows, layer.W_UV.dtype, widths, fp8=layer.kv_cache_dtype in FP8_CACHES)
     against = Baseline.FLASH_ATTENTION if _name_of(layer.impl) in _VENDORS else Baseline.VLLM_LAYER

@@ -9,34 +9,74 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from vllm.forward_context import get_forward_context
 
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM, LightningAttention
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
-from fusion_passes.report import Report, Skip
-from fusion_passes.vllm.hooks.workers import stand_in
-from fusion_passes.vllm.known import known_name, replaced_method
+from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
+from fusion_passes.vllm.takeovers.takeover import Place, Takeover, Undo, replace
 
-_KNOWN = "BailingMoELinearAttention._forward"
-# A batch that has either of these keeps more than one state for a request.
-_EXTRAS = ("num_accepted_tokens", "checkpoint")
+_METADATA = "vllm.v1.attention.backends.linear_attn:BailingLinearAttentionMetadata"
+# Left out are `num_accepted_tokens` and `checkpoint`, which keep several states for a request.
+_FIELDS = Fields(
+    read="num_prefills num_prefill_tokens num_decode_tokens query_start_loc seq_lens "
+    "state_indices_tensor",
+    harmless="num_decodes state_indices_tensor_d state_indices_tensor_p",
+)
 
 
-class _Router:
+class Lightning(Takeover):
+    def serves(self, layer: Any) -> bool:
+        return getattr(getattr(layer, "mamba_type", None), "name", None) == "LINEAR"
+
+    def unsupported(self, place: Place) -> str | None:
+        layer, method = place.layer, getattr(type(place.layer), "_forward", None)
+        if known_name(method) != "BailingMoELinearAttention._forward":
+            return f"it does not know what {type(layer).__name__} computes"
+        rope = type(layer.rotary_emb)
+        if (
+            layer.linear_rope
+            and known_name(rope.forward_native) != "RotaryEmbedding.forward_native"
+        ):
+            return f"it does not know how {rope.__name__} rotates"
+        if layer.head_dim > MAX_HEAD_DIM:
+            return f"its heads are above {MAX_HEAD_DIM} channels"
+        skipped = [layer.g_norm, *[layer.rotary_emb] * bool(layer.linear_rope)]
+        skipped += [layer.query_layernorm, layer.key_layernorm] if layer.use_qk_norm else []
+        reasons = [
+            unknown_signature(method, "self, hidden_states, output, positions"),
+            _FIELDS.unsupported(_METADATA),
+            replaced_method(layer, "_forward"),
+            *(replaced_method(x, "forward") for x in skipped),
+        ]
+        return next(filter(None, reasons), None)
+
+    def unprofitable(self, place: Place) -> str | None:
+        problem = Problem(dtype=place.config.model_config.dtype, widths=(place.layer.head_dim,))
+        card = card_of(place.device)
+        return card.loses("lightning_attention", problem, against=Baseline.VLLM_LAYER)
+
+    def install(self, place: Place) -> Undo:
+        return replace(place.layer, "_forward", _Forward(place.layer, place.device))
+
+
+class _Forward:
     """Takes the place of one layer's `_forward`."""
 
     def __init__(self, layer: Any, device: torch.device) -> None:
+        from vllm.forward_context import get_forward_context
+
+        self.context = get_forward_context
         self.layer, self.theirs = layer, layer._forward
         self.slopes = layer.tp_slope.flatten().to(device)
         self.angles = layer.rotary_emb.cos_sin_cache.chunk(2, -1)
 
     def __call__(self, hidden_states: Tensor, output: Tensor, positions: Tensor) -> None:
-        layer, batches = self.layer, get_forward_context().attn_metadata
+        layer, batches = self.layer, self.context().attn_metadata
         batch = batches.get(layer.prefix) if isinstance(batches, dict) else None
-        if batch is None or any(getattr(batch, name, None) is not None for name in _EXTRAS):
+        if batch is None or not _FIELDS.cover(batch):
             self.theirs(hidden_states=hidden_states, output=output, positions=positions)
             return
         tokens = batch.num_prefill_tokens + batch.num_decode_tokens
@@ -75,40 +115,3 @@ class _Router:
             q = F.rms_norm(q, (layer.head_dim,), gains[0], layer.rms_norm_eps)
             k = F.rms_norm(k, (layer.head_dim,), gains[1], layer.rms_norm_eps)
         return q, k
-
-
-def route_lightning(config: Any, device: torch.device, force: bool) -> Report:
-    """Count the layers of linear attention that now call our kernels."""
-    report = Report()
-    for name, layer in config.compilation_config.static_forward_context.items():
-        if getattr(getattr(layer, "mamba_type", None), "name", None) != "LINEAR":
-            continue
-        if reason := _obstacle(layer) or (not force and _objection(layer, config, device)):
-            report.skipped.append(Skip("linear_attention", reason, name))
-            continue
-        if not isinstance(layer._forward, _Router):
-            stand_in(layer, "_forward", _Router(layer, device))
-        report.counts["linear_attention"] += 1
-    return report
-
-
-def _obstacle(layer: Any) -> str | None:
-    if known_name(getattr(type(layer), "_forward", None)) != _KNOWN:
-        return f"it does not know what {type(layer).__name__} computes"
-    rope = type(layer.rotary_emb)
-    if layer.linear_rope and known_name(rope.forward_native) != "RotaryEmbedding.forward_native":
-        return f"it does not know how {rope.__name__} rotates"
-    if layer.head_dim > MAX_HEAD_DIM:
-        return f"its heads are above {MAX_HEAD_DIM} channels"
-    skipped = [layer.g_norm, *[layer.rotary_emb] * bool(layer.linear_rope)]
-    skipped += [layer.query_layernorm, layer.key_layernorm] if layer.use_qk_norm else []
-    reasons = [
-        replaced_method(layer, "_forward"),
-        *(replaced_method(x, "forward") for x in skipped),
-    ]
-    return next(filter(None, reasons), None)
-
-
-def _objection(layer: Any, config: Any, device: torch.device) -> str | None:
-    problem = Problem(dtype=config.model_config.dtype, widths=(layer.head_dim,))
-    return card_of(device).loses("lightning_attention", problem, against=Baseline.VLLM_LAYER)

@@ -1,4 +1,4 @@
-"""The places at which vLLM lets a kernel be replaced, each with a check that it is as we know it.
+"""Takeovers of one op for the whole process, one class for each of vLLM's extension points.
 
 An adapter takes the arguments of what it replaces. It declines a call with a `ValueError`, before
 it has written anything, and vLLM's own code then takes that call.
@@ -6,79 +6,53 @@ it has written anything, and vLLM's own code then takes that call.
 
 import functools
 import importlib
-import inspect
 import pkgutil
 import sys
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusion_passes.report import Report
-from fusion_passes.vllm.hooks import workers
+from fusion_passes.vllm.known import unknown_signature
+from fusion_passes.vllm.takeovers.takeover import Place, Stage, Takeover, Undo
 
-Adapter = Callable[..., Any]
-Undo = Callable[[], None]
 _PROVIDER = "fusion_passes"
-
-
-class Unfit(Exception):
-    """The installed vLLM lacks the site, or has changed it."""
+_REGISTRY = "vllm.model_executor.custom_op:op_registry_oot"
 
 
 @dataclass
-class Setting:
-    device_type: str
-    force: bool
-    config: Any = None
-    """The `VllmConfig`, once its model is loaded."""
-    layers: Report = field(default_factory=Report)
-
-
-@dataclass
-class Site(ABC):
+class _OpTakeover(Takeover):
     name: str
     adapter: Any
-
-    @abstractmethod
-    def install(self, setting: Setting) -> Undo:
-        """Changes nothing if it raises `Unfit`."""
-
-    def is_displaced(self) -> bool:
-        """Whether vLLM has undone the installation."""
-        return False
+    stage = Stage.NO_MODEL
 
 
-def _find(path: str) -> Any:
+def _missing(path: str) -> str | None:
     try:
-        return pkgutil.resolve_name(path)
+        pkgutil.resolve_name(path)
     except (ImportError, AttributeError) as error:
-        raise Unfit(f"{path} cannot be loaded: {error}") from None
-
-
-def _check_parameters(name: str, function: Any, expected: str) -> None:
-    if (found := ", ".join(inspect.signature(function).parameters)) != expected:
-        raise Unfit(f"{name} takes ({found}), not ({expected})")
-
-
-def _check_schema(name: str, found: Any, *known: str) -> None:
-    def essence(schema: Any) -> Any:
-        arguments = [(a.name, str(a.type), a.is_write, a.default_value) for a in schema.arguments]
-        return arguments, [str(result.type) for result in schema.returns]
-
-    if all(essence(found) != essence(torch._C.parse_schema(f"op{each}")) for each in known):
-        raise Unfit(f"{name} has another schema than we know: {found}")
+        return f"{path} cannot be loaded: {error}"
+    return None
 
 
 def _op(name: str) -> Any:
     space, short = name.split("::")
-    if (packet := getattr(getattr(torch.ops, space), short, None)) is None:
-        raise Unfit(f"this vLLM has no op {name}")
-    return packet.default
+    return getattr(getattr(getattr(torch.ops, space), short, None), "default", None)
+
+
+def _unknown_op(name: str, *schemas: str) -> str | None:
+    def essence(schema: Any) -> Any:
+        arguments = [(a.name, str(a.type), a.is_write, a.default_value) for a in schema.arguments]
+        return arguments, [str(result.type) for result in schema.returns]
+
+    if (op := _op(name)) is None:
+        return f"this vLLM has no op {name}"
+    if all(essence(op._schema) != essence(torch._C.parse_schema(f"op{x}")) for x in schemas):
+        return f"{name} has another schema than we know: {op._schema}"
+    return None
 
 
 def _is_real(x: Tensor) -> bool:
@@ -87,7 +61,7 @@ def _is_real(x: Tensor) -> bool:
 
 
 @dataclass
-class IrProvider(Site):
+class IrProvider(_OpTakeover):
     """The first provider of one of vLLM's IR ops."""
 
     schema: str
@@ -95,12 +69,15 @@ class IrProvider(Site):
 
     def is_displaced(self) -> bool:
         """Each new worker sets the priorities anew."""
-        op = getattr(_find("vllm.ir.ops"), self.name, None)
+        op = getattr(importlib.import_module("vllm.ir.ops"), self.name, None)
         return op is not None and _PROVIDER in op.impls and _PROVIDER not in op.get_priority()
 
-    def install(self, setting: Setting) -> Undo:
-        op = _find(f"vllm.ir.ops:{self.name}")
-        _check_schema(self.name, _op(f"vllm_ir::{self.name}")._schema, self.schema)
+    def unsupported(self, place: Place) -> str | None:
+        reason = _missing(f"vllm.ir.ops:{self.name}")
+        return reason or _unknown_op(f"vllm_ir::{self.name}", self.schema)
+
+    def install(self, place: Place) -> Undo:
+        op = pkgutil.resolve_name(f"vllm.ir.ops:{self.name}")
         earlier, adapter = op.get_priority() or ["native"], self.adapter
         others, native = [op.impls[name] for name in earlier], op.impls["native"].impl_fn
 
@@ -127,20 +104,24 @@ class IrProvider(Site):
 
 
 @dataclass
-class OutOfTree(Site):
+class OutOfTree(_OpTakeover):
     """A subclass of a `CustomOp`, for the layers built from now on. Its adapter gets the layer."""
 
     parameters: str
     op: tuple[str, str] | None = None
     """The name and the schema of the op that the layer calls."""
 
-    def install(self, setting: Setting) -> Undo:
-        registry, stock = _find("vllm.model_executor.custom_op:op_registry_oot"), _find(self.name)
-        _check_parameters(stock.__name__, stock.forward_cuda, self.parameters)
-        if self.op is not None:
-            _check_schema(self.op[0], _op(self.op[0])._schema, self.op[1])
-        if stock.__name__ in registry:
-            raise Unfit(f"another plugin has replaced {stock.__name__}")
+    def unsupported(self, place: Place) -> str | None:
+        if reason := _missing(self.name):
+            return reason
+        stock = pkgutil.resolve_name(self.name)
+        if stock.__name__ in pkgutil.resolve_name(_REGISTRY):
+            return f"another plugin has replaced {stock.__name__}"
+        reason = unknown_signature(stock.forward_cuda, self.parameters)
+        return reason or (_unknown_op(*self.op) if self.op else None)
+
+    def install(self, place: Place) -> Undo:
+        registry, stock = pkgutil.resolve_name(_REGISTRY), pkgutil.resolve_name(self.name)
         subclass, adapter = _subclass(stock), self.adapter
 
         def forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -173,7 +154,7 @@ def _subclass(stock: type) -> Any:
 
 
 @dataclass
-class Dispatch(Site):
+class Dispatch(_OpTakeover):
     """The kernel that PyTorch's dispatcher has for an op."""
 
     schema: str
@@ -182,14 +163,16 @@ class Dispatch(Site):
     pays: Callable[..., bool] | None = None
     """Which calls to take, unless forced. It gets the op's arguments."""
 
-    def install(self, setting: Setting) -> Undo:
+    def unsupported(self, place: Place) -> str | None:
         importlib.import_module("vllm._custom_ops")
-        op, key, adapter = _op(self.name), setting.device_type.upper(), self.adapter
         longer = self.schema.replace(") ->", f", {self.later}) ->") if self.later else self.schema
-        _check_schema(self.name, op._schema, self.schema, longer)
+        return _unknown_op(self.name, self.schema, longer)
+
+    def install(self, place: Place) -> Undo:
+        op, key, adapter = _op(self.name), place.device.type.upper(), self.adapter
         has_own = torch._C._dispatch_has_kernel_for_dispatch_key(self.name, key)
         theirs: Any = torch.library.get_kernel(op, key) if has_own else None
-        pays = None if setting.force else self.pays
+        pays = None if place.force else self.pays
 
         def kernel(keys: Any, *args: Any) -> Any:
             try:
@@ -208,14 +191,19 @@ class Dispatch(Site):
 
 
 @dataclass
-class Function(Site):
-    """A plain function, in each of vLLM's modules that has imported it."""
+class Function(_OpTakeover):
+    """A plain function, in its own module and in those that import it by name."""
 
     parameters: str
+    importers: tuple[str, ...]
 
-    def install(self, setting: Setting) -> Undo:
-        theirs, adapter, short = _find(self.name), self.adapter, self.name.partition(":")[2]
-        _check_parameters(short, theirs, self.parameters)
+    def unsupported(self, place: Place) -> str | None:
+        reason = _missing(self.name)
+        return reason or unknown_signature(pkgutil.resolve_name(self.name), self.parameters)
+
+    def install(self, place: Place) -> Undo:
+        theirs, adapter = pkgutil.resolve_name(self.name), self.adapter
+        home, _, short = self.name.partition(":")
 
         @functools.wraps(theirs)
         def ours(*args: Any, **kwargs: Any) -> Any:
@@ -227,52 +215,28 @@ class Function(Site):
             return theirs(*args, **kwargs)
 
         def rebind(old: Any, new: Any) -> None:
-            for name, module in list(sys.modules.items()):
-                if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(short) is old:
+            for module in map(sys.modules.get, (home, *self.importers)):
+                if getattr(module, short, None) is old:
                     setattr(module, short, new)
 
         rebind(theirs, ours)
         return lambda: rebind(ours, theirs)
 
 
-@dataclass
-class Subclass(Site):
-    """A layer class for the model to be built from. `adapter` names what registers it."""
+class FirstOf(Takeover):
+    """The first of several takeovers that this vLLM supports."""
 
-    def install(self, setting: Setting) -> Undo:
-        try:
-            return _find(self.adapter)()
-        except (ImportError, AttributeError) as error:
-            raise Unfit(f"the layers are not as we know them: {error}") from None
+    stage = Stage.NO_MODEL
 
-
-@dataclass
-class Layers(Site):
-    """Stand-ins in the loaded model's layers. `adapter` names the function that a pass uses."""
-
-    def install(self, setting: Setting) -> Undo:
-        route, device = _find(self.adapter), torch.device(setting.device_type)
-        with workers.recording() as stand_ins:
-            try:
-                setting.layers = route(setting.config, device, setting.force)
-            except (ImportError, AttributeError) as error:
-                raise Unfit(f"the layers are not as we know them: {error}") from None
-            return stand_ins.pop_all().close
-
-
-class FirstOf(Site):
-    """The first of several sites that this vLLM has."""
-
-    def __init__(self, *sites: Site) -> None:
-        super().__init__(sites[0].name, sites)
+    def __init__(self, *choices: Takeover) -> None:
+        self.choices = choices
 
     def is_displaced(self) -> bool:
-        return any(site.is_displaced() for site in self.adapter)
+        return any(each.is_displaced() for each in self.choices)
 
-    def install(self, setting: Setting) -> Undo:
-        for site in self.adapter[:-1]:
-            try:
-                return site.install(setting)
-            except Unfit:
-                continue
-        return self.adapter[-1].install(setting)
+    def unsupported(self, place: Place) -> str | None:
+        reasons = [each.unsupported(place) for each in self.choices]
+        return reasons[-1] if all(reasons) else None
+
+    def install(self, place: Place) -> Undo:
+        return next(each for each in self.choices if not each.unsupported(place)).install(place)

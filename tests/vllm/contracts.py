@@ -1,0 +1,179 @@
+"""`python -m tests.vllm.contracts`: what the takeovers know, against the installed vLLM's classes.
+
+Most of those backends need a GPU to run. A list that is out of date would lose their takeover.
+"""
+
+import dataclasses
+import pkgutil
+from types import SimpleNamespace as Has
+from unittest import mock
+
+import torch
+from vllm import _custom_ops
+from vllm.config import CompilationConfig
+from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.attention.mla_attention import MLAAttention
+from vllm.model_executor.layers.fused_moe.router import (
+    fused_topk_bias_router,
+    fused_topk_router,
+    grouped_topk_router,
+)
+from vllm.model_executor.layers.mamba.linear.bailing_linear_attn import BailingMoELinearAttention
+from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
+
+from fusion_passes.vllm import releases
+from fusion_passes.vllm.hooks import start_up, summary
+from fusion_passes.vllm.known import unknown_signature
+from fusion_passes.vllm.table import PASSES
+from fusion_passes.vllm.takeovers import decodes, latent_decodes, lightning, routers, sparse
+from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
+from tests.harness import DEVICE, randn
+
+# A batch that sets one of these is vLLM's. Any other field must be known.
+LEFT = {
+    *("mm_prefix_range_tensor", "mm_prefix_query_range_tensor"),
+    *("rswa_prefix_lens", "rswa_window", "rswa_window_tensor"),
+    *("shardq", "num_accepted_tokens", "query_start_loc_d", "checkpoint"),
+}
+HAS_SPARSE = releases.installed().startswith("0.26")
+
+
+def filled(path, **values):
+    """The real dataclass, with every field set but those in `LEFT`."""
+    kind = pkgutil.resolve_name(path)
+    names = {field.name for field in dataclasses.fields(kind)} - LEFT
+    return kind(**dict.fromkeys(names, 576) | values)
+
+
+def impl_class(name, metadata):
+    return pkgutil.resolve_name(f"{metadata.partition(':')[0]}:{name.partition('.')[0]}")
+
+
+def each_field_is_known_or_left():
+    cases = [(decodes._FIELDS, path) for path in decodes._METADATA.values()]
+    for path in latent_decodes._METADATA.values():
+        cases += [(latent_decodes._FIELDS, f"{path}Metadata")]
+        cases += [(latent_decodes._DECODE_FIELDS, f"{path}DecodeMetadata")]
+    cases += [(lightning._FIELDS, lightning._METADATA)]
+    cases += [(sparse._FIELDS, path) for path in sparse._METADATA.values() if HAS_SPARSE]
+    for fields, path in cases:
+        assert fields.unsupported(path) is None, fields.unsupported(path)
+        batch = filled(path)
+        assert fields.cover(batch), (path, vars(batch).keys() - fields.known)
+        for name in [*LEFT & vars(batch).keys(), "added_later"]:
+            with mock.patch.object(batch, name, torch.zeros(1), create=True):
+                assert not fields.cover(batch), (path, name)
+
+
+def each_dense_signature_is_known():
+    for name, path in decodes._METADATA.items():
+        assert unknown_signature(impl_class(name, path).forward, decodes._PARAMETERS) is None
+
+
+def installed(kind, **settings):
+    """A layer of latent attention that has its class's methods and no weights."""
+    layer = object.__new__(MLAAttention)
+    vars(layer).update(
+        impl=object.__new__(kind), kv_cache_dtype="auto", W_UV=randn(1), kv_b_proj=None,
+        use_pcp=False, qk_nope_head_dim=128, kv_lora_rank=512, qk_rope_head_dim=64, num_heads=16,
+    )  # fmt: skip
+    vars(layer.impl).update(settings)
+    config = Has(
+        compilation_config=Has(static_forward_context={"latent": layer}),
+        parallel_config=Has(decode_context_parallel_size=1),
+        num_speculative_tokens=0,
+    )
+    installation = Installation("mla", PASSES["mla"].takeovers)
+    installation.advance(Stage.READY, Place(torch.device(DEVICE), True, config))
+    assert str(installation.report) == "fused: mla x1", (kind, installation.report)
+    return layer, installation
+
+
+def each_latent_backend_is_taken():
+    kinds = {impl_class(*each): each[1] for each in latent_decodes._VENDORS.items()}
+    for kind, path in (kinds | {TritonMLAImpl: latent_decodes._COMMON}).items():
+        ours, options = installed(kind)[0].forward_impl, {"output": 1, "output_scale": None}
+        batch = filled(f"{path}Metadata", num_prefills=0, decode=filled(f"{path}DecodeMetadata"))
+        assert ours._takes(batch, options)
+        batch.decode.added_later = 1
+        assert not ours._takes(batch, options)
+
+
+def the_indexer_gets_its_top_k_back():
+    theirs = _custom_ops.top_k_per_row_decode
+    for each in sparse._METADATA.items() if HAS_SPARSE else ():
+        (layer, first), (_, second) = installed(impl_class(*each)), installed(impl_class(*each))
+        assert _custom_ops.top_k_per_row_decode is sparse.top_k_of_decodes
+        layer.impl.forward_mqa.theirs = lambda *args: "theirs"
+        assert layer.impl.forward_mqa(None, None, Has(added_later=1), layer) == "theirs"
+        first.undo(), second.undo()
+        assert _custom_ops.top_k_per_row_decode is theirs and not vars(layer.impl)
+
+
+def lightning_leaves_a_batch_with_several_states():
+    layer, rope = object.__new__(BailingMoELinearAttention), object.__new__(RotaryEmbedding)
+    vars(rope).update(cos_sin_cache=randn(4, 8))
+    vars(layer).update(
+        rotary_emb=rope, linear_rope=True, head_dim=128, g_norm=Has(), use_qk_norm=False,
+        tp_slope=randn(2), prefix="linear",
+    )  # fmt: skip
+    config = Has(compilation_config=Has(static_forward_context={"linear": layer}))
+    installation = Installation("linear_attention", PASSES["linear_attention"].takeovers)
+    installation.advance(Stage.READY, Place(torch.device(DEVICE), True, config))
+    assert str(installation.report) == "fused: linear_attention x1", installation.report
+    batch = filled(lightning._METADATA, num_accepted_tokens=1)
+    with (
+        override_forward_context(Has(attn_metadata={"linear": batch})),
+        mock.patch.object(layer._forward, "theirs") as theirs,
+    ):
+        layer._forward(None, None, None)
+    theirs.assert_called_once()
+
+
+def each_router_is_known():
+    """On a GPU this also compares vLLM's own kernels with our reference."""
+    sizes = Has(num_logical_experts=64, hidden_dim=32, in_dtype=torch.bfloat16)
+    bias = torch.nn.Parameter(0.2 * randn(64, dtype=torch.float32))
+    biased = {"e_score_correction_bias": bias, "routed_scaling_factor": 2.5}
+    for scoring in ("softmax", "sigmoid"):
+        for renormalize in (False, True):
+            options = {"scoring_func": scoring, "renormalize": renormalize}
+            for router in (
+                fused_topk_router.FusedTopKRouter(6, 64, **options),
+                fused_topk_bias_router.FusedTopKBiasRouter(6, 64, **options, **biased),
+                grouped_topk_router.GroupedTopKRouter(6, 64, 1, 1, **options),
+                grouped_topk_router.GroupedTopKRouter(6, 64, 8, 3, **options),
+                grouped_topk_router.GroupedTopKRouter(6, 64, 8, 3, **options, **biased),
+            ):
+                runner = Has(router=router, moe_config=sizes)
+                reason = routers._unsupported_router(runner, torch.device(DEVICE))
+                assert reason is None, (reason, vars(router))
+
+
+def a_broken_summary_stops_no_worker():
+    compilation = CompilationConfig(mode=3, backend="inductor", custom_passes=["qk_norm_rope"])
+    config = Has(
+        compilation_config=compilation,
+        model_config=Has(enforce_eager=True),
+        parallel_config=Has(prefill_context_parallel_size=1),
+        attention_config=None,
+    )
+    steps = dict.fromkeys(("load_model", "compile_or_warm_up_model", "shutdown"), lambda: "done")
+    wrapper = Has(vllm_config=config, worker=Has(), **steps)
+    start_up.StartUp(wrapper)
+    with mock.patch.object(summary, "logger") as logger:  # This config cannot be hashed.
+        assert [getattr(wrapper, step)() for step in steps] == ["done"] * 3
+    assert "could not make its summary" in logger.warning.call_args.args[0]
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        each_field_is_known_or_left()
+        each_dense_signature_is_known()
+        each_latent_backend_is_taken()
+        the_indexer_gets_its_top_k_back()
+        lightning_leaves_a_batch_with_several_states()
+        each_router_is_known()
+        a_broken_summary_stops_no_worker()
+    print("all agree")
