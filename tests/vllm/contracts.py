@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.router import (
 )
 from vllm.model_executor.layers.mamba.linear.bailing_linear_attn import BailingMoELinearAttention
 from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
+from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
 
 from fusion_passes.vllm import releases
@@ -168,6 +169,8 @@ def a_broken_summary_stops_no_worker():
 
 
 if __name__ == "__main__":
+    for name in ("flash_attn_varlen_func", "get_scheduler_metadata"):  # Only a GPU has these.
+        vars(fa_utils).setdefault(name, None)
     with torch.no_grad():
         each_field_is_known_or_left()
         each_dense_signature_is_known()
