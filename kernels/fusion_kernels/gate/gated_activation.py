@@ -1,6 +1,7 @@
 """`fusion.gated_activation`: `activation(gate) * up`, the middle of a gated MLP."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +22,9 @@ from fusion_kernels.runtime.op import Empty, Op, register, require, require_floa
 from fusion_kernels.runtime.rows import RowConfig
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
-NO_GATE = dict.fromkeys(("ACTIVATION", "LIMIT", "ALPHA", "UP_OFFSET"))
-"""In place of `Gate.constants`."""
 
 
-@dataclass(frozen=True)
-class Gate:
+class Gate(NamedTuple):
     """`activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`."""
 
     activation: str
@@ -50,15 +48,6 @@ class Gate:
         else:
             gate = F.gelu(gate, approximate="tanh" if self.activation == "gelu_tanh" else "none")
         return gate * (up + self.up_offset)
-
-    def constants(self) -> dict[str, object]:
-        """The kernel arguments that `apply_gate` needs."""
-        return {
-            "ACTIVATION": self.activation,
-            "LIMIT": self.limit,
-            "ALPHA": self.alpha,
-            "UP_OFFSET": self.up_offset,
-        }
 
 
 @register
@@ -117,29 +106,19 @@ class GatedActivation(Op):
         return out
 
 
-GateConfig = RowConfig
-
-
 def gate_config(count: int, width: int) -> RowConfig:
     block = 1024 if count <= 256 else 2048
     block_width = min(next_power_of_2(width), 1024 if width % block else block)
     return RowConfig(block // block_width, block_width, 4)
 
 
-def launch_gate(
-    plan: Plan,
-    gate: Tensor,
-    up: Tensor | None,
-    function: Gate,
-    out: Tensor,
-    config: RowConfig | None = None,
-) -> None:
+def launch_gate(plan: Plan, gate: Tensor, up: Tensor | None, function: Gate, out: Tensor) -> None:
     """Gate into `out`, which may be `gate` itself when `up` is separate."""
     if out.numel() == 0:
         return
     width = out.shape[-1]
     count = out.numel() // width
-    config = config or gate_config(count, width)
+    config = gate_config(count, width)
     sizes, (gate_strides, up_strides) = rows.flatten([gate, gate if up is None else up])
     plan.kernel(
         gated_activation_kernel,
@@ -156,7 +135,7 @@ def launch_gate(
         BLOCK_ROWS=config.block_rows,
         BLOCK_WIDTH=config.block_width,
         num_warps=config.num_warps,
-        **function.constants(),
+        GATE=function,
     )
 
 
@@ -173,22 +152,16 @@ def _sigmoid(x: tl.tensor, QUICK: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def apply_gate(
-    gate: tl.tensor,
-    up: tl.tensor,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
-    QUICK: tl.constexpr = False,
+    gate: tl.tensor, up: tl.tensor, GATE: tl.constexpr, QUICK: tl.constexpr = False
 ) -> tl.tensor:
-    if LIMIT is not None:
-        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
-        up = tl.clamp(up, -LIMIT, LIMIT, tl.PropagateNan.ALL)
-    if UP_OFFSET != 0:
-        up += UP_OFFSET
-    if ACTIVATION == "silu":
-        gate *= _sigmoid(ALPHA * gate, QUICK)
-    elif ACTIVATION == "gelu":
+    if GATE.limit is not None:
+        gate = tl.minimum(gate, GATE.limit, tl.PropagateNan.ALL)
+        up = tl.clamp(up, -GATE.limit, GATE.limit, tl.PropagateNan.ALL)
+    if GATE.up_offset != 0:
+        up += GATE.up_offset
+    if GATE.activation == "silu":
+        gate *= _sigmoid(GATE.alpha * gate, QUICK)
+    elif GATE.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * gate)
     else:  # (1 + tanh(u)) / 2 is sigmoid(2u).
         gate *= _sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate), QUICK)
@@ -205,10 +178,7 @@ def gated_activation_kernel(
     gate_strides: tl.tuple,
     up_strides: tl.tuple,
     UP_COLUMN: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
@@ -227,5 +197,5 @@ def gated_activation_kernel(
     ups = load(
         up + row_offsets(row, sizes, up_strides) + (UP_COLUMN + column) * up_strides[3], mask
     )
-    result = apply_gate(gates, ups, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+    result = apply_gate(gates, ups, GATE)
     store(out + row * WIDTH + column, result, mask)

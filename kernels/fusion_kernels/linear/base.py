@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fusion_kernels.gate.gated_activation import NO_GATE, Gate
+from fusion_kernels.gate.gated_activation import Gate
 from fusion_kernels.linear.config import LinearSizes, bucket
 from fusion_kernels.linear.tiles import sum_splits_kernel
 from fusion_kernels.norm.add_rms_norm import launch_norm
@@ -182,7 +182,7 @@ class LinearOp(Op):
             "out": out,
             "residual_strides": (0, 0) if self.residual is None else self.residual.stride(),
             **dict(zip(("N0", "N1", "N2"), [*self.widths, 0, 0], strict=False)),
-            **(NO_GATE if self.gate is None else self.gate.constants()),
+            "GATE": self.gate,
         }
 
     def _empty_partial(self, plan: Plan, splits: int) -> Tensor | None:

@@ -66,10 +66,7 @@ def gemv_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -89,8 +86,7 @@ def gemv_kernel(
     The first `HELD` columns of `CONSTANT` weights are in registers by the time the input is ready.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = GATE is not None
     EVEN: tl.constexpr = K % BLOCK_K == 0
     block = tl.program_id(0)
     if total is not None:
@@ -170,10 +166,7 @@ def gemm_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -193,8 +186,7 @@ def gemm_kernel(
     With `SPLITS` above 1 it stops before the epilogue, and leaves its sums in `partial`.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = GATE is not None
     STEP: tl.constexpr = SLICES * BLOCK_K
     SPAN: tl.constexpr = (K + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
     EVEN: tl.constexpr = SPLITS * SPAN == K

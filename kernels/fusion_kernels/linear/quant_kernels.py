@@ -116,10 +116,7 @@ def quant_gemv_kernel(
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     SCALE_STRIDES: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -136,8 +133,7 @@ def quant_gemv_kernel(
     The first `HELD` tiles of `CONSTANT` weights are in registers by the time the input is ready.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = GATE is not None
     GROUP: tl.constexpr = SCALE_BLOCK.columns
     STRIDE: tl.constexpr = SCALE_STRIDES[1]
     TILES: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
@@ -304,10 +300,7 @@ def quant_gemm_kernel(
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     SCALE_STRIDES: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -329,8 +322,7 @@ def quant_gemm_kernel(
     A step of the loop takes `TILES` such products. No scale changes inside a stretch.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-    GATED: tl.constexpr = ACTIVATION is not None
+    GATED: tl.constexpr = GATE is not None
     GROUP: tl.constexpr = SCALE_BLOCK.columns
     SHARED: tl.constexpr = SCALE_BLOCK.rows > 1 and N0 % BLOCK_N == 0
     GROUPED: tl.constexpr = GROUP > 0 or X_GROUP > 0

@@ -152,12 +152,12 @@ def finish(
     """The epilogue, on a [rows, tokens] tile: bias, gate, residual, store."""
     rows, mask, column = place[1][:, None], place[2][:, None] & live, place[3][:, None].to(tl.int64)
     if b0 is not None:
-        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], GATE[0] is not None)
+        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], GATE is not None)
         result += tl.load(bias + rows).to(tl.float32)
-        if GATE[0] is not None:
+        if GATE is not None:
             up += tl.load(up_bias + rows).to(tl.float32)
-    if GATE[0] is not None:
-        result = apply_gate(result, up, GATE[0], GATE[1], GATE[2], GATE[3])
+    if GATE is not None:
+        result = apply_gate(result, up, GATE)
     if residual is not None:
         result += load(residual + token * residual_strides[0] + column * residual_strides[1], mask)
     store(out + token * (WIDTHS[0] + WIDTHS[1] + WIDTHS[2]) + column, result, mask)
@@ -190,10 +190,7 @@ def sum_splits_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     residual_strides: tl.tuple,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -203,8 +200,7 @@ def sum_splits_kernel(
 ) -> None:
     """Finish a product that was split along K. A program takes `BLOCK_N` outputs of one token."""
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATE: tl.constexpr = (ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
-    COLUMNS: tl.constexpr = N0 + N1 + N2 if ACTIVATION is None else 2 * N0
+    COLUMNS: tl.constexpr = N0 + N1 + N2 if GATE is None else 2 * N0
     BLOCKS: tl.constexpr = -(-N0 // BLOCK_N) - (-N1 // BLOCK_N) - (-N2 // BLOCK_N)
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     place = locate(tl.program_id(0) % BLOCKS, WIDTHS, BLOCK_N)
@@ -215,7 +211,7 @@ def sum_splits_kernel(
     result, up = tl.zeros((BLOCK_N, 1), tl.float32), tl.zeros((BLOCK_N, 1), tl.float32)
     for split in tl.static_range(SPLITS):
         result += load(partial + split * COLUMNS, place[2][:, None])
-        if ACTIVATION is not None:
+        if GATE is not None:
             up += load(partial + split * COLUMNS + N0, place[2][:, None])
     finish(
         result, up, token, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE

@@ -1,6 +1,6 @@
 """`fusion.moe_experts`: each token through the gated MLPs that it chose, and their weighted sum."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,13 @@ from fusion_kernels.quant.weight_format import WeightFormat, scale_block
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
+
+
+class _Order(NamedTuple):
+    """`ORDER` in the kernels: how the rows of gate and up lie in one weight."""
+
+    interleaved: bool
+    up_first: int
 
 
 class _Layer(NamedTuple):
@@ -161,7 +168,8 @@ class MoeExperts(Op):
         config = config or experts_config(self.sizes, plan.card)
         middle = plan.empty((self.ids.numel(), self.down.shape[2]), self.x.dtype)
         launch = self._launch_in_blocks if config.block_choices else self._launch_singly
-        return launch(plan, config, middle, (*astuple(self.gate), self.interleaved, self.up_first))
+        gate = {"GATE": self.gate, "ORDER": _Order(self.interleaved, self.up_first)}
+        return launch(plan, config, middle, gate)
 
     def _launch_singly(
         self, plan: Plan, config: ExpertsConfig, middle: Tensor, gate: Any
@@ -171,7 +179,7 @@ class MoeExperts(Op):
         table = {"ids": self.ids, "id_strides": self.ids.stride(), "TOP_K": top_k}
         plan.kernel(
             up_kernel, len(middle) * cdiv(inner, config.up.block_n),
-            x=self.x, x_strides=self.x.stride(), out=middle, GATE=gate, EXPERTS=experts,
+            x=self.x, x_strides=self.x.stride(), out=middle, EXPERTS=experts, **gate,
             **table, **first.arguments(inner, config.up),
         )  # fmt: skip
         plan.kernel(
@@ -198,7 +206,7 @@ class MoeExperts(Op):
             plan.kernel(
                 grouped_kernel, len(owners) * cdiv(n, tiles.block_n),
                 x=x, x_strides=x.stride(), choices=choices, block_experts=owners, out=out,
-                count=len(middle), GATE=gate if out is middle else None,
+                count=len(middle), **(gate if out is middle else dict.fromkeys(gate)),
                 SHARED_BY=top_k if out is middle else 1, BLOCK_CHOICES=config.block_choices,
                 num_stages=tiles.stages, **arguments,
             )  # fmt: skip

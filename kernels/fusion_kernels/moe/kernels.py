@@ -24,17 +24,18 @@ from fusion_kernels.runtime.device_functions import (
 
 @triton.jit
 def _rows(
-    block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, GATE: tl.constexpr
+    block: tl.tensor, N: tl.constexpr, BLOCK_N: tl.constexpr, ORDER: tl.constexpr
 ) -> tl.tensor:
-    """A block's rows of the weights; with a gate, of both projections. Spare ones wrap around."""
-    if GATE is None:
+    """A block's rows of the weights; with an `ORDER`, of gate and up. Spare ones wrap around."""
+    if ORDER is None:
         rows, END = block * BLOCK_N + tl.arange(0, BLOCK_N), N
-    elif GATE[4]:
+    elif ORDER.interleaved:
         rows, END = block * 2 * BLOCK_N + tl.arange(0, 2 * BLOCK_N), 2 * N
-    elif GATE[5] > 0:  # Runs of so many of up's rows, each followed by the gate's.
+    elif ORDER.up_first > 0:  # Runs of so many of up's rows, each followed by the gate's.
         lane = tl.arange(0, 2 * BLOCK_N)
         column = block * BLOCK_N + lane % BLOCK_N
-        rows, END = column + (column // GATE[5] + 1 - lane // BLOCK_N) * GATE[5], 2 * N
+        RUNS: tl.constexpr = ORDER.up_first
+        rows, END = column + (column // RUNS + 1 - lane // BLOCK_N) * RUNS, 2 * N
     else:
         lane = tl.arange(0, 2 * BLOCK_N)
         rows, END = block * BLOCK_N + lane % BLOCK_N + lane // BLOCK_N * N, 2 * N
@@ -42,19 +43,15 @@ def _rows(
 
 
 @triton.jit
-def _gated(sums: tl.tensor, GATE: tl.constexpr) -> tl.tensor:
-    """`sums` is [`_rows`, tokens]. `GATE[4]` says whether gate and up are interleaved."""
+def _gated(sums: tl.tensor, GATE: tl.constexpr, ORDER: tl.constexpr) -> tl.tensor:
+    """`sums` is [`_rows`, tokens]."""
     HALF: tl.constexpr = sums.shape[0] // 2
-    if GATE[4]:
+    if ORDER.interleaved:
         pairs = tl.permute(tl.reshape(sums, (HALF, 2, sums.shape[1])), (0, 2, 1))
     else:
         pairs = tl.permute(tl.reshape(sums, (2, HALF, sums.shape[1])), (1, 2, 0))
     gate, up = tl.split(pairs)
-    ACTIVATION: tl.constexpr = GATE[0]
-    LIMIT: tl.constexpr = GATE[1]
-    ALPHA: tl.constexpr = GATE[2]
-    UP_OFFSET: tl.constexpr = GATE[3]
-    return apply_gate(gate, up, ACTIVATION, LIMIT, ALPHA, UP_OFFSET)
+    return apply_gate(gate, up, GATE)
 
 
 @triton.jit
@@ -133,6 +130,7 @@ def up_kernel(
     x_strides: tl.tuple,
     id_strides: tl.tuple,
     GATE: tl.constexpr,
+    ORDER: tl.constexpr,
     LAYOUT: tl.constexpr,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -145,7 +143,7 @@ def up_kernel(
     """Gate, up and the activation for one choice, by multiply-add in float32."""
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     choice, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
-    layer, rows = (weight, scales, bias), _rows(block, N, BLOCK_N, GATE)[:, None]
+    layer, rows = (weight, scales, bias), _rows(block, N, BLOCK_N, ORDER)[:, None]
     wait_for_inputs(PDL)
     start_successor(PDL)  # Not sooner: `down_kernel` reads the ids before it waits.
 
@@ -157,7 +155,9 @@ def up_kernel(
     for start in tl.static_range(0, K, BLOCK_K):
         tile = _tile(layer, expert, rows, start, K, BLOCK_K, LAYOUT)
         sums += _times(tile, x, x_strides[1], start, K, LAYOUT)
-    result = _gated(_finished(tl.sum(sums, 1, keep_dims=True), layer, expert, rows, LAYOUT), GATE)
+    result = _gated(
+        _finished(tl.sum(sums, 1, keep_dims=True), layer, expert, rows, LAYOUT), GATE, ORDER
+    )
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     store(out + choice * N + column, result, column < N)
 
@@ -235,6 +235,7 @@ def grouped_kernel(
     x_strides: tl.tuple,
     count: tl.tensor,
     GATE: tl.constexpr,
+    ORDER: tl.constexpr,
     LAYOUT: tl.constexpr,
     SHARED_BY: tl.constexpr,
     N: tl.constexpr,
@@ -251,7 +252,7 @@ def grouped_kernel(
     BLOCKS: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     dtype: tl.constexpr = x.dtype.element_ty
     group, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
-    layer, rows = (weight, scales, bias), _rows(block, N, BLOCK_N, GATE)[:, None]
+    layer, rows = (weight, scales, bias), _rows(block, N, BLOCK_N, ORDER)[:, None]
     wait_for_inputs(PDL)
     start_successor(PDL)
 
@@ -280,6 +281,6 @@ def grouped_kernel(
         weight, x = weight + BLOCK_K * LAYOUT[2], x + BLOCK_K * tl.cast(x_strides[1], tl.int64)
     sums = _finished(sums, layer, expert, rows, LAYOUT)
     if GATE is not None:
-        sums = _gated(sums, GATE)
+        sums = _gated(sums, GATE, ORDER)
     column = block * BLOCK_N + tl.arange(0, BLOCK_N)[:, None]
     store(out + choice * N + column, sums, live & (column < N))

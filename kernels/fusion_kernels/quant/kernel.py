@@ -47,10 +47,7 @@ def quantize_kernel(
     vector_strides: tl.tuple,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    LIMIT: tl.constexpr,
-    ALPHA: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    GATE: tl.constexpr,
     OTHER_COLUMN: tl.constexpr,
     SCHEME: tl.constexpr,
     SCALE_STRIDE: tl.constexpr,
@@ -62,7 +59,7 @@ def quantize_kernel(
 ) -> None:
     """A program holds `TILES` tiles in registers, so that it reads each value once.
 
-    `other` is the up projection with an `ACTIVATION`, and else a residual.
+    `other` is the up projection with a `GATE`, and else a residual.
     """
     SPAN: tl.constexpr = TILES * BLOCK_WIDTH
     ACROSS: tl.constexpr = (WIDTH + SPAN - 1) // SPAN
@@ -85,10 +82,10 @@ def quantize_kernel(
         if other is not None:
             start = other + row_offsets(row, sizes, other_strides)
             second = load(start + (OTHER_COLUMN + column) * other_strides[3], mask)
-            if ACTIVATION is None:
+            if GATE is None:
                 values += second
             else:
-                values = apply_gate(values, second, ACTIVATION, LIMIT, ALPHA, UP_OFFSET, True)
+                values = apply_gate(values, second, GATE, True)
         tiles += (values,)
         if gain is not None:
             gains += (tl.load(gain + column * vector_strides[0], column < WIDTH, 0.0),)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusion_kernels.gate.gated_activation import NO_GATE, GatedActivation
+from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
 from fusion_kernels.norm.norm import Norm
 from fusion_kernels.quant.kernel import quantize_kernel, row_config
@@ -27,8 +27,7 @@ from fusion_kernels.runtime.rows import RowConfig
 
 RESULT_SCHEMA = f"ScalarType? dtype=None, {SCHEMA}, bool column_major=False, int row_multiple=1"
 _NO_PROLOGUE: dict[str, Any] = {
-    **dict.fromkeys(("other", "gain", "bias", "total", "eps", "NORM")),
-    **NO_GATE,
+    **dict.fromkeys(("other", "gain", "bias", "total", "eps", "NORM", "GATE")),
     "vector_strides": (1, 1),
     "OTHER_COLUMN": 0,
 }
@@ -210,7 +209,7 @@ class ActivationQuant(QuantisedResult, Op):
     def launch(self, plan: Plan, config: RowConfig | None = None) -> tuple[Tensor, Tensor]:
         call = self.unquantised
         return self.launch_rows(
-            plan, self.gate, call.shape, call.dtype, config, **call.function.constants(),
+            plan, self.gate, call.shape, call.dtype, config, GATE=call.function,
             other=self.gate if self.up is None else self.up,
             OTHER_COLUMN=call.shape[-1] if self.up is None else 0,
         )  # fmt: skip
