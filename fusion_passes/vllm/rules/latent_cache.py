@@ -17,10 +17,15 @@ from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.paged_attention import FP8_CACHES
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, context_of, define
 from fusion_passes.vllm.rules.paged_cache import leave_write, write_obstacle
+from fusion_patterns.engine.matching import found_by, op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.graph.layout import consumers, unreshaped
-from fusion_patterns.graph.nodes import argument, is_call, outputs_of, shape
-from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.graph.layout import consumers
+from fusion_patterns.graph.nodes import outputs_of
+from fusion_patterns.idioms.cache_writes import is_vllm_op, vllm_arguments
+from fusion_patterns.idioms.combinators import in_order
+from fusion_patterns.idioms.fused_ropes import mla_rope, result, results_for
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import expect, sized
 
 # Their write is a plain store into [blocks, block size, latent then rope].
 _PLAIN_WRITES = ("MLAAttentionImpl.do_kv_cache_update", "FusionMlaImpl.do_kv_cache_update")
@@ -83,28 +88,45 @@ define(
 )
 
 
-class PagedMlaCachePattern(MlaCachePattern):
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        results, update = (
-            outputs_of(node),
-            getattr(torch.ops.vllm, "unified_mla_kv_cache_update", None),
+_UPDATE = "unified_mla_kv_cache_update"
+_INDIRECT = "the latent and the rotated key do not go straight to the cache"
+
+
+@op_term((), vllm_arguments(_UPDATE))
+def _mla_cache_update(kv_c_normed: Tensor, k_pe: Tensor, layer_name: Any) -> Tensor:
+    layer = context_of(layer_name)[1]
+    options = layer_name, layer.kv_cache_dtype, layer._k_scale
+    return torch.ops.vllm.unified_mla_kv_cache_update(kv_c_normed, k_pe, *options)
+
+
+def _updates(rewriter: Rewriter, rope: Node) -> list[Node]:
+    readers = consumers(latent) if (latent := outputs_of(rope).get(1)) else ()
+    if not (writes := [each for each in readers if is_vllm_op(each, _UPDATE)]):
+        raise Refusal(
+            "the cache write is in another graph: splitting_ops holds "
+            "vllm::unified_mla_kv_cache_update, or an op before it, such as the indexer"
         )
-        readers = consumers(results[1]) if update is not None and 1 in results else ()
-        if (write := next((r for r in readers if is_call(r, update.default)), None)) is None:  # type: ignore[union-attr]
-            raise Refusal(
-                "the cache write is in another graph: splitting_ops holds "
-                "vllm::unified_mla_kv_cache_update, or an op before it, such as the indexer"
-            )
-        written = [argument(write, 0, "kv_c_normed"), argument(write, 1, "k_pe")]
-        if [*map(unreshaped, written)] != [results[1], results.get(2)] or len(
-            shape(results[1])
-        ) != 2:
-            raise Refusal("the latent and the rotated key do not go straight to the cache")
-        arguments = vars(MlaRope.bind(*node.args, **node.kwargs))
+    return writes[:1]
+
+
+class PagedMlaCachePattern(Rule):
+    """It has no example inputs, since vLLM's write runs only in an engine."""
+
+    name = "mla"
+
+    def pattern(self, q: Any, latent: Any, k_rope: Any, cos: Any, sin: Any, layer_name: Any) -> Any:
+        rope = mla_rope(q, latent, k_rope, cos, sin)
+        latent = expect(in_order(sized(result(rope, 1), "tokens rank")), _INDIRECT)
+        key = expect(in_order(result(rope, 2)), _INDIRECT)
+        return rope, found_by(_updates, _mla_cache_update(latent, key, layer_name))
+
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        rewriter, (rope, write) = match.rewriter, match.results
+        arguments = vars(MlaRope.bind(*rope.args, **rope.kwargs))
         fused = rewriter.emit(
             torch.ops.fusion_vllm.mla_rope_cache.default,
             *(arguments.pop(name) for name in ("q", "latent", "k_rope")),
-            argument(write, 2, "layer_name"),
+            match.layer_name,
             **arguments,
         )
-        return {old: rewriter.item(fused, index) for index, old in {**results, 3: write}.items()}
+        return results_for(rewriter, fused, [*map(outputs_of(rope).get, range(3)), write])

@@ -5,6 +5,7 @@ finds them at run time, and returns an empty tensor for attention to depend on.
 """
 
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -17,11 +18,16 @@ from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8, open_cache
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, context_of, define
+from fusion_patterns.engine.matching import found_by, op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.layout import consumers, unreshaped
-from fusion_patterns.graph.nodes import argument, is_call, outputs_of, same_shape, shape
-from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern, with_k_as
+from fusion_patterns.graph.layout import consumers
+from fusion_patterns.graph.nodes import outputs_of, same_shape, shape
+from fusion_patterns.idioms.cache_writes import is_vllm_op, vllm_arguments
+from fusion_patterns.idioms.combinators import in_order
+from fusion_patterns.idioms.fused_ropes import qk_norm_rope, result, results_for, with_k_as
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named
 
 logger = init_logger("vllm.fusion_passes")
 
@@ -89,35 +95,51 @@ define(
 )
 
 
-class PagedCacheFusionPattern(RopeKVCacheFusionPattern):
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        update = torch.ops.vllm.unified_kv_cache_update.default
-        results = outputs_of(node)
-        writes = [
-            (index, reader)
-            for index, result in results.items()
-            for reader in consumers(result)
-            if is_call(reader, update) and unreshaped(argument(reader, 0, "key")) is result
-        ]
-        if not writes and rewriter.graph.find_nodes(op="call_function", target=update):
-            raise Refusal("k does not go straight from RoPE to a cache of this layer's own")
-        if not writes:
-            raise Refusal(
-                "the graph has no cache write: splitting_ops holds vllm::unified_kv_cache_update, "
-                "or the layer keeps no k and v of its own"
-            )
-        k_index, write = writes[0]
-        k, v = results[k_index], argument(write, 1, "value")
-        if not same_shape(shape(argument(write, 0, "key"))[1:], shape(k)[-2:]):
+_UPDATE = "unified_kv_cache_update"
+
+
+@op_term((), vllm_arguments(_UPDATE))
+def _kv_cache_update(key: Tensor, value: Tensor, layer_name: Any) -> Tensor:
+    return torch.ops.vllm.unified_kv_cache_update(key, value, layer_name)
+
+
+def _updates(rewriter: Rewriter, rope: Node) -> Iterator[Node]:
+    """The readers of RoPE's results. It is a near miss if the pattern takes none."""
+    for each in outputs_of(rope).values():
+        yield from consumers(each)
+    if any(is_vllm_op(node, _UPDATE) for node in rewriter.graph.nodes):
+        raise Refusal("k does not go straight from RoPE to a cache of this layer's own")
+    raise Refusal(
+        "the graph has no cache write: splitting_ops holds vllm::unified_kv_cache_update, "
+        "or the layer keeps no k and v of its own"
+    )
+
+
+class PagedCacheFusionPattern(Rule):
+    """It has no example inputs, since vLLM's write runs only in an engine."""
+
+    name = "rope_kv_cache"
+
+    def pattern(
+        self, q: Any, k: Any, v: Any, cos: Any, sin: Any, layer_name: Any, k_index: Any = 1
+    ) -> Any:
+        rope = qk_norm_rope(q, k, cos, sin)
+        key = named(in_order(named(result(rope, k_index), "rotated_k")), "key")
+        return rope, found_by(_updates, _kv_cache_update(key, v, layer_name))
+
+    def check(self, match: Match) -> None:
+        if not same_shape(shape(match.key)[1:], shape(match.rotated_k)[-2:]):
             raise Refusal("the cache has other heads than RoPE has")
-        arguments = with_k_as(node, k_index)
+
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        rewriter, (rope, write), k = match.rewriter, match.results, match.rotated_k
+        arguments = with_k_as(rope, match.k_index)
         fused = rewriter.emit(
             torch.ops.fusion_vllm.rope_kv_cache.default,
             arguments.pop("q"),
             arguments.pop("k"),
-            reshaped(rewriter, v, (*shape(k)[:-1], shape(v)[-1])),
-            argument(write, 2, "layer_name"),
+            reshaped(rewriter, match.v, (*shape(k)[:-1], shape(match.v)[-1])),
+            match.layer_name,
             **arguments,
         )
-        old = [results.get(1 - k_index), k, write]
-        return {each: rewriter.item(fused, i) for i, each in enumerate(old) if each is not None}
+        return results_for(rewriter, fused, [outputs_of(rope).get(1 - match.k_index), k, write])

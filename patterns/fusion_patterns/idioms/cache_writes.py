@@ -5,19 +5,27 @@ a closing `copy_` of that into the old one. Our op goes into `auto_functionalize
 input itself, and the `copy_` stays: that is the one form that Inductor makes a write in place.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from fusion_patterns.engine.matching import Bindings, Reader, Term, custom_term, match_all, op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.arithmetic import is_plain_add
-from fusion_patterns.graph.layout import consumers, is_rearrangement, storage_of, storage_owner
+from fusion_patterns.graph.layout import (
+    axes_of,
+    consumers,
+    is_rearrangement,
+    long_axes,
+    storage_of,
+    storage_owner,
+    unreshaped,
+)
 from fusion_patterns.graph.nodes import (
     CAST,
     argument,
@@ -27,7 +35,9 @@ from fusion_patterns.graph.nodes import (
     is_call,
     is_float_cast,
     is_tensor,
+    named_arguments,
     operand,
+    outputs_of,
     prims,
     same_shape,
     shape,
@@ -35,6 +45,7 @@ from fusion_patterns.graph.nodes import (
     users,
     value,
 )
+from fusion_patterns.idioms.attention.terms import SWAP
 
 _BY_INDEX = (aten.index_put.default, aten._unsafe_index_put.default)
 _WRITES = (*_BY_INDEX, aten.slice_scatter.default)
@@ -46,36 +57,21 @@ _OTHER_WRITES = (
 )
 _ON_THE_WAY = (CAST, aten.copy.default, aten.expand.default, aten.select.int)
 
+Slots = Node | range | tuple[Any, Any]
+"""An index tensor, a slice, or the bounds of a slice that are not both known."""
 
-@dataclass(frozen=True)
-class CacheWrite:
-    """`node` is `cache` after `cache[:, :, slots] = values`."""
 
-    node: Node
-    values: Node
-    """`[batch, heads, tokens, dim]` or that without its leading axes of size 1, before any cast."""
-    slots: Node | range | tuple[Any, Any]
-    """An index tensor, a slice, or the bounds of a slice that are not both known."""
-
-    @property
-    def cache(self) -> Node:
-        return operand(self.node)
-
-    def values_of_full_rank(self, rewriter: Rewriter) -> Node:
-        sizes = shape(self.values)
-        return reshaped(rewriter, self.values, (1,) * (4 - len(sizes)) + sizes)
-
-    def slots_argument(self, rewriter: Rewriter) -> Node:
-        """The slots as our ops take them. The first of consecutive ones saves their kernel."""
-        if isinstance(self.slots, Node):
-            return _first_slot(self.slots) or self.slots
-        start = self.slots.start if isinstance(self.slots, range) else self.slots[0]
-        options = {"dtype": torch.int64, "device": value(self.cache).device}
-        # All layers share one, so that it takes a single launch.
-        for node in rewriter.graph.find_nodes(op="call_function", target=aten.full.default):
-            if (node.args, node.kwargs) == (([], start), options):
-                return node
-        return rewriter.emit(aten.full.default, [], start, **options)
+def slots_argument(rewriter: Rewriter, slots: Slots, cache: Node) -> Node:
+    """The slots as our ops take them. Consecutive slots are given by the first alone."""
+    if isinstance(slots, Node):
+        return _first_slot(slots) or slots
+    start = slots.start if isinstance(slots, range) else slots[0]
+    options = {"dtype": torch.int64, "device": value(cache).device}
+    # All layers share one, so that it takes a single launch.
+    for node in rewriter.graph.find_nodes(op="call_function", target=aten.full.default):
+        if (node.args, node.kwargs) == (([], start), options):
+            return node
+    return rewriter.emit(aten.full.default, [], start, **options)
 
 
 def writes_of(node: Node, steps: int = 0) -> list[Node]:
@@ -116,17 +112,45 @@ def slots_of(write: Node) -> Any:
     return (start, end) if is_forward else None
 
 
-def beside(write: CacheWrite) -> list[Node]:
-    """The other writes to the same slots."""
-    if isinstance(write.slots, Node):
-        near = sorted(write.slots.users)
+def k_writes(rewriter: Rewriter, rope: Node) -> list[Node]:
+    """The first write of a result of `qk_norm_rope`. Its second result is the likelier k."""
+    results = outputs_of(rope)
+    writes = [
+        write for index in sorted(results, reverse=True) for write in writes_of(results[index])
+    ]
+    if not writes:
+        _refuse_other_caches(results.values())
+    return writes[:1]
+
+
+def v_writes(rewriter: Rewriter, rope: Node) -> list[Node]:
+    """The write nearest to k's that has the same slots. Later layers have been fused already."""
+    (k_write,) = k_writes(rewriter, rope)
+    if isinstance(slots := slots_of(k_write), Node):
+        near = sorted(slots.users)
     else:
-        near = write.node.graph.find_nodes(op="call_function", target=aten.slice_scatter.default)
-    return [each for each in near if each is not write.node and slots_of(each) == write.slots]
+        near = rope.graph.find_nodes(op="call_function", target=aten.slice_scatter.default)
+    if not (others := [each for each in near if each is not k_write and slots_of(each) == slots]):
+        raise Refusal("no v is written to the same slots as k")
+    return [next((write for write in others if write > k_write), others[-1])]
 
 
-def read_write(node: Node, label: str) -> CacheWrite:
-    """A write that can happen in place."""
+def latent_writes(rewriter: Rewriter, rope: Node, index: int) -> list[Node]:
+    """The first write of the result `index` of `mla_rope`, if its latent and key both have one."""
+    results = outputs_of(rope)
+    writes = {i: writes_of(results[i])[:1] if i in results else [] for i in (1, 2)}
+    if all(writes.values()):
+        return writes[index]
+    _refuse_other_caches(results.values())
+    if any(writes.values()):
+        raise Refusal("only one of the latent and the rotated key is written to a cache")
+    return []
+
+
+def _fit_write(
+    cache_term: Term, node: Node, bound: Bindings, slots_term: Term, values_term: Term, label: str
+) -> Iterator[Bindings]:
+    """Refuses a write that cannot happen in place."""
     if (slots := slots_of(node)) is None:
         raise Refusal(f"{label} is not written as cache[:, :, slots] = {label}")
     cache, own, rest = operand(node), {node}, None
@@ -152,11 +176,56 @@ def read_write(node: Node, label: str) -> CacheWrite:
         raise Refusal(f"the {label} cache has no slots")
     if not all(_are_apart(value(cache), other) for other in _in_same_storage(cache)):
         raise Refusal(f"the {label} cache may overlap another input of the graph")
-    return CacheWrite(node, operand(values) if is_float_cast(values) else values, slots)
+    values = operand(values) if is_float_cast(values) else values
+    return match_all([(cache_term, cache), (values_term, values), (slots_term, slots)], bound)
 
 
-def refuse_other_caches(results: Collection[Node]) -> None:
-    """For results that go straight into no cache."""
+@custom_term(_fit_write)
+def written(cache: Tensor, slots: Tensor, values: Tensor, label: str) -> Tensor:
+    """`cache` after `cache[:, :, slots] = values`. Reasons call the values `label`.
+
+    They are [batch, heads, tokens, dim], perhaps without leading axes of size 1, before any cast.
+    """
+    return cache.index_copy_(2, slots, values)
+
+
+def _read_heads_first(rewriter: Rewriter, values: Node) -> Iterator[dict[str, Any]]:
+    source, axes = axes_of(values)
+    source_lacks, values_lack = 4 - len(shape(source)), 4 - len(shape(values))
+    if axes == {axis: SWAP[axis + values_lack] - source_lacks for axis in long_axes(values)}:
+        yield {"x": source}
+
+
+@op_term((), _read_heads_first)
+def heads_first(x: Tensor) -> Tensor:
+    """[batch, tokens, heads, dim], or that without a batch, in a cache's order of axes."""
+    return x.reshape(-1, *x.shape[-3:]).transpose(1, 2)
+
+
+def _read_single_head(rewriter: Rewriter, values: Node) -> Iterator[dict[str, Any]]:
+    rows = unreshaped(values)
+    sizes = (1,) * (4 - len(shape(values))) + shape(values)
+    if same_shape(sizes, (*(shape(rows)[:-2] or [1]), 1, *shape(rows)[-2:])):
+        yield {"rows": rows}
+
+
+@op_term((), _read_single_head)
+def single_head(rows: Tensor) -> Tensor:
+    """[batch, tokens, dim], or that without a batch, as the one head of a cache."""
+    return rows.reshape(-1, 1, *rows.shape[-2:])
+
+
+def is_vllm_op(node: Node, name: str) -> bool:
+    """By name, since vLLM defines its writes only when its layers are imported."""
+    return getattr(node.target, "name", str)() == f"vllm::{name}"
+
+
+def vllm_arguments(name: str) -> Reader:
+    return lambda rewriter, node: [named_arguments(node)] if is_vllm_op(node, name) else []
+
+
+def _refuse_other_caches(results: Collection[Node]) -> None:
+    """Give the reason, if RoPE's results reach a cache in a way that we do not fuse."""
     if any(writes_of(result, steps=4) for result in results):
         raise Refusal("k is scaled or otherwise changed between RoPE and the cache")
     cats = [r for result in results for r in consumers(result) if is_call(r, aten.cat.default)]
@@ -195,7 +264,7 @@ def separate_caches(graph: Graph) -> None:
     """Give each cache that our ops write a fake storage of its own.
 
     Inductor writes an input in place only if nothing else in its storage is in use, and otherwise
-    clones it. Caches that are parts of one tensor do not overlap: `read_write` has made sure.
+    clones it. Caches that are parts of one tensor do not overlap: `written` has made sure.
     """
     for node in graph.find_nodes(op="call_function", target=auto_functionalized):
         op = operand(node)

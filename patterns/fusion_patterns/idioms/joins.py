@@ -1,9 +1,15 @@
-"""Reading a head that is put together from two parts, as latent attention's q and k are."""
+"""Reading columns of a tensor, and a head that is put together from two parts, as in MLA."""
 
+from collections.abc import Iterator
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
+from fusion_patterns.engine.matching import Bindings, Term, custom_term, op_term
+from fusion_patterns.engine.rewriter import Rewriter
+from fusion_patterns.graph.layout import same_rows
 from fusion_patterns.graph.nodes import (
     argument,
     aten,
@@ -60,3 +66,27 @@ def parts_of(node: Node) -> tuple[Columns, Node] | None:
         return columns(found[1]), last
     base, whole = columns(before)
     return (base, whole[: len(first)]), last
+
+
+def _fit_columns(
+    term: Term, found: Node | Columns, bound: Bindings, name: str, example: slice
+) -> Iterator[Bindings]:
+    base, indices = columns(found) if isinstance(found, Node) else found
+    return term.matches(base, bound | {name: indices})
+
+
+@custom_term(_fit_columns)
+def some_columns(x: Tensor, name: str, example: slice) -> Tensor:
+    """Any slice of x's last axis. The match has its indices under `name`."""
+    return x[..., example]
+
+
+def _read_join(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
+    if (parts := parts_of(node)) and same_shape(shape(same_rows(parts[1])), shape(parts[1])):
+        yield {"first": parts[0], "last": same_rows(parts[1])}
+
+
+@op_term([aten.cat.default, aten.slice_scatter.default], _read_join)
+def joined(first: Tensor, last: Tensor) -> Tensor:
+    """A concatenation, or a write of `last` into a head. `first` must be `some_columns`."""
+    return torch.cat((first, last), -1)

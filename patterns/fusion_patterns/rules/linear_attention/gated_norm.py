@@ -4,69 +4,80 @@ The norm may be by groups, or take its variance from an all-reduce. That collect
 is: `fusion.mean_square` feeds it, and the op takes its result.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningStep
-from fusion_patterns import ir
-from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import Step
+from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.arithmetic import products, split_offset, split_scale
-from fusion_patterns.graph.layout import RESHAPES, storage_owner, unreshaped
-from fusion_patterns.graph.nodes import (
-    MUL,
-    aten,
-    dtype,
-    is_call,
-    is_float_cast,
-    is_tensor,
-    operand,
-    same_shape,
-    shape,
-    sole_user,
-    unwidened,
-    width,
+from fusion_patterns.graph.layout import storage_owner
+from fusion_patterns.graph.nodes import dtype, is_call, operand, same_shape, shape, sole_user, width
+from fusion_patterns.idioms.combinators import either
+from fusion_patterns.idioms.gated_norm import (
+    all_reduced,
+    by_groups,
+    gated,
+    gated_rms_norm,
+    mean_square,
+    norm_across_ranks,
 )
-from fusion_patterns.idioms.rms_norm import as_vector, mean_square_of
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named, rms_norm
 
-_PLAIN_SILU = {"activation": "silu", "limit": None, "alpha": 1, "up_offset": 0}
-_COLLECTIVE = ("all_reduce", "wait_tensor")
+_ROUNDS = "it rounds to a lower precision on the way"
 
 
-class GatedNormPattern(Step):
+class GatedNormPattern(Rule):
     name = "linear_attention"
-    anchors = (aten.sigmoid.default, ir.gate)
     gives_way = True
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)]
 
-    def pattern(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-        return torch.sigmoid(gate) * F.rms_norm(x, weight.shape, weight, 1e-6)
+    def pattern(
+        self, x: Any, gate: Any, weight: Any = None, activation: Any = "sigmoid", gain: Any = None,
+        offset: Any = 0.0, eps: Any = 1e-6, scale: Any = 1.0,
+    ) -> Any:  # fmt: skip
+        local = named(by_groups(named(rms_norm(x, weight, eps, ...), "norm")), "rows")
+        rows = either(local, norm_across_ranks(x, scale, eps))
+        return gated(rows, gate, activation, gain, offset)
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        gate = unwidened(operand(node))
-        activation = "silu" if node.target is ir.gate else "sigmoid"
-        for root, others, roundings in _gated(node, gate):
-            factors = [factor for other in others for factor in _factors(other, roundings)]
-            if (norm := _read_norm(rewriter, factors, root)) is None:
-                continue
-            if not same_shape(shape(gate), shape(root)):
-                raise Refusal("the gate and the normalised rows differ in shape")
-            if not roundings <= {torch.float32, dtype(norm["x"]), dtype(root)}:
-                raise Refusal("it rounds to a lower precision on the way")
-            options = {"gate": gate, "activation": activation, "out_dtype": dtype(root)}
-            return {root: rewriter.emit_op(GatedRmsNorm, **norm, **options)}
-        return None
+    def check(self, match: Match) -> None:
+        norm, product = match.norm, match.product
+        allowed = {torch.float32, dtype(match.x), dtype(product)}
+        if norm is not None:
+            match.group = None if width(norm) == width(product) else width(norm)
+            if sole_user(norm) is None or sole_user(match.rows) is None:
+                raise Refusal("the normalised rows have a second consumer")
+            if dtype(norm) not in allowed:
+                raise Refusal(_ROUNDS)
+            if norm.kwargs["bias"] is not None or (match.group and match.weight is not None):
+                raise Refusal("the norm has a bias, or a weight that all groups share")
+        if not same_shape(shape(match.gate), shape(product)):
+            raise Refusal("the gate and the normalised rows differ in shape")
+        if not match.roundings <= allowed:
+            raise Refusal(_ROUNDS)
+
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        rewriter, product = match.rewriter, match.product
+        if match.norm is None:
+            options = {"variance": match.variance, "variance_scale": match.scale}
+        else:
+            options = {"group": match.group, "weight_offset": match.norm.kwargs["weight_offset"]}
+        if match.gain is not None:
+            options["weight_offset"] = match.offset
+        fused = rewriter.emit_op(
+            GatedRmsNorm, x=reshaped(rewriter, match.x, shape(product)), gate=match.gate,
+            weight=match.gain or match.weight, activation=match.activation, eps=match.eps,
+            out_dtype=dtype(product), **options,
+        )  # fmt: skip
+        return {product: fused}
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         source = storage_owner(operand(node))
@@ -74,94 +85,18 @@ class GatedNormPattern(Step):
         return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=chained)
 
 
-class MeanSquarePattern(Step):
+class MeanSquarePattern(Rule):
     """The side of a gated norm that comes before its all-reduce."""
 
     name = "linear_attention"
-    anchors = (GatedRmsNorm.overload,)
 
     def get_inputs(self) -> list[Tensor]:
-        return GatedNormPattern().get_inputs()
+        return [torch.randn(3, 8), torch.randn(3, 8)]
 
-    def pattern(self, x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
-        collectives = torch.ops._c10d_functional
-        total = collectives.all_reduce(x.pow(2).mean(-1, keepdim=True), "sum", "0")
-        return x * torch.rsqrt(collectives.wait_tensor(total) / 2 + 1e-6) * weight * gate.sigmoid()
+    def pattern(self, x: Any, gate: Any, rows: Any = None) -> Any:
+        """The op's `rows` may be a reshape of x."""
+        mean = named(mean_square(x), "mean")
+        return gated_rms_norm(rows or x, gate, all_reduced(mean))
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        variance: Any = node.kwargs.get("variance")
-        if variance is None or dtype(mean := _before_collective(variance)) != torch.float32:
-            return None
-        x = mean_square_of(mean)
-        return None if x is None else {mean: rewriter.emit_op(MeanSquare, x=x)}
-
-
-def _gated(node: Node, gate: Node) -> Iterator[tuple[Node, Any, set[torch.dtype]]]:
-    """Each product with the activated gate, the longest first; its other factors; its dtypes."""
-    if node.target is ir.gate:
-        if _PLAIN_SILU.items() <= node.kwargs.items():
-            yield node, [operand(node, 1)], set()
-        return
-    for product in reversed(list(products(node, gate))):
-        if (product.constant, product.powers) == (1, 0):
-            yield product.node, product.others, set(product.dtypes)
-
-
-def _factors(node: Node, roundings: set[torch.dtype]) -> Iterator[Node]:
-    """Open the products that nothing else reads, and note the dtypes that they pass through."""
-    inner = operand(node) if is_float_cast(node) and sole_user(node) else node
-    is_product = is_call(inner, *MUL) and all(map(is_tensor, inner.args))
-    if is_product and sole_user(inner):
-        roundings.update((dtype(node), dtype(inner)))
-        for index in range(2):
-            yield from _factors(operand(inner, index), roundings)
-    else:
-        yield unwidened(node)
-
-
-def _read_norm(rewriter: Rewriter, factors: list[Node], root: Node) -> dict[str, Any] | None:
-    """The op's arguments, if the factors are a norm of `root`'s shape and at most one weight."""
-    gains = [each for each in factors if as_vector(split_offset(each)[0], root)]
-    rest = [each for each in factors if each not in gains]
-    norm = _raised(rewriter, rest[0], root) if len(rest) == 1 else _shared(rest, root)
-    if norm is None or len(gains) + (norm.get("weight") is not None) > 1:
-        return None
-    for gain in gains:
-        weight, norm["weight_offset"] = split_offset(gain)
-        norm["weight"] = as_vector(weight, root)
-    return norm
-
-
-def _raised(rewriter: Rewriter, factor: Node, root: Node) -> dict[str, Any] | None:
-    norm = operand(factor) if is_call(factor, *RESHAPES) else factor
-    if not is_call(norm, ir.rms_norm) or not same_shape(shape(factor), shape(root)):
-        return None
-    if sole_user(norm) is None or sole_user(factor) is None:
-        raise Refusal("the normalised rows have a second consumer")
-    x, group = operand(norm), None if width(norm) == width(root) else width(norm)
-    if dtype(norm) not in (torch.float32, dtype(x), dtype(root)):
-        raise Refusal("it rounds to a lower precision on the way")
-    if norm.kwargs["bias"] is not None or (group and norm.kwargs["weight"] is not None):
-        raise Refusal("the norm has a bias, or a weight that all groups share")
-    options = {name: norm.kwargs[name] for name in ("weight", "eps", "weight_offset")}
-    return {"x": reshaped(rewriter, x, shape(root)), "group": group, **options}
-
-
-def _shared(factors: list[Node], root: Node) -> dict[str, Any] | None:
-    """`x * rsqrt(all_reduce(mean(x**2)) * constant + eps)`."""
-    for x, inverse in (factors, factors[::-1]) if len(factors) == 2 else ():
-        if is_call(inverse, aten.rsqrt.default) and same_shape(shape(x), shape(root)):
-            scaled, eps = split_offset(operand(inverse))
-            variance, scale = split_scale(scaled)
-            local = _before_collective(variance)
-            if local is not variance and (source := mean_square_of(local)):
-                is_own = unreshaped(source) is unreshaped(x)
-                options = {"x": x, "variance": variance, "variance_scale": scale, "eps": eps}
-                return options if is_own else None
-    return None
-
-
-def _before_collective(node: Node) -> Node:
-    while getattr(node.target, "_opname", None) in _COLLECTIVE:
-        node = operand(node)
-    return node
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        return {match.mean: match.rewriter.emit_op(MeanSquare, x=match.x)}

@@ -1,5 +1,6 @@
 """mla_rope, then cache[:, :, slots] = latent and the same for k_rope  ->  fusion.mla_rope_cache"""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,65 +8,44 @@ from torch import Tensor
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 from torch.fx import Node
 
-from fusion_kernels.mla.rope import MlaRope, MlaRopeCache
-from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import Step
-from fusion_patterns.graph.layout import unreshaped
-from fusion_patterns.graph.nodes import outputs_of, same_shape, shape
-from fusion_patterns.idioms.cache_writes import (
-    CacheWrite,
-    read_write,
-    refuse_other_caches,
-    writes_of,
-)
-from fusion_patterns.rules.mla.rope import MlaRopePattern
+from fusion_kernels.mla.rope import MlaRopeCache
+from fusion_patterns.engine.matching import found_by
+from fusion_patterns.graph.nodes import named_arguments, outputs_of
+from fusion_patterns.idioms.cache_writes import latent_writes, single_head, slots_argument, written
+from fusion_patterns.idioms.fused_ropes import latent_and_key, mla_rope, result, results_for
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import expect
+
+_MOVED = "the latent or the rotated key is rearranged on its way to the cache"
+_APART = "the latent and the rotated key go to different slots"
+_LATENT_WRITES, _KEY_WRITES = (partial(latent_writes, index=index) for index in (1, 2))
 
 
-class MlaCachePattern(Step):
+class MlaCachePattern(Rule):
     name = "mla"
-    anchors = (MlaRope.overload,)
 
     def get_inputs(self) -> list[Tensor]:
-        caches = [torch.randn(1, 1, 9, width) for width in (32, 8)]
-        return [*caches, torch.arange(5), *MlaRopePattern().get_inputs()]
+        sizes = (5, 4, 24), (5, 40), (5, 1, 8), (5, 1, 8), (1, 1, 9, 32), (1, 1, 9, 8)
+        return [*map(torch.randn, sizes), torch.arange(5)]
 
-    def pattern(self, latents: Tensor, keys: Tensor, slots: Tensor, *inputs: Tensor) -> Any:
-        q, latent, k_rope = MlaRopePattern().pattern(*inputs)
-        latents.index_copy_(2, slots, latent[None, None])
-        keys.index_copy_(2, slots, k_rope.transpose(0, 1)[None])
-        return q
+    def pattern(
+        self, q: Any, down: Any, cos: Any, sin: Any, latents: Any, keys: Any, slots: Any
+    ) -> Any:
+        rope = mla_rope(q, *latent_and_key(down, (32, 8)), cos, sin)
+        latent = expect(single_head(result(rope, 1)), _MOVED)
+        key = expect(single_head(result(rope, 2)), _MOVED)
+        return (
+            rope,
+            found_by(_LATENT_WRITES, written(latents, slots, latent, "latent")),
+            found_by(_KEY_WRITES, written(keys, expect(slots, _APART), key, "rotated key")),
+        )
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        results = outputs_of(node)
-        latent_write, rope_write = (_write_of(results.get(index)) for index in (1, 2))
-        if latent_write is None or rope_write is None:
-            refuse_other_caches(results.values())
-            if latent_write or rope_write:
-                raise Refusal("only one of the latent and the rotated key is written to a cache")
-            return None
-        latents = _read(latent_write, results[1], "latent")
-        keys = _read(rope_write, results[2], "rotated key")
-        if latents.slots != keys.slots:
-            raise Refusal("the latent and the rotated key go to different slots")
-        arguments = vars(MlaRope.bind(*node.args, **node.kwargs)) | {"check_indices": True}
+    def rewrite(self, match: Match) -> dict[Node, Node]:
+        rewriter, (rope, *writes) = match.rewriter, match.results
         call = MlaRopeCache.bind(
-            **arguments, latent_cache=latents.cache, rope_cache=keys.cache,
-            slots=latents.slots_argument(rewriter),
+            **named_arguments(rope) | {"check_indices": True},
+            latent_cache=match.latents, rope_cache=match.keys,
+            slots=slots_argument(rewriter, match.slots, match.latents),
         )  # fmt: skip
         fused = rewriter.emit(auto_functionalized, MlaRopeCache.overload, **vars(call))
-        old = {**results, 3: latent_write, 4: rope_write}
-        return {each: rewriter.item(fused, index) for index, each in old.items()}
-
-
-def _write_of(rows: Node | None) -> Node | None:
-    return None if rows is None else next(iter(writes_of(rows)), None)
-
-
-def _read(node: Node, rows: Node, label: str) -> CacheWrite:
-    write, (*batch, tokens, width) = read_write(node, label), shape(rows)
-    sizes = (*shape(write.cache)[:2], *shape(write.values)[-2:])
-    if unreshaped(write.values) is not rows or not same_shape(
-        sizes, (*(batch or [1]), 1, tokens, width)
-    ):
-        raise Refusal("the latent or the rotated key is rearranged on its way to the cache")
-    return write
+        return results_for(rewriter, fused, [*map(outputs_of(rope).get, range(3)), *writes])

@@ -1,7 +1,6 @@
 """Scores, a top-k of them (perhaps among the best groups), and its weights  ->  fusion.moe_route"""
 
 import math
-import operator
 from typing import Any
 
 import torch
@@ -9,208 +8,63 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.moe.route import MoeRoute
-from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.engine.step import Step
+from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.arithmetic import is_plain_add, other_operand, split_offset
-from fusion_patterns.graph.layout import long_axes, unreshaped
-from fusion_patterns.graph.nodes import (
-    CAST,
-    DIV,
-    MUL,
-    argument,
-    aten,
-    dtype,
-    is_call,
-    is_float_cast,
-    is_last_dim,
-    is_tensor,
-    leads_only_to,
-    number,
-    operand,
-    outputs_of,
-    same_shape,
-    shape,
-    sole_user,
-    static,
-    unwidened,
-    users,
-    width,
+from fusion_patterns.graph.nodes import dtype, leads_only_to, outputs_of, unwidened, width
+from fusion_patterns.idioms.moe.routing import (
+    among_best_groups,
+    biased,
+    scored,
+    top_k,
+    weights_of_logits,
+    weights_of_scores,
 )
-from fusion_patterns.graph.softmax import is_shift, reduces_rows, softmax_exponent
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named, optional
 
-TOP_K, SUM = aten.topk.default, aten.sum.dim_IntList
 
-
-class RoutingPattern(Step):
+class RoutingPattern(Rule):
     name = "moe"
-    anchors = (TOP_K,)
     gives_way = True
 
     def get_inputs(self) -> list[Tensor]:
-        return [torch.randn(3, 8)]
+        return [torch.randn(3, 16)]
 
-    def pattern(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        weights, ids = logits.softmax(-1).topk(2)
-        return weights / weights.sum(-1, keepdim=True), ids
+    def pattern(
+        self, logits: Any, scoring: Any = "softmax", bias: Any = None, k: Any = 2, groups: Any = 4,
+        top_groups: Any = 2, group_top: Any = 2, fill: Any = -math.inf,
+    ) -> Any:  # fmt: skip
+        scores = named(optional(scored(logits, scoring)), "scores")
+        keys = optional(biased(scores, bias))
+        keys = optional(among_best_groups(keys, groups, top_groups, group_top, fill))
+        return top_k(keys, k)
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        results, keys = outputs_of(node), operand(node)
-        if 1 not in results or len(shape(keys)) != 2 or not width(keys) or not _is_top(node):
-            return None
-        keys, groups, fill = _among_groups(keys)
-        scores, bias = _without_bias(keys)
-        ids, weights = results[1], results.get(0)
-        if (scoring := _scoring(scores)) is not None:
-            weights = _gathered(scores, ids) or (weights if bias is None else None)
-            if weights is None:
-                raise Refusal("the weights are not the chosen experts' scores")
-            weights, options = _after_choice(weights)
-        elif weights and not (groups or bias) and (later := _softmax_after(weights)):
-            # A softmax of the chosen logits is the renormalised softmax of them all.
-            scoring, (weights, options) = ("softmax", unwidened(keys)), _scaled(later)
-            options["renormalize"] = True
+    def check(self, match: Match) -> None:
+        (top,), is_biased = match.results, match.bias is not None
+        if match.scoring is not None:
+            match.weights, match.options = weights_of_scores(top, match.scores, is_biased)
         else:
-            return None
-        if fill != -math.inf and (fill > 0 or bias is not None):
-            raise Refusal(f"experts outside the best groups count as {fill}, which may still win")
-        if 0 in results and not (results[0] is weights or leads_only_to(results[0], weights)):
+            match.weights, match.options = (None, {}) if match.groups else weights_of_logits(top)
+        if match.weights is None:
+            return
+        if match.groups and match.fill != -math.inf and (match.fill > 0 or is_biased):
+            raise Refusal(
+                f"experts outside the best groups count as {match.fill}, which may still win"
+            )
+        values = outputs_of(top).get(0, match.weights)
+        if not (values is match.weights or leads_only_to(values, match.weights)):
             raise Refusal("the top-k's values have a second consumer")
+
+    def rewrite(self, match: Match) -> dict[Node, Node] | None:
+        rewriter, weights, ids = match.rewriter, match.weights, outputs_of(match.results[0])[1]
+        if weights is None:  # A top-k with no scoring before or after it is no router.
+            return None
+        names = ("groups", "top_groups", "group_top") if match.groups else ()
         fused = rewriter.emit_op(
-            MoeRoute, logits=scoring[1], top_k=static(operand(node, 1)), scoring=scoring[0],
-            bias=bias and reshaped(rewriter, bias, (width(keys),)),
-            weights_dtype=dtype(weights), ids_dtype=dtype(ids), **groups, **options,
+            MoeRoute, logits=unwidened(match.logits), top_k=match.k,
+            scoring=match.scoring or "softmax",
+            bias=match.bias and reshaped(rewriter, match.bias, (width(match.scores),)),
+            weights_dtype=dtype(weights), ids_dtype=dtype(ids),
+            **{name: getattr(match, name) for name in names}, **match.options,
         )  # fmt: skip
         return {weights: rewriter.item(fused, 0), ids: rewriter.item(fused, 1)}
-
-
-def _is_top(node: Node) -> bool:
-    """Whether a `topk` takes a fixed number of the largest values of each row."""
-    is_by_row = is_last_dim(operand(node), argument(node, 2, "dim", -1))
-    return bool(is_by_row and argument(node, 3, "largest", True) and static(operand(node, 1)))
-
-
-def _result_of_top(node: Any, index: int) -> Node | None:
-    is_result = is_call(node, operator.getitem) and operand(node, 1) == index
-    return (
-        operand(node)
-        if is_result and is_call(operand(node), TOP_K) and _is_top(operand(node))
-        else None
-    )
-
-
-def _scoring(scores: Node) -> tuple[str, Node] | None:
-    """The function, and the logits."""
-    while is_float_cast(scores):
-        scores = operand(scores)
-    if is_call(scores, aten.sigmoid.default):
-        return "sigmoid", unwidened(operand(scores))
-    if (exponent := softmax_exponent(scores)) is None:
-        return None
-    return "softmax", unwidened(operand(exponent) if is_shift(exponent) else exponent)
-
-
-def _without_bias(keys: Node) -> tuple[Node, Node | None]:
-    for index in range(2 * is_plain_add(keys)):
-        scores, added = operand(keys, index), operand(keys, 1 - index)
-        is_scores = is_tensor(scores) and same_shape(shape(scores), shape(keys))
-        if is_scores and _scoring(scores) and is_tensor(added):
-            if width(added) != width(keys) or len(long_axes(added)) > 1:
-                raise Refusal("what is added to the scores is not one bias for each expert")
-            return scores, unwidened(added)
-    return keys, None
-
-
-def _among_groups(masked: Node) -> tuple[Node, dict[str, int], float]:
-    """The keys, the op's arguments for groups, and what the keys of the other groups become."""
-    if not is_call(masked, aten.where.self):
-        return masked, {}, -math.inf
-    is_open, keys, fill = (operand(masked, i) for i in range(3))
-    while is_call(is_open, aten.bitwise_not.default, aten.logical_not.default):
-        is_open, keys, fill = operand(is_open), fill, keys
-    if (filled := number(fill)) is None or (best := _best_groups(is_open)) is None:
-        return masked, {}, -math.inf
-    merit = operand(best)
-    if is_call(merit, SUM) and (top := _result_of_top(operand(merit), 0)) is not None:
-        grouped, group_top, axes = operand(top), static(operand(top, 1)), operand(merit, 1)
-    elif is_call(merit, aten.amax.default):
-        grouped, group_top, axes = operand(merit), 1, operand(merit, 1)
-    elif is_call(merit, operator.getitem) and is_call(peak := operand(merit), aten.max.dim):
-        grouped, group_top, axes = operand(peak), 1 - operand(merit, 1), [operand(peak, 1)]
-    else:
-        raise Refusal("a group is ranked neither by its best score nor by the sum of its best two")
-    fits = len(shape(grouped)) == 3 and list(axes) in ([-1], [2])
-    if not (
-        fits and unreshaped(grouped) is unreshaped(keys) and same_shape(shape(keys), shape(masked))
-    ):
-        raise Refusal("the groups are not ranked by the scores that choose the experts")
-    sizes = width(merit), static(operand(best, 1)), group_top
-    return keys, dict(zip(("groups", "top_groups", "group_top"), sizes, strict=True)), filled  # type: ignore[arg-type]
-
-
-def _best_groups(mask: Node) -> Node | None:
-    """The `topk` whose choice of groups `mask` repeats for each of their experts."""
-    tokens, experts = shape(mask) if len(shape(mask)) == 2 else (None, None)
-    spread = unreshaped(operand(mask) if is_call(mask, CAST) else mask)
-    if tokens is None or not is_call(spread, aten.expand.default):
-        return None
-    marks = unreshaped(operand(spread))
-    if not is_call(marks, aten.scatter.value) or len(shape(marks)) != 2 or len(marks.args) != 4:
-        return None
-    zeros, axis, chosen, mark = (operand(marks, i) for i in range(4))
-    groups, best = width(marks), _result_of_top(chosen, 1)
-    fits = is_call(zeros, aten.full.default) and operand(zeros, 1) == 0 and mark == 1
-    fits = fits and is_last_dim(marks, axis) and best is not None and groups is not None
-    if not (fits and best and groups and same_shape(shape(operand(best)), (tokens, groups))):
-        return None
-    return (
-        best
-        if same_shape(shape(spread), (tokens, groups, experts // groups))
-        and width(operand(spread)) == 1
-        else None
-    )
-
-
-def _gathered(scores: Node, ids: Node) -> Node | None:
-    for user in users(ids):
-        is_gather = is_call(user, aten.gather.default) and is_last_dim(ids, operand(user, 1))
-        if is_gather and unwidened(operand(user)) is unwidened(scores):
-            return user
-    return None
-
-
-def _softmax_after(values: Node) -> Node | None:
-    """The softmax of `values`, if there is one within a few steps."""
-    front = [values]
-    for _ in range(4):
-        front = [user for node in front for user in users(node)]
-        for node in front:
-            if _scoring(node) == ("softmax", values):
-                return node
-    return None
-
-
-def _after_choice(weights: Node) -> tuple[Node, dict[str, Any]]:
-    """The weights after any renormalising, scaling and casts, and the op's arguments for those."""
-    while is_float_cast(cast := sole_user(weights)) and dtype(cast) == torch.float32:
-        weights = cast
-    for user in users(weights):
-        if is_call(user, *DIV) and operand(user) is weights and is_tensor(operand(user, 1)):
-            total, eps = split_offset(operand(user, 1))
-            if reduces_rows(total, weights, SUM, -1) and leads_only_to(weights, user):
-                weights, options = _scaled(user)
-                return weights, {**options, "renormalize": True, "eps": eps}
-    return _scaled(weights)
-
-
-def _scaled(weights: Node) -> tuple[Node, dict[str, Any]]:
-    scale = 1.0
-    while (user := sole_user(weights)) is not None:
-        if is_call(user, *MUL) and (factor := number(other_operand(user, weights))) is not None:
-            scale *= factor
-        elif not is_float_cast(user):
-            break
-        weights = user
-        if dtype(user) != torch.float32 and is_float_cast(user):  # The op rounds once, at its end.
-            break
-    return weights, {"scale": scale}
