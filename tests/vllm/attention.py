@@ -135,7 +135,7 @@ def a_changed_release_is_left():
     for change, reason in (
         ((TritonAttentionImpl, "forward", forward), "TritonAttentionImpl.forward takes (self, "),
         ((triton_attn, "TritonAttentionMetadata", later), "it does not know temperature in Later"),
-        ((triton_attn, "TritonAttentionMetadata", None), "vLLM's code is not as we know it"),
+        ((triton_attn, "TritonAttentionMetadata", None), "looking at vLLM's code raised"),
     ):
         layer = layer_of(TritonAttentionImpl)
         with mock.patch.object(*change):

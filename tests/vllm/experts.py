@@ -2,6 +2,7 @@
 
 import functools
 import tempfile
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -15,7 +16,8 @@ from vllm.model_executor.layers.linear import ReplicatedLinear
 
 from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing.accuracy import assert_accurate
-from fusion_passes.vllm import releases
+from fusion_passes.vllm import overrides, releases
+from fusion_passes.vllm.hooks import start_up
 from fusion_passes.vllm.table import PASSES
 from fusion_passes.vllm.takeovers import experts, routers
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
@@ -26,9 +28,9 @@ IS_NEW = not releases.installed().startswith("0.26")
 HIDDEN, INNER = 64, 96
 
 
-def loaded(backend, **options):
+def loaded(backend, config=None, **options):
     """A config that holds one layer, that layer's runner, and its weights as in a checkpoint."""
-    config = VllmConfig(compilation_config=CompilationConfig(mode=0))
+    config = config or VllmConfig(compilation_config=CompilationConfig(mode=0))
     config.kernel_config.moe_backend = backend
     weights = randn(4, 2 * INNER, HIDDEN, scale=0.2), randn(4, HIDDEN, INNER, scale=0.2)
     with set_current_vllm_config(config), torch.device(DEVICE):
@@ -145,6 +147,23 @@ def a_router_that_has_changed_stays():
     assert "not a plain linear layer" in reason and "forward" not in vars(runner.gate)
 
 
+def a_worker_builds_our_class_of_experts_until_the_undo():
+    config, built = VllmConfig(compilation_config={"mode": 0, "custom_overrides": ["moe"]}), []
+    wrapper = SimpleNamespace(
+        vllm_config=config, worker=None, compile_or_warm_up_model=int, shutdown=int,
+        load_model=lambda: built.append(loaded("triton", config)[1].routed_experts),
+    )  # fmt: skip
+    start_up.StartUp(wrapper)
+    wrapper.load_model()
+    assert built[0].fused is not None  # Before vLLM profiles its memory.
+    with mock.patch.object(start_up, "logger") as logger:
+        wrapper.compile_or_warm_up_model()
+    assert str(logger.info.call_args.args[1]) == "replaced: moe x2"
+    overrides.undo()
+    assert built[0].fused is None
+    assert not hasattr(loaded("triton")[1].routed_experts, "fused")
+
+
 def given_logits_replace_the_gate():
     config, runner, _ = loaded("triton")
     assert route(config) == (2, []) and routers.can_skip_gate(runner)
@@ -161,6 +180,7 @@ if __name__ == "__main__":
         distributed.init_distributed_environment(1, 0, f"file://{folder}/store", 0, "gloo")
         distributed.initialize_model_parallel(backend="gloo")
         with torch.no_grad():
+            a_worker_builds_our_class_of_experts_until_the_undo()
             each_layout_gives_the_checkpoints_result()
             flashinfer_keeps_all_but_a_few_tokens()
             another_layout_is_left_with_the_setting_that_helps()

@@ -45,7 +45,7 @@ def test_a_takeover_goes_in_where_it_can_and_says_why_not(force):
     assert installation.report.counts == {"narrow": 1 + force}
     *reasons, fault = (skip.reason for skip in installation.report.skipped)
     assert reasons == ["slower", "too wide"][force:]
-    assert fault.startswith("vLLM's code is not as we know it (TypeError")
+    assert fault.startswith("looking at vLLM's code raised TypeError")
     installation.undo()
     assert not any("forward" in vars(layer) for layer in layers)
 

@@ -1,6 +1,5 @@
 """How vLLM's kernels for experts keep their weights, in the terms of `moe_experts`."""
 
-from dataclasses import astuple
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def options_of(layer: Any) -> tuple[Any, ...] | None:
     """The arguments of `moe_experts` from `activation` on, if we can read the layer's weights."""
     name, method, kind = layer.activation.value, layer.quant_method, kernel_name(layer)
     if kind == TRITON:
-        return *astuple(_gate_of(name, method.moe_kernel.fused_experts)), name == _INTERLEAVED, 0
+        return *_gate_of(name, method.moe_kernel.fused_experts), name == _INTERLEAVED, 0
     if known_name(type(method)) != "UnquantizedFusedMoEMethod" or layer.moe_config.has_bias:
         return None
     if kind == _CUTE_DSL:
@@ -35,7 +34,7 @@ def options_of(layer: Any) -> tuple[Any, ...] | None:
         gate, run = Gate(name, limit, 1.0, 0.0), layer.w2_weight.shape[-1]
     else:
         return None
-    return (*astuple(gate), False, run) if _puts_up_first(layer, run) else None
+    return (*gate, False, run) if _puts_up_first(layer, run) else None
 
 
 def _gate_of(name: str, kernel: Any) -> Gate:

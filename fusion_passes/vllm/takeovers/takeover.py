@@ -116,5 +116,5 @@ class Installation:
                 return reason
             self._undos.callback(takeover.install(place))
         except Exception as error:
-            return f"vLLM's code is not as we know it ({type(error).__name__}: {error})"
+            return f"looking at vLLM's code raised {type(error).__name__}: {error}"
         return None
