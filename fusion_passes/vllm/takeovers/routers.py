@@ -96,7 +96,9 @@ class _WithoutGate:
 
 
 def can_skip_gate(runner: Any) -> bool:
-    is_stock = _has_stock_forward(type(runner)) and not known.is_replaced(runner, "_forward_impl")
+    is_stock = _has_stock_forward(runner.__class__) and not known.is_replaced(
+        runner, "_forward_impl"
+    )
     return is_stock and not runner._fse_fuse_gate
 
 
