@@ -108,7 +108,7 @@ class Rule(Step, FusionPattern):
     def __getstate__(self) -> dict[str, Any]:
         return {name: each for name, each in vars(self).items() if name != "_terms"}
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:  # type: ignore[override]
+    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         inputs, results, root = self._terms
         reasons = []
         for rooted in root.matches(node, {REWRITER: rewriter}):

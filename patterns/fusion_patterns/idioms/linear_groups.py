@@ -45,6 +45,7 @@ class LinearGroup:
     def __init__(self, product: Node, read: Callable[[Node], Linear | None]) -> None:
         self._read, linear = read, read(product)
         assert linear is not None
+        self.gate: Node | None
         self.layers, self.gate = self._gated_group(linear) or (self._siblings(linear), None)
 
     def own_norm(self, normed: Node | None) -> Norm | None:

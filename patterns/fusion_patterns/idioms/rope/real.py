@@ -11,7 +11,6 @@ whichever place, the rotation is inverse. Interleaved pairs that are joined as h
 `ir.rope_to_halves`.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -119,7 +118,8 @@ def _terms(rewriter: Rewriter, node: Any, result: Node) -> list[tuple[_Term, _Te
         for x, factor in ((one, other), (other, one)):
             flip, angle = _angle(rewriter, factor)
             found += [(scale * flip * sign, each, angle) for sign, each in _readings(x, result)]
-    return [*itertools.product(*readings), *itertools.product(*readings[::-1])]
+    pairs = [(one, other) for one in readings[0] for other in readings[1]]
+    return pairs + [(other, one) for one, other in pairs]
 
 
 def _by_pairs(
