@@ -4,6 +4,10 @@ import torch.nn.functional as F
 
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.testing import RecordingBackend
+from fusion_patterns.idioms.linear_layers import linear
+from fusion_patterns.idioms.norms import add_norm
+from fusion_patterns.rules.fused_linear import FusedLinearPattern
+from fusion_patterns.terms import named, optional
 from tests.harness import check, parameter, randn
 from tests.patterns.spellings import norm, wide
 
@@ -173,3 +177,17 @@ def test_a_dynamic_graph_is_cut_at_the_crossover():
         torch._dynamo.maybe_mark_dynamic(x, 0)
         torch.testing.assert_close(compiled(x, weight), F.linear(x, weight), atol=0.05, rtol=0.02)
     assert ["fused_linear" in graph.code for graph in backend.after] == [True, False]
+
+
+def test_the_pattern_says_which_norms_and_layers_are_taken():
+    class NoWeightNoBias(FusedLinearPattern):
+        def pattern(self, x, weight):
+            return linear(optional(named(add_norm(x, None, None), "normed")), weight, bias=None)
+
+    def function(x, gain, bias, *layers):
+        unweighted = F.linear(F.rms_norm(x, (32,), eps=1e-6), layers[0])
+        return unweighted, F.linear(norm(x * 2, gain), layers[1]), F.linear(x, layers[2], bias)
+
+    inputs = randn(3, 32), randn(32), randn(8), *weights(8, 8, 8)
+    backend = check(function, *inputs, passes=[NoWeightNoBias])
+    assert sorted("norm" in call.kwargs for call in backend.calls(FUSED)) == [False, True]

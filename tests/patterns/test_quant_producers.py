@@ -4,7 +4,8 @@ import torch.nn.functional as F
 
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.testing import RecordingBackend
-from tests.harness import randn
+from fusion_patterns.rules.activation_quant import LoneQuantisePattern
+from tests.harness import DEVICE, randn
 from tests.kernels.quant_cases import scalar
 from tests.patterns.quant_spellings import (
     QUANTISERS,
@@ -158,3 +159,11 @@ def test_attentions_epilogue(quantise, fused):
     assert len(backend.calls(ops.attention_quant.default)) == fused
     assert backend.report.counts == {"attention": 1} | ({"activation_quant": 1} if fused else {})
     assert len(backend.calls(ops.mask_ranges.default)) == 1
+
+
+@pytest.mark.parametrize(("before", "count"), [(lambda x: x, 1), (torch.sin, 0)])
+def test_a_lone_quantiser_is_fused_unless_inductor_can_join_it_to_its_producer(before, count):
+    rule = LoneQuantisePattern()
+    (x,) = rule.get_inputs()
+    backend = check(lambda x: rule.pattern(before(x)), x.to(DEVICE), passes=[LoneQuantisePattern])
+    assert len(backend.calls(ops.quantize.default)) == count

@@ -66,7 +66,7 @@ class LinearGroup:
             options |= norm.as_prologue(rewriter, shape(first.x))
         results = [each.out for each in layers]
         if (gate := self.gate) is not None:
-            options |= vars(GatedActivation.bind(*gate.args, **gate.kwargs).function)
+            options |= GatedActivation.bind(*gate.args, **gate.kwargs).function._asdict()
             results = [gate]
         elif len(layers) == 1:
             makes_a_sum = options.get("x_residual") is not None
