@@ -40,6 +40,14 @@ def test_other_decays_are_refused(slopes, decay):
     assert "does not decay by exp(-slope)" in backend.report.skipped[0].reason
 
 
+def test_a_widened_state_stays_wide():
+    def function(qkv, state, slopes):
+        return step(qkv.float(), state.float(), slopes.float())
+
+    (call,) = check(function, *step_inputs(), passes=PASS).calls(ops.lightning_step.default)
+    assert call.meta["val"][1].dtype == torch.float32
+
+
 def by_groups(x, gate, weight):
     groups = x.float().unflatten(-1, (4, 8))
     normed = groups * torch.rsqrt(groups.pow(2).mean(-1, keepdim=True) + 1e-5)

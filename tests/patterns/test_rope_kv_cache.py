@@ -3,6 +3,10 @@ import torch
 from torch._inductor.utils import run_and_get_code
 
 import fusion_passes
+from fusion_passes import QKNormRopeFusionPattern
+from fusion_passes.testing import RecordingBackend
+from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
+from fusion_patterns.terms import sized
 from tests.harness import check, indices, randn
 from tests.patterns.spellings import norm, rope
 
@@ -40,6 +44,19 @@ def test_it_can_be_selected_alone():
     assert check(layer(store), *inputs(), passes=["rope_kv_cache"]).report.counts == {
         "rope_kv_cache": 1
     }
+
+
+@pytest.mark.parametrize("heads", [2, 4])
+def test_the_pattern_is_what_matches(heads):
+    class Narrower(RopeKVCacheFusionPattern):
+        def pattern(self, q, k, v, cos, sin, k_cache, v_cache, slots, k_index):
+            v = sized(v, f"batch {heads} tokens dim")
+            return super().pattern(q, k, v, cos, sin, k_cache, v_cache, slots, k_index)
+
+    backend = RecordingBackend()
+    backend.pipeline.rules = lambda: [QKNormRopeFusionPattern(), Narrower()]
+    check(layer(store), *inputs(), backend=backend)
+    assert backend.report.counts["rope_kv_cache"] == (heads == 2)
 
 
 @pytest.mark.slow

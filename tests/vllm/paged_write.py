@@ -1,12 +1,14 @@
 """`python -m tests.vllm.paged_write`: our paged cache op and its rule, on stand-in layers."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from vllm.compilation.passes.inductor_pass import pass_context
 from vllm.config.utils import Range
-from vllm.model_executor.layers.attention import attention  # noqa: F401  (Defines the write.)
+from vllm.model_executor.layers.attention import attention, mla_attention  # noqa: F401  (vLLM ops.)
 from vllm.utils.torch_utils import LayerName
 from vllm.v1.attention.backend import MLAAttentionImpl
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
@@ -15,6 +17,7 @@ from fusion_kernels.cards.card import Card
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.vllm import VllmPass, paged_attention
 from fusion_passes.vllm.rules import latent_cache, layer_ops, paged_cache
+from fusion_patterns.engine.traced import trace
 from tests.harness import indices, randn
 from tests.patterns.spellings import rope
 
@@ -96,6 +99,33 @@ def a_layer_that_shares_a_cache_keeps_only_its_rotation():
     assert "keeps no k and v of its own" in backend.report.skipped[0].reason
 
 
+def the_rules_take_only_a_write_that_comes_straight_from_rope():
+    def dense(change, q, k, v, cos, sin):
+        q, k = rope(q, cos, sin), rope(k, cos, sin)
+        return q, torch.ops.vllm.unified_kv_cache_update(change(k), v, LayerName("layer"))
+
+    def latent(change, q, down, cos, sin):
+        q, latent, k = torch.ops.fusion.mla_rope(q, *down.split((32, 8), -1), cos, sin)
+        rest = LayerName("layer"), "auto", cos[0, 0]
+        return q, torch.ops.vllm.unified_mla_kv_cache_update(latent, change(k[:, None]), *rest)
+
+    dense_inputs = randn(3, 4, 8), *randn(2, 3, 2, 8), *randn(2, 3, 1, 8)
+    latent_inputs = randn(3, 4, 24), randn(3, 40), *randn(2, 3, 8)
+    for layer, inputs, name, change, reason in (
+        (dense, dense_inputs, "rope_kv_cache", lambda k: k, None),
+        (dense, dense_inputs, "rope_kv_cache", lambda k: k.flip(0), "does not go straight"),
+        (dense, dense_inputs, "rope_kv_cache", lambda k: k.reshape(3, 4, 4), "other heads"),
+        (latent, latent_inputs, "mla", lambda k: k, None),
+        (latent, latent_inputs, "mla", lambda k: k.flip(0), "do not go straight"),
+    ):
+        with FakeTensorMode() as mode:
+            graph = trace(partial(layer, change), [*map(mode.from_tensor, inputs)]).graph
+        with pass_context(Range(1, 64)):
+            report = VllmPass([name], force=True).rewrite(graph)
+        assert report.counts[name] == (reason is None), str(report)
+        assert [reason in skip.reason for skip in report.skipped] == [True] * bool(reason)
+
+
 if __name__ == "__main__":
     with torch.no_grad():
         slot_mappings()
@@ -103,4 +133,5 @@ if __name__ == "__main__":
         a_write_on_the_instance_is_called()
         below_sm_89_vllm_writes_an_fp8_cache()
         a_layer_that_shares_a_cache_keeps_only_its_rotation()
+        the_rules_take_only_a_write_that_comes_straight_from_rope()
     print("all agree")
