@@ -16,7 +16,7 @@ from fusion_kernels.runtime.op import FP8
 from fusion_passes.vllm.known import is_replaced, known_name
 from fusion_passes.vllm.paged_attention import FP8_CACHES
 from fusion_passes.vllm.rules.layer_ops import LAYER_NAME, context_of, define
-from fusion_passes.vllm.rules.paged_cache import leave_write, write_obstacle
+from fusion_passes.vllm.rules.paged_cache import leave_write, unsupported_write
 from fusion_patterns.engine.matching import found_by, op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.graph.layout import consumers
@@ -48,7 +48,7 @@ def store_latents(
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, fits: bool, device: torch.device) -> bool:
     known = known_name(backend.do_kv_cache_update) in _PLAIN_WRITES
-    if reason := write_obstacle(known and fits, cache_dtype, device):
+    if reason := unsupported_write(known and fits, cache_dtype, device):
         leave_write("mla", backend.__name__, reason)
     return reason is None
 

@@ -47,7 +47,7 @@ def leave_write(name: str, writer: str, reason: str) -> None:
     logger.warning("fusion-passes: %s leaves the write to %s, because %s", name, writer, reason)
 
 
-def write_obstacle(is_known: bool, cache_dtype: str, device: torch.device) -> str | None:
+def unsupported_write(is_known: bool, cache_dtype: str, device: torch.device) -> str | None:
     if not is_known or cache_dtype not in PLAIN_CACHES + FP8_CACHES:
         return f"it does not know how that stores a cache of dtype {cache_dtype!r} for this layer"
     return lacks_fp8(device) if cache_dtype in FP8_CACHES else None
@@ -56,7 +56,7 @@ def write_obstacle(is_known: bool, cache_dtype: str, device: torch.device) -> st
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, fits: bool, device: torch.device) -> bool:
     known = known_name(backend.do_kv_cache_update).partition(".")[0] in _PLAIN_WRITES
-    if reason := write_obstacle(known and fits, cache_dtype, device):
+    if reason := unsupported_write(known and fits, cache_dtype, device):
         leave_write("rope_kv_cache", backend.__name__, reason)
     return reason is None
 
