@@ -23,7 +23,7 @@ from tests.kernels.quant_cases import quantised_weight, scalar
 
 C, WIDTH, EPS = torch.ops._C, 256, 2**-20
 STATIC, BOUND = scalar(0.02), scalar(2.0)
-GAIN = torch.linspace(0.5, 1.5, WIDTH, device=DEVICE).bfloat16()
+GAIN = parameter(torch.linspace(0.5, 1.5, WIDTH, device=DEVICE).bfloat16())
 
 
 def native(group, static=None, bound=None, by_column=False):

@@ -50,7 +50,7 @@ class AddRMSNormFusionPattern(Rule):
             if all(is_float_cast(c) and dtype(c) == kept and operand(c) is add for c in casts):
                 totals = casts
             else:
-                terms = add.args
+                terms = list(add.args)
         options = {key: normed.kwargs[key] for key in ("weight", "bias", "eps", "weight_offset")}
         x, residual = (reshaped(rewriter, term, shape(add)) for term in terms)
         fused = rewriter.emit_op(
