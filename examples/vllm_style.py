@@ -29,7 +29,7 @@ def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 @head_norm.register_fake
 def _(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x.new_empty(len(x), x.shape[1] // len(weight), len(weight))
+    return x.new_empty(x.shape[0], x.shape[1] // len(weight), len(weight))
 
 
 class HeadNormPattern:

@@ -7,7 +7,7 @@ from html.parser import HTMLParser
 import pytest
 
 from fusion_passes.cli import page
-from fusion_passes.cli.explain import Group
+from fusion_passes.cli.groups import Group
 from fusion_passes.cli.survey import Part, Site, Step
 
 LAYER = {"qk_norm_rope": 1, "rope_kv_cache": 1, "add_rms_norm": 2, "gated_activation": 1}
