@@ -14,7 +14,7 @@ from torch._inductor.utils import run_and_get_code
 import fusion_passes
 from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend, assert_counts
-from tests.harness import DEVICE, check, indices, randn
+from tests.harness import DEVICE, check, indices, parameter, randn
 from tests.patterns.mutations import flip_, negate_
 from tests.patterns.random_programs import check_program
 from tests.patterns.spellings import norm, rope
@@ -104,6 +104,21 @@ def computed_from_rotations(x, a, b, c, cos, sin):
 def test_an_in_place_op_on_fused_results(function, tokens, name):
     inputs = randn(tokens, 16), randn(32, 16), *randn(2, 16, 16), *randn(2, tokens, 8)
     assert generated(function, *inputs)[0].report.counts[name] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_view_at_an_offset_is_written_to_in_a_result_that_was_copied(dynamic):
+    def function(x, a, b):
+        q, k = F.linear(x, a), F.linear(x, b)
+        flip_(q, k[:, 8:])
+        return q + k
+
+    x, (a, b) = randn(3, 16), (parameter(randn(16, 16)) for _ in "ab")
+    backend = fusion_passes.backend(force=True, strict=True)
+    with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
+        check(function, x, a, b, backend=backend, dynamic=dynamic)
+    assert_counts(backend, fused_linear=1)
 
 
 def test_a_view_at_a_symbolic_offset_that_is_written_to():

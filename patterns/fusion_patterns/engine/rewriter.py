@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._inductor import inductor_prims
 from torch._inductor.pattern_matcher import is_mutation_op, stable_topological_sort
 from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, invert_perm
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -39,6 +40,7 @@ from fusion_patterns.graph.nodes import (
     same_shape,
     same_size,
     shape,
+    static,
     value,
 )
 
@@ -214,16 +216,27 @@ class Rewriter:
             elif is_returned(old):
                 owner = storage_owner(new)
                 if owner in taken or not same_size(value(owner).numel(), value(new).numel()):
-                    layout = torch.contiguous_format
-                    result[old] = self.emit(aten.clone.default, new, memory_format=layout)
+                    result[old] = self._copy(old, new)
                 taken.add(owner)
         return result
+
+    def _copy(self, old: Node, new: Node) -> Node:
+        if self._fixed_layouts.is_seen(old):
+            return self._laid_out_as(old, new)
+        return self.emit(aten.clone.default, new, memory_format=torch.contiguous_format)
 
     def _laid_out_as(self, old: Node, new: Node) -> Node:
         """A copy of `new` with the strides of `old`."""
         order = compute_elementwise_output_logical_to_physical_perm(value(old))[0]
         copy = self.emit(PERMUTE, new, order)
         copy = self.emit(aten.clone.default, copy, memory_format=torch.contiguous_format)
+        if self._fixed_layouts.is_seen(old):
+            # Inductor misreads a view at an offset of a tensor that it has not stored.
+            strides = [
+                static(stride) or self.emit(aten.sym_stride.int, copy, axis)
+                for axis, stride in enumerate(value(copy).stride())
+            ]
+            copy = self.emit(inductor_prims.force_stride_order, copy, strides)
         copy = self.emit(PERMUTE, copy, invert_perm(order))
         if not same_strides(old, copy):
             raise Refusal(_STRIDES_MATTER)

@@ -30,6 +30,10 @@ class FixedLayouts:
         moving = (each for each in operands if static(value(each).storage_offset()) is None)
         self._unstorable = {storage_owner(each) for each in moving if is_view(each)}
 
+    def is_seen(self, node: Node) -> bool:
+        """Whether one of those ops is given its memory."""
+        return node in self._seen
+
     def must_stay_unstored(self, node: Node) -> bool:
         """Inductor's copy of a view for such an op loses a symbolic offset into a stored base."""
         return storage_owner(node) in self._unstorable
