@@ -23,9 +23,9 @@ from fusion_passes.cli.models import (
     with_depth,
 )
 from fusion_passes.cli.outcome import (
+    Answer,
     Exit,
     Failure,
-    Outcome,
     cause_of,
     columns,
     progress,
@@ -39,7 +39,7 @@ _SAMPLES = 21
 _PIECE = 512
 
 
-def run(options: Any) -> Outcome:
+def run(options: Any) -> Answer:
     plot.check_format(options.plot)
     require_writable(options.plot)
     chosen_passes(options)
@@ -82,7 +82,7 @@ def run(options: Any) -> Outcome:
     except (ImportError, OSError) as error:  # The figures must not be lost for it.
         lines.append(f"No plot: {error}")
     data = {"model": options.model, "host": options.host, "card": card, "rows": rows}
-    return Outcome("\n".join(lines), data)
+    return Answer("\n".join(lines), data)
 
 
 def weight_bytes(model: Any, batch: int) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from fusion_passes.cli.outcome import Exit, Outcome, cause_of, columns, gist, progress
+from fusion_passes.cli.outcome import Answer, Exit, cause_of, columns, gist, progress
 from fusion_passes.vllm import releases
 
 Finding = tuple[str, str]
@@ -109,7 +109,7 @@ _CHECKS: dict[str, Callable[[], Finding]] = {
 }
 
 
-def run(options: Any) -> Outcome:
+def run(options: Any) -> Answer:
     versions = {"python": platform.python_version(), **{name: _version(name) for name in _PACKAGES}}
     checks = {}
     for name, check in _CHECKS.items():
@@ -121,7 +121,7 @@ def run(options: Any) -> Outcome:
     rows = [[name, "", found or "not installed"] for name, found in versions.items()]
     rows += [[name, *each.values()] for name, each in checks.items()]
     is_sound = all(each["status"] != "fault" for each in checks.values())
-    return Outcome(
+    return Answer(
         columns(rows),
         {"versions": versions, "checks": checks},
         Exit.OK if is_sound else Exit.FAILED,

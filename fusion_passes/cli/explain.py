@@ -9,12 +9,12 @@ import torch
 from fusion_kernels.cards.card import HOPPER, card_of
 from fusion_passes.cli.groups import groups_of
 from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes
-from fusion_passes.cli.outcome import Outcome, progress, require_writable
+from fusion_passes.cli.outcome import Answer, progress, require_writable
 from fusion_passes.cli.survey import Survey
 from fusion_passes.report import Report
 
 
-def run(options: Any) -> Outcome:
+def run(options: Any) -> Answer:
     require_writable(options.html)
     passes, source = chosen_passes(options), Source(options.model, options.trust_remote_code)
     card = card_of(torch.device("cuda")) if torch.cuda.is_available() else HOPPER
@@ -49,4 +49,4 @@ def run(options: Any) -> Outcome:
         for g in groups
     ]
     data = {"model": options.model, "card": card.arch, "counts": counts, "groups": listed}
-    return Outcome("\n".join(lines), data)
+    return Answer("\n".join(lines), data)

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import groupby
 
-from fusion_passes.cli.survey import Part, Site, Survey
+from fusion_passes.cli.survey import Entry, Part, Survey
 
 
 @dataclass
@@ -27,7 +27,7 @@ class Group:
         return Counter(site.pass_name for site in self.part.sites if site.reason is None)
 
     @property
-    def missed(self) -> list[Site]:
+    def missed(self) -> list[Entry]:
         return [site for site in self.part.sites if site.reason is not None]
 
 

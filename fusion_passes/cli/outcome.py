@@ -26,7 +26,7 @@ class Failure(Exception):
 
 
 @dataclass
-class Outcome:
+class Answer:
     text: str
     data: dict[str, Any]
     """What `--json` prints."""

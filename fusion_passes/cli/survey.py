@@ -30,7 +30,7 @@ _CONTEXT = 8
 
 
 @dataclass
-class Site:
+class Entry:
     pass_name: str
     reason: str | None
     """Why it was not fused."""
@@ -55,7 +55,7 @@ class Step:
 class Part:
     """A layer, or all that is outside the layers."""
 
-    sites: list[Site] = field(default_factory=list)
+    sites: list[Entry] = field(default_factory=list)
     before: list[Step] = field(default_factory=list)
     after: list[Step] = field(default_factory=list)
     linears: list[LinearSizes] = field(default_factory=list)
@@ -101,7 +101,9 @@ class Survey(Pipeline):
     def note(self, name: str, node: Node, reason: str | None) -> None:
         (part, module), (file, line) = self._place(node), source_frame(node) or ("", 0)
         source = f"{PurePath(file).name}:{line}" if file else ""
-        part.sites.append(Site(name, reason, module, source, linecache.getline(file, line).strip()))
+        part.sites.append(
+            Entry(name, reason, module, source, linecache.getline(file, line).strip())
+        )
 
     def rewrite(self, graph: Graph) -> Report:
         self.graphs += 1

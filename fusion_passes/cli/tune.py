@@ -11,12 +11,12 @@ from fusion_kernels.cards.card import Card, card_of
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
 from fusion_passes.cli.models import Source
-from fusion_passes.cli.outcome import Failure, Outcome, columns, progress, require_gpu
+from fusion_passes.cli.outcome import Answer, Failure, columns, progress, require_gpu
 from fusion_passes.cli.survey import Survey
 from fusion_passes.tuning.search import Heads, climb
 
 
-def run(options: Any) -> Outcome:
+def run(options: Any) -> Answer:
     source = Source(options.model, options.trust_remote_code)
     require_gpu("tune")
     card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
@@ -45,7 +45,7 @@ def run(options: Any) -> Outcome:
     if left := len({problem for group in groups for problem in group} - tuned.keys()):
         lines.append(f"Cases not reached: {left}; give it more --seconds")
     entries = [{"problem": asdict(p), "config": asdict(c)} for p, c in tuned.items()]
-    return Outcome("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
+    return Answer("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
 
 
 def groups_of(source: Source, card: Card, buckets: Any) -> list[list[LinearSizes]]:

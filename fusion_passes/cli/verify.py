@@ -9,10 +9,10 @@ import torch
 import fusion_passes
 from fusion_passes.cli.comparison import Comparison, Fault
 from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes, vary_vectors
-from fusion_passes.cli.outcome import Exit, Outcome, columns, progress
+from fusion_passes.cli.outcome import Answer, Exit, columns, progress
 
 
-def run(options: Any) -> Outcome:
+def run(options: Any) -> Answer:
     passes, source = chosen_passes(options), Source(options.model, options.trust_remote_code)
     on_gpu, is_real = torch.cuda.is_available(), source.has_weights and not options.random
     force, device = options.force or not on_gpu, "cuda" if on_gpu else "cpu"
@@ -66,7 +66,7 @@ def run(options: Any) -> Outcome:
         "fault": asdict(fault) if isinstance(fault, Fault) else fault and {"reason": fault},
     }
     is_sound = agrees and is_tested and not raised
-    return Outcome("\n".join(lines), data, Exit.OK if is_sound else Exit.FAILED)
+    return Answer("\n".join(lines), data, Exit.OK if is_sound else Exit.FAILED)
 
 
 def _scale_matrices(model: Any) -> None:

@@ -8,7 +8,7 @@ import pytest
 
 from fusion_passes.cli import page
 from fusion_passes.cli.groups import Group
-from fusion_passes.cli.survey import Part, Site, Step
+from fusion_passes.cli.survey import Entry, Part, Step
 
 LAYER = {"qk_norm_rope": 1, "rope_kv_cache": 1, "add_rms_norm": 2, "gated_activation": 1}
 LAYER |= {"fused_linear": 4, "attention": 1}
@@ -48,7 +48,7 @@ def test_layers_of_two_kinds_and_a_near_miss(config, command):
 def test_names_stay_text():
     name = '<script>alert("x")</script><img src=x>'
     steps = [Step(name, name, name, name, [name])]
-    text = page.render(name, [name], [Group([0], Part([Site(*[name] * 5)], steps, steps))])
+    text = page.render(name, [name], [Group([0], Part([Entry(*[name] * 5)], steps, steps))])
     parser, tags, words = HTMLParser(), set(), []
     parser.handle_starttag = lambda tag, attributes: tags.add(tag)
     parser.handle_data = words.append

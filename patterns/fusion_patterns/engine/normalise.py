@@ -72,7 +72,7 @@ def _as_written(rewriter: Rewriter, node: Node) -> Node | None:
     if (piece := as_slice(node)) is None:
         return None
 
-    def may_stand_in(other: Node) -> bool:
+    def may_replace(other: Node) -> bool:
         owner = storage_owner(other)
         is_private = owner.op == "call_function" and not is_returned(owner)
         return is_private or not (is_returned(node) or rewriter.is_mutated(other))
@@ -90,11 +90,11 @@ def _as_written(rewriter: Rewriter, node: Node) -> Node | None:
         updated = range(shape(source)[dim])[slice(*bounds)]
         if updated == indices:
             patch = operand(source, 1)
-            return patch if dtype(patch) == dtype(node) and may_stand_in(patch) else None
+            return patch if dtype(patch) == dtype(node) and may_replace(patch) else None
         if not set(updated).isdisjoint(indices):
             break
         source = operand(source)
-    if source is piece[0] or not may_stand_in(source):
+    if source is piece[0] or not may_replace(source):
         return None
     with rewriter.graph.inserting_before(node):
         return rewriter.keep(sliced(rewriter, source, indices, dim), beside=node)
