@@ -182,6 +182,8 @@ def _in_place_of(match: Match, new: Any) -> dict[Node, Node] | None:
         if not same_size(value(old).numel(), value(each).numel()):
             raise Refusal("the fused result would have another shape or dtype")
         old = old if dtype(old) == dtype(each) else narrowed(old)
+        if dtype(each).itemsize < dtype(old).itemsize:
+            raise Refusal(f"the rewrite gives {dtype(each)}, where the graph has {dtype(old)}")
         if dtype(old) != dtype(each) and dtype(old) in FLOATS:
             each = rewriter.emit(CAST, each, dtype(old))
         replaced[old] = reshaped(rewriter, each, shape(old))

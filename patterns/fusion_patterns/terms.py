@@ -111,7 +111,8 @@ def named(term: Term, found: Any, bound: Bindings, name: str) -> Iterator[Bindin
 def optional(term: Term, found: Any, bound: Bindings) -> Iterator[Bindings]:
     """`optional(op(x, ...))`: the op if it is there. Otherwise x, with `None` for the rest."""
     ways = list(term.matches(found, bound))
-    return iter(ways) if ways else unwrapped(term).parts[0].matches(found, bound)
+    op = unwrapped(term)
+    return iter(ways) if ways else (op.first_operand or op.parts[0]).matches(found, bound)
 
 
 @combinator

@@ -103,3 +103,12 @@ def test_nothing_is_fused_across_an_all_reduce():
     backend = check(function, *randn(2, 3, 32), randn(32), passes=PASS)
     calls = [node.target for node in backend.after[0].graph.nodes if node.op == "call_function"]
     assert [call._opname for call in calls] == ["mean_square", "all_reduce", "gated_rms_norm"]
+
+
+def test_a_decay_that_is_rounded_on_purpose_is_left():
+    def function(qkv, state, slopes):
+        return step(qkv, state, slopes, decay=lambda s: (-s.float()).exp().to(s.dtype))
+
+    qkv, state, slopes = step_inputs()
+    backend = check(function, qkv.float(), state.float(), slopes, passes=PASS)
+    assert backend.reasons == {("linear_attention", "it rounds to a lower precision on the way")}

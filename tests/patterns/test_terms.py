@@ -133,3 +133,47 @@ def test_a_pattern_that_terms_cannot_hold_is_refused_by_name():
 
     with pytest.raises(TypeError, match="the pattern of Sums: cumsum is not elementwise"):
         fusion_passes.backend([Sums])
+
+
+def rule_of(pattern):
+    """It puts the pattern in its own place, so a match that is too wide shows in the values."""
+
+    class Same(Rule):
+        def pattern(self, x, y):
+            return pattern(x, y)
+
+        def rewrite(self, match):
+            return match.call(pattern, match.x, match.y)
+
+    return Same()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "look_alike"),
+    [
+        (lambda x, y: torch.add(x, y, alpha=2).tanh(), lambda x, y: (x + y).tanh()),
+        (lambda x, y: x * y, lambda x, y: x.float() * y.float()),
+        (lambda x, y: x * y - 1, lambda x, y: (x.float() * y.float()).bfloat16() - 1),
+    ],
+)
+def test_a_factor_a_widening_or_a_rounding_is_not_lost(pattern, look_alike):
+    inputs = randn(2, 3, 8, dtype=torch.float16)
+    assert_counts(check(pattern, *inputs, passes=[rule_of(pattern)]), Same=1)
+    assert_counts(check(look_alike, *inputs, passes=[rule_of(pattern)]))
+
+
+def test_an_optional_function_that_is_decomposed_is_left_out_whole():
+    class Halved(Rule):
+        def pattern(self, x):
+            return terms.optional(terms.named(F.gelu(x), "act")).tanh()
+
+        def rewrite(self, match):
+            return match.call(lambda x: (F.gelu(x) if match.act else x).tanh(), match.x)
+
+    backend = check(lambda x: [(x * 0.5).tanh(), F.gelu(x).tanh()], randn(3, 8), passes=[Halved])
+    assert_counts(backend, Halved=2)
+
+
+def test_a_pattern_cannot_round():
+    with pytest.raises(TypeError, match=r"cannot round to torch\.bfloat16"):
+        fusion_passes.backend([rule_of(lambda x, y: x.bfloat16() + y)])

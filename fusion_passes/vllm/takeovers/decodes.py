@@ -91,8 +91,9 @@ class _Forward:
     ) -> Tensor:
         if (batch := attn_metadata) is not None:
             longest = batch.num_actual_tokens if self.by_tokens else batch.max_query_len
-            sizes = longest, len(batch.seq_lens)
-            pays = longest <= self.limit and not _unprofitable(layer, self.device, *sizes)
+            pays = longest <= self.limit and not _unprofitable(
+                layer, self.device, longest, batch.seq_lens.shape[0]
+            )
             if (pays or self.force) and _is_plain(batch, options):
                 attend(layer, query, kv_cache, batch, output, self.slopes, longest, output_scale)
                 return output

@@ -28,7 +28,9 @@ from fusion_patterns.graph.nodes import (
     is_tensor,
     number,
     operand,
+    same_size,
     unwidened,
+    value,
 )
 
 Bindings = dict[Any, Any]
@@ -48,6 +50,8 @@ class Term:
     anchors: Sequence[Any] = ()
     """The ops that its node may call. Empty if any will do."""
     parts: Sequence[Any] = ()
+    first_operand: "Term | None" = None
+    """Of a function that is decomposed, where that is not its last op's `parts[0]`."""
 
     def matches(self, found: Any, bound: Bindings) -> Iterator[Bindings]:
         if self not in bound:
@@ -234,7 +238,7 @@ class _Elementwise(Term):
     def fits(self, found: Any, bound: Bindings) -> Iterator[Bindings]:
         if not is_call(found, *self.anchors) or len(found.args) != len(self.parts):
             return
-        if found.kwargs != self.options and not is_plain_add(found):
+        if {"alpha": 1} | found.kwargs != {"alpha": 1} | self.options:
             return
         commutes = is_plain_add(found) or found.target in MUL
         for operands in (found.args, found.args[::-1])[: 1 + commutes]:
@@ -251,8 +255,10 @@ def _uncast(part: Any, node: Any) -> Any:
 
 
 def _source_dtypes(node: Node, depth: int = 4) -> set[torch.dtype]:
-    inputs = [each for each in node.all_input_nodes if is_tensor(each)] if depth else []
-    return {dtype(node)}.union(*(_source_dtypes(each, depth - 1) for each in inputs))
+    """A weight's dtype is none of them: only operands of the node's own size count."""
+    inputs = [each for each in node.all_input_nodes if depth and is_tensor(each)]
+    whole = [each for each in inputs if same_size(value(each).numel(), value(node).numel())]
+    return {dtype(node)}.union(*(_source_dtypes(each, depth - 1) for each in whole))
 
 
 def _elementwise(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Term:
@@ -275,6 +281,10 @@ def _elementwise(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ter
     made: dict[Node, Any] = dict(zip(graph.find_nodes(op="placeholder"), terms, strict=True))
     for node in [each for each in graph.nodes if each.op == "call_function"]:
         if is_float_cast(node):
+            if dtype(node) != torch.float32:
+                raise TypeError(
+                    f"terms pass over casts, so a pattern cannot round to {dtype(node)}"
+                )
             made[node] = made[operand(node)]
         elif torch.Tag.pointwise in getattr(node.target, "tags", ()):
             family = next((ops for ops in (ADD, MUL, SUB, DIV) if node.target in ops), None)
@@ -285,4 +295,6 @@ def _elementwise(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Ter
         else:
             raise problem
     (result,) = graph.output_node().all_input_nodes
+    if made[result] is not terms[0]:
+        made[result].first_operand = terms[0]
     return made[result]

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.linear_attention.lightning import LightningStep
+from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.nodes import shape, unwidened
+from fusion_patterns.graph.nodes import is_float_cast, shape, unwidened
 from fusion_patterns.idioms.lightning import before_silu, decay, outer, row_times
 from fusion_patterns.rule import Match, Rule
 from fusion_patterns.terms import expect, named, sized
@@ -28,6 +29,11 @@ class LightningStepPattern(Rule):
         old = expect(old, "the state does not decay by exp(-slope), with one slope for each head")
         new = sized(sized(outer(k, v), _STATE) + old, _STATE)
         return row_times(q, new), new
+
+    def check(self, match: Match) -> None:
+        factors = [x for x in map(unwidened, match.decayed.args) if x is not match.state]
+        if match.decayed not in match.results[1].args or any(map(is_float_cast, factors)):
+            raise Refusal("it rounds to a lower precision on the way")
 
     def rewrite(self, match: Match) -> dict[Node, Node]:
         rewriter, (out, new) = match.rewriter, match.results
