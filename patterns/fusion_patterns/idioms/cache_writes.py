@@ -7,6 +7,7 @@ input itself, and the `copy_` stays: that is the one form that Inductor makes a 
 
 from collections.abc import Collection, Iterator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -243,11 +244,20 @@ def _first_slot(slots: Node) -> Node | None:
     return None
 
 
+_sharers: WeakKeyDictionary[Node, tuple[int, list[torch.Tensor]]] = WeakKeyDictionary()
+"""For a graph input, the fake inputs in its storage, and its own place among them."""
+
+
 def _in_same_storage(cache: Node) -> list[torch.Tensor]:
-    others = [
-        n for n in cache.graph.find_nodes(op="placeholder") if n is not cache and is_tensor(n)
-    ]
-    return [value(n) for n in others if storage_of(value(n)) == storage_of(value(cache))]
+    """The other inputs that lay in the cache's storage when the graph was traced."""
+    if cache not in _sharers:  # One pass over the inputs serves every layer.
+        by_storage: dict[int, list[torch.Tensor]] = {}
+        for node in filter(is_tensor, cache.graph.find_nodes(op="placeholder")):
+            sharers = by_storage.setdefault(storage_of(value(node)), [])
+            _sharers[node] = len(sharers), sharers
+            sharers.append(value(node))
+    own, sharers = _sharers[cache]
+    return sharers[:own] + sharers[own + 1 :]
 
 
 def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:
