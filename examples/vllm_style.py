@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch._inductor import pattern_matcher as pm
-from torch._inductor.fx_passes.post_grad import view_to_reshape
-from torch.fx import Graph, GraphModule
+from torch.fx import Graph
 from vllm import ir
 from vllm.compilation.passes.inductor_pass import enable_fake_mode
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
@@ -23,13 +22,12 @@ MAX_TOKENS = 8
 @torch.library.custom_op("example::head_norm", mutates_args=())
 def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """A kernel of your own would go here."""
-    heads = x.unflatten(-1, (-1, len(weight)))
-    return F.rms_norm(heads, weight.shape, weight, eps).contiguous()
+    return F.rms_norm(x, weight.shape, weight, eps).contiguous()
 
 
 @head_norm.register_fake
 def _(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return x.new_empty(x.shape[0], x.shape[1] // len(weight), len(weight))
+    return x.new_empty(x.shape)
 
 
 class HeadNormPattern:
@@ -37,27 +35,25 @@ class HeadNormPattern:
         self, vllm_config: VllmConfig, head_dim: int, num_heads: int, num_kv_heads: int, eps: float
     ) -> None:
         self.dtype, self.device = vllm_config.model_config.dtype, vllm_config.device_config.device
-        self.head_dim, self.num_heads, self.eps = head_dim, num_heads, eps
+        self.head_dim, self.heads, self.eps = head_dim, (num_heads, num_kv_heads), eps
 
     def get_inputs(self) -> list[Tensor]:
-        sizes = (5, self.num_heads * self.head_dim), (self.head_dim,)
+        sizes = (5, self.heads[0], self.head_dim), (self.head_dim,)
         return [torch.empty(size, dtype=self.dtype, device=self.device) for size in sizes]
 
     def register(self, pm_pass: pm.PatternMatcherPass) -> None:
-        def pattern(q: Tensor, weight: Tensor) -> Tensor:
-            heads = q.view(*q.shape[:-1], q.shape[-1] // self.head_dim, self.head_dim)
-            return ir.ops.rms_norm(heads, weight, self.eps)
+        def pattern(x: Tensor, weight: Tensor) -> Tensor:
+            return ir.ops.rms_norm(x, weight, self.eps)
 
-        def replacement(q: Tensor, weight: Tensor) -> Tensor:
-            return head_norm(q, weight, self.eps)
+        def replacement(x: Tensor, weight: Tensor) -> Tensor:
+            return head_norm(x, weight, self.eps)
 
-        pm.register_replacement(pattern, replacement, self.get_inputs(), _trace, pm_pass)
+        def is_by_head(match: pm.Match) -> bool:
+            sizes = tuple(match.kwargs["x"].meta["val"].shape)
+            return len(sizes) > 2 and sizes[-2:] in [(n, self.head_dim) for n in self.heads]
 
-
-def _trace(*args: Any, **kwargs: Any) -> GraphModule:
-    traced = pm.fwd_only(*args, **kwargs)
-    view_to_reshape(traced)
-    return traced
+        inputs = self.get_inputs()
+        pm.register_replacement(pattern, replacement, inputs, pm.fwd_only, pm_pass, is_by_head)
 
 
 class HeadNormPass(VllmInductorPass):
