@@ -18,6 +18,7 @@ from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.engine.step import Step
 from fusion_patterns.rules.activation_quant import LoneQuantisePattern
 from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.rules.quant_matmul import QuantMatmulPattern
 from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
 # Only loggers under `vllm` reach its log.
@@ -75,7 +76,8 @@ class VllmPass(Pipeline, InductorPass):
     def rules(self) -> list[Step]:
         rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
         # `quant_matmul` may absorb a lone quantiser.
-        return [*rules[:-1], LoneQuantisePattern(), rules[-1], NormMoePattern()]
+        products = [type(rule) for rule in rules].index(QuantMatmulPattern)
+        return [*rules[:products], LoneQuantisePattern(), *rules[products:], NormMoePattern()]
 
     def token_range(self) -> range | None:
         tokens = get_pass_context().compile_range

@@ -43,10 +43,16 @@ _RULES = (
     "attention:OneHeadAttentionPattern",
     "fused_linear:FusedLinearPattern",
     "attention:AttentionFusionPattern",
+    "linear_neighbours:NormBeforeLinearPattern",
+    "linear_neighbours:NormBeforeAddPattern",
+    "linear_neighbours:ActivationAfterLinearPattern",
+    "linear_neighbours:ScaleAfterLinearPattern",
     "norm_quant:NormQuantFusionPattern",
     "activation_quant:ActivationQuantFusionPattern",
     "activation_quant:AttentionQuantPattern",
     "quant_matmul:QuantMatmulPattern",
+    "linear_neighbours:ActivationAfterQuantisedPattern",
+    "linear_neighbours:ScaleAfterQuantisedPattern",
 )
 
 

@@ -158,3 +158,72 @@ def test_the_table_format():
     assert settings.parse_table(text) == entries
     with pytest.raises(ValueError, match="version 2"):
         settings.parse_table(text.replace('"version": 1', '"version": 2'))
+
+
+def layer_norm(k, dtype=torch.bfloat16):
+    weight, bias = randn(k, dtype=dtype), randn(2 * k, dtype=dtype)[::2]
+    return {"norm": True, "norm_centre": True, "norm_weight": weight, "norm_bias": bias}
+
+
+def norm_before_the_add(tokens, k, dtype=torch.bfloat16):
+    added, weight = randn(k, tokens, dtype=dtype).t(), randn(2 * k, dtype=dtype)[::2]
+    return {"x_residual": added, "x_eps": 0.25, "x_weight": weight, "x_weight_offset": 1.0}
+
+
+def test_the_reference_of_the_other_neighbours_is_pytorchs():
+    dtype = torch.float64
+    x, residual = randn(3, 24, dtype=dtype), randn(3, 8, dtype=dtype)
+    (weights, biases) = layers(24, 8, dtype=dtype)
+    options = layer_norm(24, dtype) | norm_before_the_add(3, 24, dtype)
+    call = FusedLinear.bind(
+        x, weights, biases, activation="relu_squared", gated=False, out_scale=0.3,
+        residual=residual, **options,
+    )  # fmt: skip
+    total = F.rms_norm(x, (24,), 1 + options["x_weight"], 0.25) + options["x_residual"]
+    normed = F.layer_norm(total, (24,), options["norm_weight"], options["norm_bias"], 1e-6)
+    out = F.linear(normed, *weights, *biases).relu().square() * 0.3 + residual
+    torch.testing.assert_close(call.reference(), [out, total])
+
+
+@each_kernel
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_layer_norm_of_rows_far_from_zero(tokens, config, dtype):
+    x, options = randn(tokens, 101, dtype=dtype) + 3, layer_norm(101, dtype)
+    check_op(FusedLinear, x, *layers(101, 21, 5, dtype=dtype), config=config, **options)
+
+
+@each_kernel
+@pytest.mark.parametrize("then", [{}, {"norm": True, "eps": 0.5}], ids=["alone", "and after"])
+def test_a_norm_before_the_add(tokens, config, then):
+    options = norm_before_the_add(tokens, 72) | then
+    check_op(FusedLinear, randn(tokens, 72), *layers(72, 9, 9), config=config, **options)
+
+
+@each_kernel
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("relu_squared", False), ("gelu", False), ("relu", True)]
+)
+def test_an_activation_then_a_scale_then_a_residual(tokens, config, activation, gated):
+    check_op(
+        FusedLinear, randn(tokens, 48), *layers(48, 10, 10), activation=activation, gated=gated,
+        out_scale=0.22, residual=randn(tokens, 10 if gated else 20), config=config,
+    )  # fmt: skip
+
+
+def test_relu_keeps_nan():
+    x = randn(1, 16).fill_(torch.nan)
+    (out,) = torch.ops.fusion.fused_linear(x, *layers(16, 4), activation="relu", gated=False)
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"norm_centre": True}, "need norm=True"),
+        ({"x_eps": 1e-6}, "x_eps needs x_residual"),
+        ({"activation": "silu", "gated": False, "limit": 7.0}, "need gated=True"),
+    ],
+)
+def test_options_that_would_be_ignored_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        torch.ops.fusion.fused_linear(randn(1, 16), *layers(16, 4), **options)

@@ -61,7 +61,7 @@ BAD = [
     ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
     ("add_rms_norm", {"x": randn(3, 16).int()}, "x must be bfloat16, .* not torch.int32"),
     ("gated_activation", {"gate": randn(3, 5)}, "even width"),
-    ("gated_activation", {"activation": "relu"}, "activation must be one of .* not 'relu'"),
+    ("gated_activation", {"activation": "elu"}, "activation must be one of .* not 'elu'"),
     ("qk_norm_rope", {"k": randn(2, 2, 8)}, "may differ only in their heads"),
     ("qk_norm_rope", {"k": randn(3, 2, 8).half()}, "k is torch.float16"),
     ("qk_norm_rope", {"cos": randn(2, 4), "sin": randn(2, 4)}, "is not for"),

@@ -156,6 +156,11 @@ def _norm_and_router(problem: Problem) -> str | None:
     return _up_to(problem, DECODE_TOKENS, reason) or _untimed_experts(problem)
 
 
+def _untimed_neighbour(what: str) -> Finding:
+    reason = f"{what} has not been timed inside the product's kernel{_FORCE}"
+    return Finding(lambda _: reason, portable=True)
+
+
 def _captured(problem: Problem) -> str | None:
     reason = "faster only in CUDA graphs, where the host's cost does not count"
     return None if problem.captured else reason
@@ -172,6 +177,10 @@ _FINDINGS = {
     ("quantize", Baseline.INDUCTOR): Finding(_quantiser, portable=True),
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
+    ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour("a LayerNorm or a shared norm"),
+    ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
+    ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
+    ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),

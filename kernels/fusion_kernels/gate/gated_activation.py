@@ -21,7 +21,7 @@ from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import RowConfig
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
 
 
 class Gate(NamedTuple):
@@ -45,6 +45,8 @@ class Gate(NamedTuple):
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         if self.activation == "silu":
             gate = gate * torch.sigmoid(self.alpha * gate)
+        elif self.activation in ("relu", "relu_squared"):
+            gate = gate.relu() ** (1 if self.activation == "relu" else 2)
         else:
             gate = F.gelu(gate, approximate="tanh" if self.activation == "gelu_tanh" else "none")
         return gate * (up + self.up_offset)
@@ -163,6 +165,10 @@ def apply_gate(
         gate *= _sigmoid(GATE.alpha * gate, QUICK)
     elif GATE.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * gate)
+    elif GATE.activation == "relu" or GATE.activation == "relu_squared":
+        gate = tl.maximum(gate, 0.0, tl.PropagateNan.ALL)
+        if GATE.activation == "relu_squared":
+            gate *= gate
     else:  # (1 + tanh(u)) / 2 is sigmoid(2u).
         gate *= _sigmoid(gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate), QUICK)
     return gate * up

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import Gate
 from fusion_kernels.linear.config import LinearSizes, bucket
-from fusion_kernels.linear.tiles import sum_splits_kernel
+from fusion_kernels.linear.tiles import Epilogue, sum_splits_kernel
 from fusion_kernels.norm.add_rms_norm import launch_norm
 from fusion_kernels.norm.norm import Norm
 from fusion_kernels.runtime.launch import Plan, cdiv
@@ -22,6 +22,8 @@ SCHEMA = (
     "float weight_offset=0.0, str? activation=None, float? limit=None, float alpha=1.0, "
     "float up_offset=0.0, Tensor? residual=None, bool constant_weights=False"
 )
+LATER_SCHEMA = "bool gated=True, float out_scale=1.0"
+"""These follow each op's own arguments, which programs may give by position."""
 _SUM_BLOCK = 128
 
 LinearT = TypeVar("LinearT", bound="LinearOp")
@@ -45,9 +47,16 @@ class LinearOp(Op):
     up_offset: float
     residual: Tensor | None
     constant_weights: bool
+    gated: bool
+    out_scale: float
 
     @property
     def gate(self) -> Gate | None:
+        return self.function if self.gated else None
+
+    @property
+    def function(self) -> Gate | None:
+        """The activation, with or without an up projection."""
         if self.activation is None:
             return None
         return Gate(self.activation, self.limit, self.alpha, self.up_offset)
@@ -96,17 +105,24 @@ class LinearOp(Op):
     def check_dtypes(self) -> None:
         """What `check` asks of x and the weights beyond their shapes."""
 
+    @property
+    def has_prologue(self) -> bool:
+        return self.norm
+
     def _check_prologue(self) -> None:
         x, added = self.x, self.x_residual
-        if not self.norm:
-            require(added is None and self.norm_weight is None, "a prologue needs norm=True")
+        fits = (self.has_prologue or added is None) and (self.norm or self.norm_weight is None)
+        require(fits, "a prologue needs norm=True")
         if added is not None:
             require(added.shape == x.shape, "x is {} but x_residual is {}", x.shape, added.shape)
         require_vector(x.shape[1], norm_weight=self.norm_weight)
 
     def _check_epilogue(self) -> None:
+        if self.function is not None:
+            self.function.check()
+        is_plain = self.limit is None and self.up_offset == 0
+        require(self.gated or is_plain, "limit and up_offset need gated=True")
         if self.gate is not None:
-            self.gate.check()
             rows = [weight.shape[0] for weight in self.weights]
             fits = rows in ([self.widths[0]] * 2, [2 * self.widths[0]])
             require(fits, "a gate needs two equal weights or halves, not {} rows", rows)
@@ -126,11 +142,14 @@ class LinearOp(Op):
 
     def prologue(self) -> tuple[Tensor, list[Tensor]]:
         """The definition of the layers' input, not rounded, and of `x + x_residual`."""
-        x, totals = widen(self.x), []
+        x, totals = self._own_input(), []
         if self.x_residual is not None:
             x = x + widen(self.x_residual)
             totals.append(x.to(torch.promote_types(self.x.dtype, self.x_residual.dtype)))
         return self.normaliser.reference(x) if self.norm else x, totals
+
+    def _own_input(self) -> Tensor:
+        return widen(self.x)
 
     def epilogue(self, products: list[Tensor]) -> Tensor:
         """The definition of the result."""
@@ -139,6 +158,10 @@ class LinearOp(Op):
             out = out + widen(torch.cat(self.biases))
         if self.gate is not None:
             out = self.gate.reference(*out.tensor_split(2, -1))
+        elif self.function is not None:
+            out = self.function.reference(out, torch.ones_like(out))
+        if self.out_scale != 1:
+            out = out * self.out_scale
         if self.residual is not None:
             out = out + widen(self.residual)
         return out.to(self.dtype)
@@ -176,13 +199,14 @@ class LinearOp(Op):
         }
 
     def _epilogue_arguments(self, out: Tensor) -> dict[str, Any]:
+        function = self.activation, self.limit, self.alpha, self.up_offset
         return {
             **by_sibling("b", self.biases),
             "residual": self.residual,
             "out": out,
             "residual_strides": (0, 0) if self.residual is None else self.residual.stride(),
             **dict(zip(("N0", "N1", "N2"), [*self.widths, 0, 0], strict=False)),
-            "GATE": self.gate,
+            "EPILOGUE": Epilogue(*function, self.gate is not None, self.out_scale),
         }
 
     def _empty_partial(self, plan: Plan, splits: int) -> Tensor | None:

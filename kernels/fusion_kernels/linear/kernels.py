@@ -1,12 +1,13 @@
 """The kernels behind `fused_linear`. `tiles.py` describes their operands.
 
 The norm's scale is one number for each token, so it is applied after the product and x is read
-only once.
+only once. The exceptions are in `prologue.py`.
 """
 
 import triton
 import triton.language as tl
 
+from fusion_kernels.linear.prologue import load_total, measure_row, normalised, prologue_kernel
 from fusion_kernels.linear.tiles import (
     choose,
     finish,
@@ -50,7 +51,9 @@ def _load_constants(
 def gemv_kernel(
     x: tl.tensor,
     x_residual: tl.tensor,
+    x_gain: tl.tensor,
     gain: tl.tensor,
+    shift: tl.tensor,
     total: tl.tensor,
     w0: tl.tensor,
     w1: tl.tensor,
@@ -66,7 +69,8 @@ def gemv_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    GATE: tl.constexpr,
+    PROLOGUE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -86,13 +90,19 @@ def gemv_kernel(
     The first `HELD` columns of `CONSTANT` weights are in registers by the time the input is ready.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATED: tl.constexpr = GATE is not None
+    GATED: tl.constexpr = EPILOGUE.gated
     EVEN: tl.constexpr = K % BLOCK_K == 0
     block = tl.program_id(0)
     if total is not None:
         block -= 1
         if block < 0:
-            write_total(x, x_residual, total, x_strides, x_residual_strides, block * 0, K, PDL)
+            if PROLOGUE is None:
+                write_total(x, x_residual, total, x_strides, x_residual_strides, block * 0, K, PDL)
+            else:
+                prologue_kernel(
+                    x, x_residual, x_gain, None, None, total, None, x_strides, x_residual_strides,
+                    gain_stride, eps, K, BLOCK_K, None, PROLOGUE, PDL,
+                )  # fmt: skip
             return
 
     place = locate(block, WIDTHS, BLOCK_N)
@@ -121,6 +131,9 @@ def gemv_kernel(
     result = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     squares = tl.zeros((1, BLOCK_K), tl.float32)
+    if PROLOGUE is not None:
+        strides = x_strides[1], x_residual_strides[1]
+        measured = measure_row(x, x_residual, x_gain, strides, lanes, eps, K, NORM, PROLOGUE)
     for start in tl.static_range(0, K, BLOCK_K):
         k = start + lanes
         if start < HELD:
@@ -129,19 +142,27 @@ def gemv_kernel(
             tile, up_tile, gains = _load_constants(
                 rows, up_rows, gain, gain_stride, k, K, EVEN, GATED, COLUMN_STRIDE
             )
-        values = load_input(x, x_residual, x_strides, x_residual_strides, 0, k, k < K)
-        squares += values * values
-        if gain is not None:
-            values *= norm_gain(gains, NORM)
+        if PROLOGUE is None:
+            values = load_input(x, x_residual, x_strides, x_residual_strides, 0, k, k < K)
+            squares += values * values
+            if gain is not None:
+                values *= norm_gain(gains, NORM)
+        else:
+            values = load_total(x, x_residual, x_gain, strides, k, measured[0], K, PROLOGUE)
+            values = normalised(
+                values, gains, shift, k, measured, K, gain is not None, NORM, PROLOGUE
+            )
         result += tile.to(tl.float32) * values
         if GATED:
             up += up_tile.to(tl.float32) * values
 
     result, up = tl.sum(result, 1, keep_dims=True), tl.sum(up, 1, keep_dims=True)
-    if NORM is not None:
+    if NORM is not None and PROLOGUE is None:
         scale = norm_scale(tl.sum(squares, 1, keep_dims=True), eps, K)
         result, up = result * scale, up * scale
-    finish(result, up, 0, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE)
+    finish(
+        result, up, 0, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, EPILOGUE
+    )
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -166,7 +187,7 @@ def gemm_kernel(
     gain_stride: tl.tensor,
     eps: tl.tensor,
     NORM: tl.constexpr,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -186,7 +207,7 @@ def gemm_kernel(
     With `SPLITS` above 1 it stops before the epilogue, and leaves its sums in `partial`.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATED: tl.constexpr = GATE is not None
+    GATED: tl.constexpr = EPILOGUE.gated
     STEP: tl.constexpr = SLICES * BLOCK_K
     SPAN: tl.constexpr = (K + SPLITS * STEP - 1) // (SPLITS * STEP) * STEP
     EVEN: tl.constexpr = SPLITS * SPAN == K
@@ -246,7 +267,7 @@ def gemm_kernel(
     if SPLITS == 1:
         finish(
             result, up, token, live, place, b0, b1, b2, residual, residual_strides, out, WIDTHS,
-            GATE,
+            EPILOGUE,
         )  # fmt: skip
     else:
         store_partial(result, up, token * SPLITS + split, live, place, partial, WIDTHS, GATED)

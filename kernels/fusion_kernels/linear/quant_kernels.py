@@ -116,7 +116,7 @@ def quant_gemv_kernel(
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     SCALE_STRIDES: tl.constexpr,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -133,7 +133,7 @@ def quant_gemv_kernel(
     The first `HELD` tiles of `CONSTANT` weights are in registers by the time the input is ready.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATED: tl.constexpr = GATE is not None
+    GATED: tl.constexpr = EPILOGUE.gated
     GROUP: tl.constexpr = SCALE_BLOCK.columns
     STRIDE: tl.constexpr = SCALE_STRIDES[1]
     TILES: tl.constexpr = (K + BLOCK_K - 1) // BLOCK_K
@@ -223,7 +223,9 @@ def quant_gemv_kernel(
     if GROUP == 0:
         result, up = result * factor.to(tl.float32), up * up_factor.to(tl.float32)
     result, up = result * x_factor, up * x_factor
-    finish(result, up, 0, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE)
+    finish(
+        result, up, 0, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, EPILOGUE
+    )
 
 
 @triton.jit
@@ -300,7 +302,7 @@ def quant_gemm_kernel(
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
     SCALE_STRIDES: tl.constexpr,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -322,7 +324,7 @@ def quant_gemm_kernel(
     A step of the loop takes `TILES` such products. No scale changes inside a stretch.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    GATED: tl.constexpr = GATE is not None
+    GATED: tl.constexpr = EPILOGUE.gated
     GROUP: tl.constexpr = SCALE_BLOCK.columns
     SHARED: tl.constexpr = SCALE_BLOCK.rows > 1 and N0 % BLOCK_N == 0
     GROUPED: tl.constexpr = GROUP > 0 or X_GROUP > 0
@@ -405,7 +407,7 @@ def quant_gemm_kernel(
     if SPLITS == 1:
         finish(
             result, up, own_token, live, place, b0, b1, b2, residual, residual_strides, out, WIDTHS,
-            GATE,
+            EPILOGUE,
         )  # fmt: skip
     else:
         store_partial(result, up, own_token * SPLITS + split, live, place, partial, WIDTHS, GATED)

@@ -26,7 +26,8 @@ class QuantMatmul(Scheme, LinearOp):
     schema = (
         "quant_matmul(Tensor x, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, "
         "Tensor? x_scales=None, bool quantize=False, ScalarType? out_dtype=None, "
-        f"{base.SCHEMA}, {quantiser.SCHEMA}, ScalarType? norm_dtype=None) -> Tensor[]"
+        f"{base.SCHEMA}, {quantiser.SCHEMA}, ScalarType? norm_dtype=None, "
+        f"{base.LATER_SCHEMA}) -> Tensor[]"
     )
 
     weight_scales: list[Tensor]

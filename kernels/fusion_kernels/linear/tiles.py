@@ -5,6 +5,8 @@ is [tokens, N0 + N1 + N2]. A program takes `BLOCK_N` rows of one weight, and wit
 rows of the up projection. No sum uses atomics: the same call always gives the same bits.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -19,6 +21,18 @@ from fusion_kernels.runtime.device_functions import (
 
 RUN = tl.constexpr(16)
 """The 8-bit weights of one 16-byte load. They stay in one thread, and share a scale."""
+
+
+class Epilogue(NamedTuple):
+    """`EPILOGUE` in the kernels: the fields of a `Gate`, which `apply_gate` reads, and more."""
+
+    activation: str | None
+    limit: float | None
+    alpha: float
+    up_offset: float
+    gated: bool
+    """Whether the activation multiplies an up projection."""
+    scale: float
 
 
 @triton.jit
@@ -147,17 +161,19 @@ def finish(
     residual_strides: tl.tuple,
     out: tl.tensor,
     WIDTHS: tl.constexpr,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """The epilogue, on a [rows, tokens] tile: bias, gate, residual, store."""
+    """The epilogue, on a [rows, tokens] tile: bias, activation, scale, residual, store."""
     rows, mask, column = place[1][:, None], place[2][:, None] & live, place[3][:, None].to(tl.int64)
     if b0 is not None:
-        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], GATE is not None)
+        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], EPILOGUE.gated)
         result += tl.load(bias + rows).to(tl.float32)
-        if GATE is not None:
+        if EPILOGUE.gated:
             up += tl.load(up_bias + rows).to(tl.float32)
-    if GATE is not None:
-        result = apply_gate(result, up, GATE)
+    if EPILOGUE.activation is not None:
+        result = apply_gate(result, up if EPILOGUE.gated else 1.0, EPILOGUE)
+    if EPILOGUE.scale != 1:
+        result *= EPILOGUE.scale
     if residual is not None:
         result += load(residual + token * residual_strides[0] + column * residual_strides[1], mask)
     store(out + token * (WIDTHS[0] + WIDTHS[1] + WIDTHS[2]) + column, result, mask)
@@ -190,7 +206,7 @@ def sum_splits_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     residual_strides: tl.tuple,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -200,7 +216,7 @@ def sum_splits_kernel(
 ) -> None:
     """Finish a product that was split along K. A program takes `BLOCK_N` outputs of one token."""
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    COLUMNS: tl.constexpr = N0 + N1 + N2 if GATE is None else 2 * N0
+    COLUMNS: tl.constexpr = 2 * N0 if EPILOGUE.gated else N0 + N1 + N2
     BLOCKS: tl.constexpr = -(-N0 // BLOCK_N) - (-N1 // BLOCK_N) - (-N2 // BLOCK_N)
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     place = locate(tl.program_id(0) % BLOCKS, WIDTHS, BLOCK_N)
@@ -211,8 +227,9 @@ def sum_splits_kernel(
     result, up = tl.zeros((BLOCK_N, 1), tl.float32), tl.zeros((BLOCK_N, 1), tl.float32)
     for split in tl.static_range(SPLITS):
         result += load(partial + split * COLUMNS, place[2][:, None])
-        if GATE is not None:
+        if EPILOGUE.gated:
             up += load(partial + split * COLUMNS + N0, place[2][:, None])
     finish(
-        result, up, token, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE
-    )
+        result, up, token, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS,
+        EPILOGUE,
+    )  # fmt: skip

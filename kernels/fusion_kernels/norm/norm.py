@@ -23,16 +23,22 @@ class Constants(NamedTuple):
 
 @dataclass(frozen=True)
 class Norm:
-    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`, over the last dimension."""
+    """`x / sqrt(mean(x * x) + eps) * (weight + weight_offset) + bias`, over the last dimension.
+
+    With `centre` it is LayerNorm: x loses its mean first. Only `fused_linear`'s kernels apply that.
+    """
 
     weight: Tensor | None
     eps: float
     weight_offset: float = 0.0
     bias: Tensor | None = None
+    centre: bool = False
 
     def reference(self, x: Tensor) -> Tensor:
         """In float32 or wider, and not rounded."""
         x = widen(x)
+        if self.centre:
+            x = x - x.mean(-1, keepdim=True)
         return self.scaled(x, x.square().mean(-1, keepdim=True))
 
     def scaled(self, x: Tensor, mean_square: Tensor) -> Tensor:

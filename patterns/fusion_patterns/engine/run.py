@@ -132,5 +132,5 @@ class Run:
         for site in self.rewriter.sites:
             if site.lowered and site.why_undone is not None:
                 self.near_misses.append((site.rule.name, site.why_undone, site.anchor))
-            elif site.selected and not site.lowered:
+            elif site.selected and not site.lowered and not site.rule.extends:
                 self.fused.append((site.rule.name, site.anchor))

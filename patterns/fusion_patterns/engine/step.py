@@ -21,6 +21,8 @@ class Step(ABC):
     """Whether it starts from nodes with a complex operand, which Inductor's matcher skips."""
     gives_way: ClassVar[bool] = False
     """Whether a site that does not pay is left to later rules, not kept for them to absorb."""
+    extends: ClassVar[bool] = False
+    """Whether its site only adds to an earlier site of its pass, and so is not counted again."""
 
     @abstractmethod
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:

@@ -4,7 +4,7 @@ Inductor has decomposed the activation by now, so the search starts from its one
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,11 +16,12 @@ from torch.fx import Node
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
-from fusion_patterns.engine.matching import op_term
+from fusion_patterns.engine.matching import NAMES, op_term
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.graph.arithmetic import (
     POW,
+    Product,
     close,
     is_plain_add,
     other_operand,
@@ -36,8 +37,11 @@ from fusion_patterns.graph.nodes import (
     dtype,
     is_call,
     is_float_cast,
+    is_square,
     is_tensor,
+    is_widening,
     named_arguments,
+    narrowed,
     number,
     operand,
     same_shape,
@@ -60,6 +64,13 @@ class _Activation:
     constant: float = 1.0
     divides: bool = False
 
+    def products(self) -> list[Product]:
+        """The activation, and then its products with other tensors."""
+        if self.core is None or dtype(self.x) not in FLOATS:
+            return []
+        found = products(self.core, self.x, self.divides)
+        return [each for each in found if each.powers == 1 and close(each.constant, self.constant)]
+
 
 class GateIdiom(Step):
     name = "gated_activation"
@@ -71,15 +82,9 @@ class GateIdiom(Step):
     )
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        activation = _activation_around(node)
-        if activation is None or activation.core is None or dtype(activation.x) not in FLOATS:
+        if (activation := _activation_around(node)) is None:
             return None
-        x = activation.x
-        found = [
-            product
-            for product in products(activation.core, x, activation.divides)
-            if product.powers == 1 and close(product.constant, activation.constant)
-        ]
+        x, found = activation.x, activation.products()
         gated = [product for product in found if len(product.others) == 1]
         if not gated:
             readers = found[-1].node.users if found else ()
@@ -171,3 +176,23 @@ def _bounds(node: Node) -> tuple[Node, list[float | None]]:
 def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
     """A gate with any activation, once the rule `gated_activation` has made it an op."""
     return F.silu(gate) * up
+
+
+def _read_activated(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
+    if node.target is aten.relu.default:
+        wide = each if is_widening(each := sole_user(node)) else node
+        is_squared = is_square(square := sole_user(wide))  # type: ignore[arg-type]
+        name, result = ("relu_squared", square) if is_squared else ("relu", node)
+        names = {"activation": name, "alpha": 1.0, "result": narrowed(result)}  # type: ignore[arg-type]
+        yield {"x": unwidened(operand(node)), NAMES: names}
+    elif found := _activation_around(node):
+        whole = [x for x in found.products() if not x.others and x.rounds_only_as(found.x)]
+        for product in whole[-1:]:
+            names = {"activation": found.name, "alpha": found.alpha, "result": product.node}
+            yield {"x": found.x, NAMES: names}
+
+
+@op_term([*GateIdiom.anchors, aten.relu.default], _read_activated)
+def activated(x: Tensor) -> Tensor:
+    """Any activation, at its core op. The match gets `activation`, `alpha` and `result`."""
+    return F.gelu(x)

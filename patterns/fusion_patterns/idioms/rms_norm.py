@@ -49,41 +49,50 @@ class RMSNormIdiom(Step):
             if is_plain_add(variance) and any(map(mean_square_of, variance.args)):
                 raise Refusal("the norm's epsilon is a tensor, not a constant")
             return None
-        found = [
-            product
-            for product in products(node, x, divisor=node.target is aten.sqrt.default)
-            if (product.constant, product.powers) == (1, 1)
-            and len(product.others) <= 1
-            and all(as_vector(split_offset(weight)[0], x) for weight in product.others)
-            and same_shape(shape(product.node), shape(x))
-            and product.rounds_only_as(x)
-        ]
-        if not found:
+        if (found := affine_after(node, x)) is None:
             return None
-        root, bias = found[-1].node, None
-        shifted = sole_user(root)
-        if (
-            shifted
-            and is_plain_add(shifted)
-            and (bias := as_vector(other_operand(shifted, root), x))
-        ):
-            root = narrowed(shifted)
-        weight = next(iter(found[-1].others), None)
+        root, weight, bias = found
         return {root: emit_rms_norm(rewriter, x, weight, bias, eps, like=root)}
+
+
+def affine_after(scale: Node, x: Node) -> tuple[Node, Node | None, Node | None] | None:
+    """The node of `x * scale * weight + bias`, its weight and its bias. A square root divides."""
+    found = [
+        product
+        for product in products(scale, x, divisor=scale.target is aten.sqrt.default)
+        if (product.constant, product.powers) == (1, 1)
+        and len(product.others) <= 1
+        and all(as_vector(split_offset(weight)[0], x) for weight in product.others)
+        and same_shape(shape(product.node), shape(x))
+        and product.rounds_only_as(x)
+    ]
+    if not found:
+        return None
+    root, bias = found[-1].node, None
+    shifted = sole_user(root)
+    if shifted and is_plain_add(shifted) and (bias := as_vector(other_operand(shifted, root), x)):
+        root = narrowed(shifted)
+    return root, next(iter(found[-1].others), None), bias
+
+
+def gain_of(weight: Node | None, x: Node, stored_as: Node) -> tuple[Node | None, float]:
+    """A norm's weight as a vector and an offset."""
+    if weight is None:
+        return None, 0.0
+    weight, offset = split_offset(weight)
+    if (vector := as_vector(weight, x)) is None:
+        raise Refusal("the norm's weight is not a vector")
+    # A float32 weight is read as it is: its cast to x's dtype would be a launch of its own.
+    if is_float_cast(vector) and dtype(vector) == dtype(stored_as):
+        vector, more = split_offset(operand(vector))
+        offset += more
+    return vector, offset
 
 
 def emit_rms_norm(
     rewriter: Rewriter, x: Node, weight: Node | None, bias: Node | None, eps: float, like: Node
 ) -> Node:
-    offset = 0.0
-    if weight is not None:
-        weight, offset = split_offset(weight)
-        if (weight := as_vector(weight, x)) is None:
-            raise Refusal("the norm's weight is not a vector")
-        # A float32 weight is read as it is: its cast to x's dtype would be a launch of its own.
-        if is_float_cast(weight) and dtype(weight) == dtype(x):
-            weight, more = split_offset(operand(weight))
-            offset += more
+    weight, offset = gain_of(weight, x, stored_as=x)
     return rewriter.emit(
         ir.rms_norm, x, weight=weight, bias=bias, eps=eps, weight_offset=offset,
         dtype=dtype(like), like=like,
