@@ -18,7 +18,8 @@ from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.gate.gated_activation import GatedActivation
-from fusion_kernels.linear.config import LinearConfig, columns_config
+from fusion_kernels.linear import quant_config
+from fusion_kernels.linear.config import LinearConfig, columns_config, few_tokens_config
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
@@ -120,6 +121,9 @@ def cases(card):
     yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
     split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)
     yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
+    yield from neighbour_cases(x, weights, biases, vector, gemv)
+    if card.has_large_tiles:
+        yield from few_token_cases(x, weights, biases, norm)
 
     yield from attention_cases(cache.dtype, scale)
     yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
@@ -133,6 +137,26 @@ def cases(card):
         HcHead.bind(empty(2, 4, 4096), empty(4, 16384).float(), scale, logits[0, :4]),
         None,
     )
+
+
+def neighbour_cases(x, weights, biases, vector, gemv):
+    options = {"norm": True, "norm_centre": True, "norm_weight": vector, "norm_bias": vector}
+    options |= {"x_eps": 1e-6, "x_weight": vector, "activation": "relu_squared", "gated": False}
+    yield "neighbours", FusedLinear.bind(x[:1], weights, biases, x[:1], **options), gemv
+    call = FusedLinear.bind(x[:8], weights[:1], [], x[:8], out_scale=0.5, **options)
+    yield "neighbours", call, LinearConfig("gemm", 16, 64, num_stages=3)
+
+
+def few_token_cases(x, weights, biases, norm):
+    call = FusedLinear.bind(x[:8], weights, biases, x[:8], **norm)
+    yield "few tokens", call, few_tokens_config(call.sizes)
+    early = {"activation": "silu", "constant_weights": True}
+    call = FusedLinear.bind(x[:16, :1008].half(), [empty(96, 1008).half()], [], **early)
+    yield "few tokens on constant weights", call, few_tokens_config(call.sizes)
+    for dtype, groups in ((FP8, 32), (torch.int8, 1)):
+        stored = [empty(256, 4096, dtype=dtype)], [torch.ones(256, groups)]
+        call = QuantMatmul.bind(x[:4], *stored, [], **norm, **early)
+        yield "few tokens on constant weights", call, quant_config.few_tokens_config(call.sizes)
 
 
 def moe_cases(card):

@@ -38,6 +38,7 @@ DECISIONS = [
     ("attention_quant", "INDUCTOR", {}, FROM_80, []),
     ("fused_linear", "CUBLAS", WEIGHT | tokens(64), FROM_80,
      [tokens(65), F32, {"has_kernel": False}]),
+    ("few_tokens", "CUBLAS", WEIGHT | tokens(16), (), []),
     ("linear_layer_norm", "INDUCTOR", {}, (), []),
     ("linear_input_norm", "INDUCTOR", {}, (), []),
     ("linear_activation", "INDUCTOR", {}, (), []),

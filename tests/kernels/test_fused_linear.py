@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 
 from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.cards.problem import Baseline, Finding
+from fusion_kernels.cards.sm_90 import MEASURED
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, LinearConfig, LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
@@ -15,6 +17,8 @@ KERNELS = {
     "inline norm": (9, LinearConfig("gemm", 64, 64, num_stages=2, inline_norm=True)),
     "slices": (3, LinearConfig("gemm", 16, 16, num_stages=3, slices=4, inline_norm=True)),
     "splits": (17, LinearConfig("gemm", 32, 32, num_stages=2, splits=3, prefetch=128)),
+    "few tokens": (5, LinearConfig("few_tokens", 16, 32, 2, 2, inline_norm=True)),
+    "16 tokens": (13, LinearConfig("few_tokens", 32, 32, 1, 8)),
     "cublas": (5, CUBLAS),
 }
 each_kernel = pytest.mark.parametrize(("tokens", "config"), KERNELS.values(), ids=KERNELS)
@@ -227,3 +231,15 @@ def test_relu_keeps_nan():
 def test_options_that_would_be_ignored_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         torch.ops.fusion.fused_linear(randn(1, 16), *layers(16, 4), **options)
+
+
+def test_the_kernel_for_few_tokens_waits_for_a_finding(monkeypatch):
+    def kernels():
+        sizes = [
+            LinearSizes(n, 1000, k, False, True) for n, k in ((16, 1008), (16, 1000), (32, 64))
+        ]
+        return [settings.linear_config(each, HOPPER).kernel for each in sizes]
+
+    assert kernels() == ["cublas"] * 3
+    monkeypatch.setitem(MEASURED.findings, ("few_tokens", Baseline.CUBLAS), Finding(lambda _: None))
+    assert kernels() == ["few_tokens", "cublas", "cublas"]

@@ -133,3 +133,22 @@ def test_a_real_layers_sizes(tokens, kind):
     check(randn(tokens, 12288), *layers(12288, 4096, **stored), **options)
     weights, gain = layers(1024, 6144, **stored), randn(1024)
     check(randn(tokens, 1024), *weights, norm=True, norm_weight=gain, activation="silu", **options)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    ("tokens", "block", "out", "widths", "options"),
+    [
+        (2, (1, 0), torch.bfloat16, (19, 5, 16), {}),
+        (9, (1, 64), torch.float16, (48,), {"activation": "silu"}),
+        (16, (128, 128), torch.bfloat16, (136, 136), {"activation": "gelu", "out_scale": 0.5}),
+        (8, (0, 0), torch.float16, (16,), {"activation": "relu", "gated": False}),
+    ],
+)
+def test_weight_only_layers_for_few_tokens(dtype, tokens, block, out, widths, options):
+    x, added, gain = randn(tokens, 336, dtype=out), randn(tokens, 336, dtype=out), randn(336)
+    check(
+        x, *layers(336, *widths, dtype=dtype, block=block, out=out), x_residual=added, norm=True,
+        norm_weight=gain, constant_weights=True, config=QuantConfig("few_tokens", 16, 64, 2, 2),
+        **options,
+    )  # fmt: skip

@@ -123,3 +123,21 @@ def test_through_inductors_code_generation(family, dtype, dynamic):
     backend = fusion_passes.backend(force=True)
     check_model(tiny_model(family, dtype=dtype), backend, 2, (5, 1), dynamic=dynamic)
     assert backend.report.counts == times(expected_counts(family, 2), graphs=2)
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+@pytest.mark.parametrize(
+    ("family", "changes", "expected"),
+    [
+        ("starcoder2", {}, {"norm_centre": 3, "gated": 1}),
+        ("nemotron", {}, {"norm_centre": 3, "gated": 1}),
+        ("cohere", {}, {"norm_centre": 3, "out_scale": 1}),
+        ("granite", {"residual_multiplier": 0.22, "logits_scaling": 8.0}, {"out_scale": 3}),
+    ],
+)
+def test_other_families_neighbours_join_their_linear_layers(family, changes, expected):
+    backend = RecordingBackend()
+    check_model(tiny_model(family, 1, **changes), backend, 1, (1,), dynamic=False, fullgraph=True)
+    calls = backend.calls(torch.ops.fusion.fused_linear.default)
+    assert {name: sum(name in call.kwargs for call in calls) for name in expected} == expected

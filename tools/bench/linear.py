@@ -1,10 +1,10 @@
-"""`fused_linear` at one token on models that the launch table does not know, against cuBLAS."""
+"""`fused_linear` for up to 16 tokens on shapes that the launch table lacks, against cuBLAS."""
 
 import torch
 
 from fusion_kernels.cards.card import HOPPER
-from fusion_kernels.linear.config import CUBLAS, LinearSizes, untuned_config
-from fusion_passes.tuning.search import Chain
+from fusion_kernels.linear.config import CUBLAS, LinearSizes, few_tokens_config, untuned_config
+from fusion_passes.tuning.search import Chain, Heads
 from tools.bench.jobs import Job, Measurements, row
 
 # The hidden and inner widths, the query and KV heads and their size, and the vocabulary.
@@ -19,19 +19,48 @@ _SIZES = {
 }
 
 
-def untuned(name: str) -> Measurements:
-    hidden, inner, q_heads, kv_heads, head_dim, vocabulary = _SIZES[name]
-    layer = [
-        LinearSizes(1, (q_heads + 2 * kv_heads) * head_dim, hidden, gated=False, norm=True),
-        LinearSizes(1, hidden, q_heads * head_dim, gated=False, norm=False),
-        LinearSizes(1, inner, hidden, gated=True, norm=True),
-        LinearSizes(1, hidden, inner, gated=False, norm=False),
+_SHARDS = [("llama-3.1-70b", 4), ("llama-3.1-70b", 8), ("gemma-3-27b", 2)]
+"""Models, and the ranks of tensor parallelism among which they are divided."""
+
+
+def _layer(name: str, tokens: int, ranks: int = 1) -> tuple[Heads, list[LinearSizes]]:
+    hidden, *divided, head_dim, _ = _SIZES[name]
+    inner, q_heads, kv_heads = (size // ranks for size in divided)
+    return (q_heads, kv_heads, head_dim), [
+        LinearSizes(tokens, (q_heads + 2 * kv_heads) * head_dim, hidden, gated=False, norm=True),
+        LinearSizes(tokens, hidden, q_heads * head_dim, gated=False, norm=False),
+        LinearSizes(tokens, inner, hidden, gated=True, norm=True),
+        LinearSizes(tokens, hidden, inner, gated=False, norm=False),
     ]
+
+
+def few_tokens(name: str, ranks: int) -> Measurements:
+    """A layer with its attention, beside the same layer at one token."""
+    for is_timed in (False, True):  # The first use of a setting compiles and checks it.
+        for tokens in (1, 2, 4, 8, 16):
+            heads, problems = _layer(name, tokens, ranks)
+            chain = Chain(heads, problems, {})
+            ours = {
+                p: few_tokens_config(p) if tokens > 1 else untuned_config(p, HOPPER)
+                for p in problems
+            }
+            for side, configs in (("cuBLAS", dict.fromkeys(problems, CUBLAS)), ("ours", ours)):
+                time = chain.time(configs)
+                if is_timed:
+                    yield row(
+                        f"few tokens {name} on {ranks}, {tokens} tokens", "GPU us", side, time
+                    )
+        if not is_timed:
+            yield None
+
+
+def untuned(name: str) -> Measurements:
+    (heads, layer), (hidden, *_, vocabulary) = _layer(name, 1), _SIZES[name]
     head = [LinearSizes(1, vocabulary, hidden, gated=False, norm=True)]
     work = []
     for part, problems in (("layer", layer), ("head", head)):
         ours = {problem: untuned_config(problem, HOPPER) for problem in problems}
-        chain = Chain((q_heads, kv_heads, head_dim), problems, {})
+        chain = Chain(heads, problems, {})
         torch.cuda.empty_cache()
         for side, configs in (("cuBLAS", dict.fromkeys(problems, CUBLAS)), ("ours", ours)):
             chain.time(configs)  # The first use of a setting compiles and checks it.
@@ -43,4 +72,6 @@ def untuned(name: str) -> Measurements:
 
 def jobs() -> list[Job]:
     """The float32 reference of a head takes twice its bytes, beside two copies of it."""
-    return [Job(untuned, {"name": n}, 5 + 8 * s[0] * s[-1] / 1e9) for n, s in _SIZES.items()]
+    found = [Job(untuned, {"name": n}, 5 + 8 * s[0] * s[-1] / 1e9) for n, s in _SIZES.items()]
+    shards = [*((name, 1) for name in _SIZES), *_SHARDS]
+    return found + [Job(few_tokens, {"name": n, "ranks": ranks}, 12) for n, ranks in shards]

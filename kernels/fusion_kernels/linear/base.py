@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import Gate
-from fusion_kernels.linear.config import LinearSizes, bucket
+from fusion_kernels.linear.config import FEW_TOKENS, LinearConfig, LinearSizes, bucket
+from fusion_kernels.linear.few_tokens import few_tokens_kernel
 from fusion_kernels.linear.tiles import Epilogue, sum_splits_kernel
 from fusion_kernels.norm.add_rms_norm import launch_norm
 from fusion_kernels.norm.norm import Norm
+from fusion_kernels.quant.weight_format import ScaleBlock
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import Empty, Op, require, require_float, require_vector, widen
 
@@ -178,6 +180,24 @@ class LinearOp(Op):
         normed = plan.empty(self.x.shape, self.dtype)
         launch_norm(plan, self.x, self.x_residual, self.normaliser, normed, total)
         return replace(self, x=normed, x_residual=None, norm=False, norm_weight=None)
+
+    def _launch_few_tokens(
+        self, plan: Plan, config: LinearConfig, total: Tensor | None, **scales: Any
+    ) -> Tensor:
+        """`scales` are the kernel's arguments for weights that have any."""
+        tokens = len(self.x)
+        assert tokens <= FEW_TOKENS
+        out = plan.empty((tokens, sum(self.widths)), self.dtype)
+        unscaled = {**by_sibling("s", []), "SCALE_BLOCK": ScaleBlock(), "SCALE_STRIDES": (0, 0)}
+        plan.kernel(
+            few_tokens_kernel, self._blocks(config.block_n) + (0 if total is None else tokens),
+            tokens=tokens, CONSTANT=self.constant_weights, HELD=config.num_stages,
+            BLOCK_TOKENS=8 if tokens <= 8 else FEW_TOKENS, BLOCK_N=config.block_n,
+            BLOCK_K=config.block_k, WARPS=config.num_warps, num_warps=config.num_warps,
+            **self._prologue_arguments(total), **self._weight_arguments(),
+            **self._epilogue_arguments(out), **(scales or unscaled),
+        )  # fmt: skip
+        return out
 
     def _blocks(self, block_n: int) -> int:
         return sum(cdiv(width, block_n) for width in self.widths)

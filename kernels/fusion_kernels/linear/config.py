@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.cards.problem import DECODE_TOKENS
+from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 TABLE_VERSION = 1
-TOKEN_BUCKETS = (1, 16, 32, DECODE_TOKENS)
+FEW_TOKENS = 16
+TOKEN_BUCKETS = (1, FEW_TOKENS, 32, DECODE_TOKENS)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
 _MAX_ROW = 32768
-"""`gemv` unrolls its loop along a row. Longer ones have not been timed."""
+"""`gemv` and `few_tokens` unroll their loop along a row. Longer ones have not been timed."""
 _MAX_HELD = 8192
 """The longest rows that fit into the registers of an untuned `gemv` program."""
 
@@ -38,12 +39,12 @@ class LinearSizes:
 @dataclass(frozen=True)
 class LinearConfig:
     kernel: str
-    """`gemv` (multiply-add, one token), `gemm` (tensor cores) or `cublas`."""
+    """`gemv` (multiply-add, one token), `gemm` (tensor cores), `few_tokens` or `cublas`."""
     block_n: int = 0
     block_k: int = 0
     num_warps: int = 4
     num_stages: int = 1
-    """Tiles of K in flight. `gemv` loads this many before it waits for its input."""
+    """Tiles of K in flight. `gemv` and `few_tokens` load this many before the wait."""
     slices: int = 1
     """Tiles of K that the warps of one `gemm` program take side by side."""
     splits: int = 1
@@ -68,7 +69,21 @@ def linear_config(sizes: LinearSizes, card: Card) -> LinearConfig:
         return CUBLAS
     if card.is_interpreter:
         return _interpreter_config(sizes)
+    if takes_few_tokens(sizes, card):
+        return few_tokens_config(sizes)
     return table(card.arch).get(sizes) or untuned_config(sizes, card)
+
+
+def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
+    """Whether the kernel for 2 to 16 tokens can run these sizes at full speed, and pays."""
+    fits = sizes.tokens == FEW_TOKENS and sizes.k % 16 == 0 and sizes.k <= _MAX_ROW
+    problem = Problem(Count(sizes.tokens), widths=(sizes.n, sizes.k))
+    return fits and not card.loses("few_tokens", problem, against=Baseline.CUBLAS)
+
+
+def few_tokens_config(sizes: LinearSizes) -> LinearConfig:
+    """Eight tiles of 16 x 64 weights are in flight for each warp, whatever the shape."""
+    return LinearConfig("few_tokens", 16, 64, 4, 4 if sizes.gated else 8, inline_norm=True)
 
 
 def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:

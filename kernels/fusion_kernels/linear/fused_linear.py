@@ -128,6 +128,8 @@ class FusedLinear(LinearOp):
         return {"x_gain": self.x_weight, "shift": self.norm_bias, "PROLOGUE": prologue}
 
     def _can_read(self, config: LinearConfig) -> bool:
+        if config.kernel == "few_tokens" and self.dtype.itemsize > 2:
+            return False
         if not self.by_columns:
             return self._kernels_can_read()
         step = self.weights[0].stride(1)
@@ -158,6 +160,8 @@ class FusedLinear(LinearOp):
         return out
 
     def _launch_triton(self, plan: Plan, config: LinearConfig, total: Tensor | None) -> Tensor:
+        if config.kernel == "few_tokens":
+            return self._launch_few_tokens(plan, config, total)
         tokens, k = self.x.shape
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         blocks = self._blocks(config.block_n)

@@ -6,7 +6,7 @@ The rules come from timing chains of decoder layers on an H200 and an H100, for 
 from dataclasses import dataclass
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.linear.config import MAX_TOKENS, LinearSizes
+from fusion_kernels.linear.config import MAX_TOKENS, LinearSizes, takes_few_tokens
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 
@@ -14,7 +14,8 @@ from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 class QuantConfig:
     kernel: str
     """`gemm` (tensor cores) or `gemv` (multiply-add, one token), each after a kernel that norms and
-    quantises x; or `inline`, a `gemv` whose programs each do that for themselves."""
+    quantises x; or `inline`, a `gemv` whose programs each do that for themselves; or
+    `few_tokens`, for an x in 16 bits."""
     block_n: int
     block_k: int
     num_warps: int
@@ -37,9 +38,16 @@ def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) ->
         # The work that every program repeats grows with the weights. A launch costs the same.
         size = sizes.n * sizes.k * (2 if sizes.gated else 1)
         return gemv_config(sizes, grouped, inline=size <= (8e6 if sizes.norm else 17e6))
+    if x_bytes == 2 and takes_few_tokens(sizes, card):
+        return few_tokens_config(sizes)
     if not card.has_large_tiles or x_bytes > 2:
         return QuantConfig("gemm", 64, 64, 4, 2)
     return _gemm_config(sizes, grouped, x_bytes, card.sms)
+
+
+def few_tokens_config(sizes: LinearSizes) -> QuantConfig:
+    """No scale changes within 64 columns. More tiles in flight would spill registers."""
+    return QuantConfig("few_tokens", 16, 64, 4, 6 if sizes.gated else 12)
 
 
 def gemv_config(sizes: LinearSizes, grouped: bool, inline: bool) -> QuantConfig:

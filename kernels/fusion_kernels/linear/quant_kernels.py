@@ -16,6 +16,8 @@ from fusion_kernels.linear.tiles import (
     locate,
     locate_lanes,
     prefetch_rows,
+    scale_rows,
+    scales_at,
     store_partial,
     write_total,
 )
@@ -28,33 +30,6 @@ from fusion_kernels.runtime.device_functions import (
     start_successor,
     wait_for_inputs,
 )
-
-
-@triton.jit
-def _scale_rows(
-    sibling: tl.tensor,
-    rows: tl.tensor,
-    s0: tl.tensor,
-    s1: tl.tensor,
-    s2: tl.tensor,
-    SCALE_BLOCK: tl.constexpr,
-    SCALE_STRIDES: tl.constexpr,
-    N0: tl.constexpr,
-    GATED: tl.constexpr,
-) -> tl.tuple:
-    """Where the scales of `rows` start, and those of the same rows of the up projection."""
-    scales, up_scales = choose(sibling, s0, s1, s2, 0, GATED)
-    up_rows = rows + N0 if s1 is None else rows
-    if SCALE_BLOCK.rows > 1:
-        rows, up_rows = rows // SCALE_BLOCK.rows, up_rows // SCALE_BLOCK.rows
-    return scales + rows * SCALE_STRIDES[0], up_scales + up_rows * SCALE_STRIDES[0]
-
-
-@triton.jit
-def _scales_at(
-    starts: tl.tensor, stride: tl.tensor, k: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
-) -> tl.tensor:
-    return tl.load(starts + k // GROUP * stride, k < K, 0.0).to(tl.float32)
 
 
 @triton.jit
@@ -72,7 +47,7 @@ def _load_tile(
     factors = tile
     if GROUP > 0:
         runs = start + RUN * tl.arange(0, BLOCK_K // RUN)[None, :]
-        factors = _scales_at(scales[:, None], STRIDE, runs, K, GROUP)
+        factors = scales_at(scales[:, None], STRIDE, runs, K, GROUP)
     return tile, factors
 
 
@@ -150,7 +125,7 @@ def quant_gemv_kernel(
     scaled = place[1]
     if SCALE_BLOCK.rows > 1 and N0 % BLOCK_N == 0:  # All the rows have the first one's scales.
         scaled = locate_lanes(block, tl.arange(0, 1), WIDTHS, BLOCK_N)[1]
-    scales, up_scales = _scale_rows(
+    scales, up_scales = scale_rows(
         place[0], scaled, s0, s1, s2, SCALE_BLOCK, SCALE_STRIDES, N0, GATED
     )
     start_successor(PDL)
@@ -206,7 +181,7 @@ def quant_gemv_kernel(
             values = tl.reshape(groups * found[:, :, None], values.shape)
         elif X_GROUP > 0:
             runs = index * BLOCK_K + RUN * tl.arange(0, BLOCK_K // RUN)[None, :]
-            run_factors = _scales_at(x_scales, x_scale_strides[1], runs, K, X_GROUP)
+            run_factors = scales_at(x_scales, x_scale_strides[1], runs, K, X_GROUP)
         if index < HELD:
             tile = held[index]
         else:
@@ -260,7 +235,7 @@ def _scaled(
     `SHARED` scales are the same for all rows. Only the diagonal counts, so they go by column too.
     """
     if GROUP > 0:
-        part = _scales_at(scales[:, None], stride, k, K, GROUP)
+        part = scales_at(scales[:, None], stride, k, K, GROUP)
         if SHARED:
             x_part *= part
         else:
@@ -352,7 +327,7 @@ def quant_gemm_kernel(
     scaled = row if GROUP > 0 else place[1]
     if SHARED:
         scaled = locate_lanes(block, tl.arange(0, 1), WIDTHS, BLOCK_N)[1]
-    scales, up_scales = _scale_rows(
+    scales, up_scales = scale_rows(
         place[0], scaled, s0, s1, s2, SCALE_BLOCK, SCALE_STRIDES, N0, GATED
     )
     own_token = first_token + tl.arange(0, BLOCK_TOKENS)[None, :]
@@ -384,7 +359,7 @@ def quant_gemm_kernel(
                 sums = _product(load_weights(rows, along, K, EVEN), values, zeros, None)
                 x_part, at = tl.full((1, 1), 1.0, tl.float32), start + token_k[None, :] + copies
                 if X_GROUP > 0:
-                    x_part = _scales_at(x_starts[None, :], x_scale_strides[1], at, K, X_GROUP)
+                    x_part = scales_at(x_starts[None, :], x_scale_strides[1], at, K, X_GROUP)
                 if not SHARED:
                     at = start + row_k[:, None]
                 elif FOLDS == 1:

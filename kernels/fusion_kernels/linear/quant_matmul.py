@@ -1,6 +1,6 @@
 """`fusion.quant_matmul`: `fused_linear` on 8-bit weights, with x quantised or left as it is."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import LinearOp, by_sibling
-from fusion_kernels.linear.config import bucket
+from fusion_kernels.linear.config import LinearConfig, bucket
 from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.quant import quantiser
@@ -113,6 +113,8 @@ class QuantMatmul(Scheme, LinearOp):
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
         config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
         call = self._readable(plan)
+        if config.kernel == "few_tokens":
+            return call._launch_weight_only(plan, config)
         if config.kernel == "inline":
             totals = self._total(plan.empty)
             return [call._launch_gemv(plan, config, totals[0] if totals else None), *totals]
@@ -150,22 +152,36 @@ class QuantMatmul(Scheme, LinearOp):
         left = replace(self, x_residual=None, norm=False, norm_weight=None, quantize=False)
         return replace(left, x=x, x_scales=x_scales, out_dtype=self.dtype), totals
 
+    def _scale_arguments(self) -> dict[str, Any]:
+        return {
+            **by_sibling("s", self.weight_scales),
+            "SCALE_BLOCK": self.weight_format.block,
+            "SCALE_STRIDES": self._scale_strides().pop(),
+        }
+
     def _arguments(self, config: QuantConfig, out: Tensor) -> dict[str, Any]:
         x_scales, strides = self.x_scales, (0, 0)
         if x_scales is not None:
             strides = x_scales.stride(0) * (len(x_scales) > 1), x_scales.stride(1)
         return {
             **self._weight_arguments(),
-            **by_sibling("s", self.weight_scales),
+            **self._scale_arguments(),
             **self._epilogue_arguments(out),
             "x_scales": x_scales,
             "x_scale_strides": strides,
             "X_GROUP": self.x_group,
-            "SCALE_BLOCK": self.weight_format.block,
-            "SCALE_STRIDES": self._scale_strides().pop(),
             "BLOCK_N": config.block_n,
             "num_warps": config.num_warps,
         }
+
+    def _launch_weight_only(self, plan: Plan, config: QuantConfig) -> list[Tensor]:
+        """As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it."""
+        totals = self._total(plan.empty)
+        call, total = self, totals[0] if totals else None
+        if self.dtype == torch.float16:
+            call, total = self._without_prologue(plan, total), None
+        tiles = LinearConfig(*astuple(config)[:5])
+        return [call._launch_few_tokens(plan, tiles, total, **self._scale_arguments()), *totals]
 
     def _launch_gemv(self, plan: Plan, config: QuantConfig, total: Tensor | None) -> Tensor:
         out = plan.empty((1, sum(self.widths)), self.dtype)

@@ -99,6 +99,33 @@ def load_weights(
 
 
 @triton.jit
+def scale_rows(
+    sibling: tl.tensor,
+    rows: tl.tensor,
+    s0: tl.tensor,
+    s1: tl.tensor,
+    s2: tl.tensor,
+    SCALE_BLOCK: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    N0: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tuple:
+    """Where the scales of `rows` start, and those of the same rows of the up projection."""
+    scales, up_scales = choose(sibling, s0, s1, s2, 0, GATED)
+    up_rows = rows + N0 if s1 is None else rows
+    if SCALE_BLOCK.rows > 1:
+        rows, up_rows = rows // SCALE_BLOCK.rows, up_rows // SCALE_BLOCK.rows
+    return scales + rows * SCALE_STRIDES[0], up_scales + up_rows * SCALE_STRIDES[0]
+
+
+@triton.jit
+def scales_at(
+    starts: tl.tensor, stride: tl.tensor, k: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    return tl.load(starts + k // GROUP * stride, k < K, 0.0).to(tl.float32)
+
+
+@triton.jit
 def load_runs(
     row: tl.tensor, stride: tl.tensor, start: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
@@ -137,12 +164,15 @@ def write_total(
     token: tl.tensor,
     K: tl.constexpr,
     PDL: tl.constexpr,
+    lanes: tl.tensor = None,
 ) -> None:
+    """Write one token's `x + x_residual`. A Gluon kernel gives `lanes`, with their layout."""
     start_successor(PDL)
     wait_for_inputs(PDL)
     token = token.to(tl.int64)
-    for start in range(0, K, 4096):
-        k = start + tl.arange(0, 4096)
+    along = tl.arange(0, 4096) if lanes is None else lanes
+    for start in range(0, K, along.numel):
+        k = start + along
         values = load_input(x, x_residual, x_strides, x_residual_strides, token, k, k < K)
         store(total + token * K + k, values, k < K)
 

@@ -1,4 +1,4 @@
-"""Device functions that all kernels share, and every allowance for Triton's interpreter."""
+"""Device functions that all kernels share, and the allowances for Triton's interpreter."""
 
 import triton
 import triton.language as tl
@@ -87,6 +87,15 @@ def exact_float(x: tl.tensor) -> tl.tensor:
     elif x.dtype == tl.float8e4nv:
         x = x.to(tl.float16)
     return x.to(tl.float32)
+
+
+@triton.jit
+def exact_as(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """An operand of `dot` in a `dtype` that holds all its values."""
+    # Triton's own cast from FP8 to bfloat16 ends in the slow F2F instruction.
+    if INTERPRETED or (x.dtype == tl.float8e4nv and dtype == tl.bfloat16):
+        x = exact_float(x)
+    return x if INTERPRETED else x.to(dtype)
 
 
 @triton.jit

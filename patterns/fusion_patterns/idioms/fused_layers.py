@@ -46,12 +46,12 @@ def fused_layer(x: Tensor, weight: Tensor, scales: Tensor | None = None) -> Tens
 
 def _read_layer_on_sum(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
     for layer in _read_layer(rewriter, node):
-        terms, add = (layer["x"], named_arguments(operand(node))["x_residual"]), None
+        terms, add = [layer["x"], named_arguments(operand(node))["x_residual"]], None
         if terms[1] is None:
             add = same_rows(layer["x"])
             if not is_plain_add(add) or not all(is_tensor(x) and fills(x, add) for x in add.args):
                 return
-            terms = add.args
+            terms = list(add.args)
         for x, residual in (terms, terms[::-1]):
             yield layer | {"x": x, "residual": residual, NAMES: layer[NAMES] | {"add": add}}
 

@@ -183,7 +183,7 @@ def _read_activated(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
         wide = each if is_widening(each := sole_user(node)) else node
         is_squared = is_square(square := sole_user(wide))  # type: ignore[arg-type]
         name, result = ("relu_squared", square) if is_squared else ("relu", node)
-        names = {"activation": name, "alpha": 1.0, "result": narrowed(result)}  # type: ignore[arg-type]
+        names = {"activation": name, "alpha": 1.0, "result": narrowed(result)}
         yield {"x": unwidened(operand(node)), NAMES: names}
     elif found := _activation_around(node):
         whole = [x for x in found.products() if not x.others and x.rounds_only_as(found.x)]
