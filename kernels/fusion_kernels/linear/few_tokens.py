@@ -191,7 +191,7 @@ def few_tokens_kernel(
         if s0 is not None and not GROUP:
             part *= tl.load(scales[half]).to(tl.float32)
         results += (tl.sum(part, 0),)
-    result, up = results[0], results[-1]
+    result, up = results[0], results[-1]  # type: ignore[misc]
     if NORM is not None:
         scale = laid_out(norm_scale(tl.sum(squares, 0), eps, K), gl.SliceLayout(0, RESULT))[None, :]
         result, up = result * scale, up * scale

@@ -181,8 +181,8 @@ def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
 def _read_activated(rewriter: Rewriter, node: Node) -> Iterator[dict[str, Any]]:
     if node.target is aten.relu.default:
         wide = each if is_widening(each := sole_user(node)) else node
-        is_squared = is_square(square := sole_user(wide))  # type: ignore[arg-type]
-        name, result = ("relu_squared", square) if is_squared else ("relu", node)
+        square = sole_user(wide)
+        name, result = ("relu_squared", square) if square and is_square(square) else ("relu", node)
         names = {"activation": name, "alpha": 1.0, "result": narrowed(result)}
         yield {"x": unwidened(operand(node)), NAMES: names}
     elif found := _activation_around(node):
