@@ -1,11 +1,6 @@
 """Real vLLM, from its CUDA wheel, generating on the CPU with our kernels in the interpreter."""
 
 import json
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -16,6 +11,7 @@ from fusion_passes.testing.accuracy import assert_accurate
 from fusion_passes.vllm import releases
 from tests.families import in_float64, tiny_model
 from tests.vllm.runs import ON_CPU, start, summary_for
+from tools.bench.server import complete, serving
 
 pytestmark = [
     pytest.mark.slow,
@@ -116,37 +112,12 @@ def test_the_route_that_patches_nothing(tmp_path, environment):
 @pytest.mark.oldest
 def test_vllm_serve(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    options = {**ON_CPU, "host": "127.0.0.1", "port": port, "dtype": "float16"}
-    options["compilation_config"] = '{"custom_passes": ["qk_norm_rope", "rope_kv_cache"]}'
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(tmp_path)]
-    command += [
-        "--skip-tokenizer-init",
-        *(f"--{k.replace('_', '-')}={v}" for k, v in options.items()),
-    ]
-    body = {"prompt": PROMPTS[0], "max_tokens": 3, "temperature": 0, "return_token_ids": True}
-    request = urllib.request.Request(
-        f"http://127.0.0.1:{port}/v1/completions",
-        json.dumps(body).encode(),
-        {"Content-Type": "application/json"},
-    )
-    log = tmp_path / "log"
-    with (
-        log.open("w") as file,
-        subprocess.Popen(command, env=environment, stdout=file, stderr=file) as server,
-    ):
-        try:
-            deadline = time.monotonic() + 600
-            while "Application startup complete" not in log.read_text():
-                assert server.poll() is None and time.monotonic() < deadline, log.read_text()[
-                    -8000:
-                ]
-                time.sleep(1)
-            opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            reply = json.load(opener.open(request, timeout=120))
-        finally:
-            server.terminate()
+    options = {**ON_CPU, "model": str(tmp_path), "dtype": "float16", "skip_tokenizer_init": True}
+    options["compilation_config"] = {"custom_passes": ["qk_norm_rope", "rope_kv_cache"]}
+    options["enable_prefix_caching"] = False
+    with serving(options, environment, log := tmp_path / "log") as address:
+        replies = complete(address, PROMPTS[:1] * 2, tokens=3, clients=1)
     expected = model.generate(torch.tensor(PROMPTS[:1]), max_new_tokens=3, do_sample=False)
-    assert reply["choices"][0]["token_ids"] == expected[0, -3:].tolist()
+    assert [reply.tokens for reply in replies] == expected[:, -3:].tolist() * 2
+    assert replies[0].arrivals[-1] < replies[1].arrivals[0] and min(replies[0].gaps) > 0
     assert "fusion-passes: fused: qk_norm_rope x1, rope_kv_cache x1\n" in log.read_text()

@@ -24,6 +24,7 @@ SUITES = (
     "overrides",
     "huggingface",
     "vllm",
+    "serving",
 )
 RESULTS = Path(__file__).parents[1] / "results"
 _TIMING_GIGABYTES = 18
