@@ -10,6 +10,8 @@ from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningAttention, LightningStep
+from fusion_kernels.linear_attention.recurrence import GatedRecurrence
+from fusion_kernels.linear_attention.short_conv import ShortConv
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.mla.masked import MlaAttention
@@ -39,5 +41,6 @@ call_sites.install(WriteKVCache, Quantize, NormQuant, ActivationQuant, Attention
 call_sites.install(MlaRope, MlaRopeCache, MlaWriteCache, HeadLinear, HeadLinearInto, TopKPerRow)
 call_sites.install(MlaAttention, MlaDecode, MlaSparse)
 call_sites.install(LightningAttention, LightningStep, GatedRmsNorm, MeanSquare)
+call_sites.install(GatedRecurrence, ShortConv)
 call_sites.install(RouterLinear, MoeRoute, MoeAlign, MoeSum, MoeExperts)
 call_sites.install(RmsNorm, RopeInPlace, RepetitionPenalties, HcHead)

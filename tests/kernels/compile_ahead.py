@@ -23,6 +23,8 @@ from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm, MeanSquare
 from fusion_kernels.linear_attention.lightning import LightningAttention
+from fusion_kernels.linear_attention.recurrence import GatedRecurrence
+from fusion_kernels.linear_attention.short_conv import ShortConv
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear
 from fusion_kernels.mla.masked import MlaAttention
@@ -125,6 +127,7 @@ def cases(card):
     yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
     yield from latent_cases(card)
     yield from lightning_cases()
+    yield from hybrid_cases()
     yield from moe_cases(card)
     logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
     yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
@@ -174,6 +177,26 @@ def lightning_cases():
     x = empty(4, 8192)
     yield "gated norm", GatedRmsNorm.bind(x, x, x[0]), None
     yield "mean square", MeanSquare.bind(x), None
+
+
+def hybrid_cases():
+    k, v, gates, table = empty(8, 16, 128), empty(8, 32, 128), empty(8, 32), empty(8, 4).int()
+    state, rates = empty(8, 32, 128, 128, dtype=torch.float32), {"rates": gates[0]}
+    delta = {"beta": gates, "sigmoid": True, "l2_eps": 1e-6, "log_rates": True, **rates}
+    drafts = {"query_starts": table[:3, 0], "accepted": table[0, :2], "lengths": table[0, :2]}
+    call = GatedRecurrence.bind(k, k, v, gates, state, decay_bias=gates[0], **delta)
+    yield "delta rule", call, None
+    by_slot = {"transposed": True, "slots": table[:2], **drafts}
+    call = GatedRecurrence.bind(v, v, v, v, state, decay_bias=v[0], **delta, **by_slot)
+    yield "drafts with a decay per channel", call, None
+    by_slot = {"transposed": True, "slots": table[:, 0], "skip": gates[0], **rates}
+    state = empty(8, 32, 64, 128)
+    call = GatedRecurrence.bind(k, k, v[..., :64], gates, state, "selective", **by_slot)
+    yield "selective update", call, None
+    x, weight = empty(8, 8192), empty(8192, 4)
+    yield "short convolution", ShortConv.bind(x, weight, empty(8, 8192, 4), x[0], True), None
+    call = ShortConv.bind(x, weight, empty(8, 6, 8192).mT, slots=table[:2, 0], **drafts)
+    yield "short convolution", call, None
 
 
 def quant_cases(dtype, scale):

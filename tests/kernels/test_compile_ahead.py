@@ -20,6 +20,7 @@ MAY_READ_EARLY = (
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
+NARROW += ("short convolution",)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ def arguments(name, tokens=3):
     queries = {"q": q, "q_rope": q, "cache": latents}
     table = indices([0, 1] * tokens).view(tokens, 2)
     lightning = {"q": q, "k": q, "v": q, "slopes": randn(4).abs(), "state": randn(tokens, 4, 8, 8)}
+    gates = {"decay": -randn(tokens, 2).abs(), "beta": randn(tokens, 2)}
     choices = {"ids": table, "weights": randn(tokens, 2)}
     return {
         "rms_norm": {"x": x},
@@ -32,6 +33,8 @@ def arguments(name, tokens=3):
         "top_k_per_row": {"scores": x, "k": 4},
         "lightning_step": lightning,
         "lightning_attention": {**lightning, "slots": indices(range(tokens))},
+        "gated_recurrence": {"q": k, "k": k, "v": k, **gates, "state": randn(tokens, 2, 8, 8)},
+        "short_conv": {"x": x, "weight": randn(16, 4), "state": randn(tokens, 16, 3)},
         "gated_rms_norm": {"x": x, "gate": x},
         "mean_square": {"x": x},
         "add_rms_norm": {"x": x, "residual": x},
@@ -55,6 +58,7 @@ NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "f
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
+NAMES += ["gated_recurrence", "short_conv"]
 NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),

@@ -1,1 +1,1 @@
-"""Lightning attention, and the gated norm that follows it."""
+"""Linear attention: its recurrences, the convolution before them and the gated norm after."""
