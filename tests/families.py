@@ -50,6 +50,22 @@ _OTHERS = {
     "deepseek_v3": {**_LATENT, "q_lora_rank": 24, "n_group": 1, "topk_group": 1},
     "minimax": {"num_local_experts": 2, "num_experts_per_tok": 2, "block_size": 4},
 }
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16}
+_DELTA |= {"linear_value_head_dim": 8, "layer_types": ["linear_attention", "full_attention"]}
+_OTHERS |= {
+    "qwen3_5_text": _DELTA,
+    "qwen3_next": {**_DELTA, "mlp_only_layers": [0, 1]},
+    "olmo_hybrid": {**_DELTA, "linear_allow_neg_eigval": True},
+    "kimi_linear": {
+        **_LATENT, "layer_types": _DELTA["layer_types"], "mlp_layer_types": ["dense"] * 2,
+        "linear_num_heads": 4, "linear_head_dim": 16, "q_lora_rank": None,
+    },
+    "mamba2": {"num_heads": 8, "n_groups": 2, "state_size": 8, "chunk_size": 4},
+    "nemotron_h": {
+        "layers_block_type": ["mamba", "attention"], "mamba_num_heads": 8, "mamba_head_dim": 16,
+        "n_groups": 2, "ssm_state_size": 16, "chunk_size": 4,
+    },
+}  # fmt: skip
 
 
 def tiny_model(family, layers=2, dtype=torch.bfloat16, **changes):

@@ -194,6 +194,7 @@ def hybrid_cases():
     call = GatedRecurrence.bind(k, k, v[..., :64], gates, state, "selective", **by_slot)
     yield "selective update", call, None
     x, weight = empty(8, 8192), empty(8192, 4)
+    yield "gate before the norm", GatedRmsNorm.bind(x, x, x[0], group=1024, gate_first=True), None
     yield "short convolution", ShortConv.bind(x, weight, empty(8, 8192, 4), x[0], True), None
     call = ShortConv.bind(x, weight, empty(8, 6, 8192).mT, slots=table[:2, 0], **drafts)
     yield "short convolution", call, None

@@ -63,6 +63,8 @@ DECISIONS = [
     ("mla_sparse", "VLLM_LAYER", {}, (), []),
     ("lightning_attention", "VLLM_LAYER", widths(128), ONLY_90,
      [widths(64), {"dtype": torch.float16}]),
+    ("gated_recurrence", "INDUCTOR", {}, (), []),
+    ("short_conv", "INDUCTOR", {}, (), []),
     ("moe_experts", "INDUCTOR", WEIGHT | tokens(64), ONLY_90, [tokens(65), F32, widths(64, 24)]),
     ("moe_experts", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65)]),
     ("moe_experts", "VLLM_LAYER", tokens(4) | {"fp8": True, "unsorted_tokens": 4}, ONLY_90,

@@ -125,6 +125,12 @@ def test_gated_norm(width, group, activation, dtype):
     check_op(GatedRmsNorm, x, gate, randn(width), activation, 3e-7, 1.0, group)
 
 
+@pytest.mark.parametrize(("width", "group"), [(96, None), (96, 24), (20000, None)])
+def test_a_gate_before_the_norm(width, group):
+    x, gate = randn(3, 2, 2 * width, scale=3).transpose(0, 1).chunk(2, -1)
+    check_op(GatedRmsNorm, x, gate, randn(width), "silu", 3e-7, 1.0, group, gate_first=True)
+
+
 def test_gated_norm_on_each_side_of_a_sum_over_ranks():
     x, gate, weight = *randn(2, 3, 64, dtype=torch.float32), randn(64)
     shards = list(zip(*(each.chunk(2, -1) for each in (x, gate, weight)), strict=True))

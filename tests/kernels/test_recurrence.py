@@ -92,6 +92,7 @@ def test_a_decode_with_grouped_heads(form, dtype, state_dtype, transposed):
 
 
 @slow
+@pytest.mark.oldest
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("state_dtype", [F32, BF16])
 def test_a_thousand_steps_do_not_drift(form, state_dtype):

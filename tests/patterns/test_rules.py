@@ -13,6 +13,7 @@ from fusion_patterns.engine.traced import trace
 from fusion_patterns.idioms.sweeps import sweeps
 from fusion_patterns.rules.add_rms_norm import AddRMSNormFusionPattern
 from fusion_patterns.rules.linear_attention.gated_norm import MeanSquarePattern
+from fusion_patterns.rules.linear_attention.unread import UnreadMixer
 from fusion_patterns.rules.mla.cache import MlaCachePattern
 from fusion_patterns.rules.moe.router import RouterLinearPattern
 from tests.harness import DEVICE, check, randn
@@ -24,7 +25,8 @@ def fusing_rules():
     """Those for one kind of model are left out of the quick subset."""
     for rule in Pipeline().rules():
         marks = [pytest.mark.slow] * (rule.name in ("mla", "linear_attention", "moe"))
-        if not isinstance(rule, MeanSquarePattern):  # Its example needs a process group.
+        # One's example needs a process group, and the other only reports.
+        if not isinstance(rule, MeanSquarePattern | UnreadMixer):
             yield pytest.param(rule, marks=marks, id=type(rule).__name__)
 
 

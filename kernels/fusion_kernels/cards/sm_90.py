@@ -185,6 +185,10 @@ _FINDINGS = {
     ("mla_sparse", Baseline.VLLM_LAYER): Finding(
         lambda _: "vLLM's kernels for sparse attention and top-k are faster"),
     ("lightning_attention", Baseline.VLLM_LAYER): Finding(_lightning),
+    ("gated_recurrence", Baseline.INDUCTOR): Finding(
+        lambda _: "the recurrence's kernel is not yet timed on a GPU" + _FORCE),
+    ("short_conv", Baseline.INDUCTOR): Finding(
+        lambda _: "the short convolution's kernel is not yet timed on a GPU" + _FORCE),
     ("moe_experts", Baseline.INDUCTOR): Finding(_experts),
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.

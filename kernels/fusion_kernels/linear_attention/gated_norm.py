@@ -36,6 +36,11 @@ from fusion_kernels.runtime.op import (
 GATES = ("sigmoid", "silu")
 
 
+@triton.jit
+def _opening(gate: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+    return tl.sigmoid(gate) * gate if SILU else tl.sigmoid(gate)
+
+
 @triton.jit(do_not_specialize=["count"])
 def gated_norm_kernel(
     x: tl.tensor,
@@ -52,6 +57,7 @@ def gated_norm_kernel(
     eps: tl.tensor,
     variance_scale: tl.tensor,
     SILU: tl.constexpr,
+    GATE_FIRST: tl.constexpr,
     NORM: tl.constexpr,
     GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -73,6 +79,10 @@ def gated_norm_kernel(
     elif gate is None or WIDTH > BLOCK_WIDTH:
         for start in range(0, WIDTH, BLOCK_WIDTH):
             piece = load(x + (first + start + lanes) * x_strides[3], live & (start + lanes < WIDTH))
+            if GATE_FIRST:
+                gates = gate + row_offsets(row, sizes, gate_strides)
+                gates += (first + start + lanes) * gate_strides[3]
+                piece *= _opening(load(gates, live & (start + lanes < WIDTH)), SILU)
             mean += tl.sum(piece * piece, 1, keep_dims=True) / WIDTH
 
     if gate is None:
@@ -82,8 +92,9 @@ def gated_norm_kernel(
         for start in range(0, WIDTH, BLOCK_WIDTH):
             column, mask = first + start + lanes, live & (start + lanes < WIDTH)
             values = load(x + column * x_strides[3], mask)
-            opening = load(gate + column * gate_strides[3], mask)
-            opening = tl.sigmoid(opening) * opening if SILU else tl.sigmoid(opening)
+            opening = _opening(load(gate + column * gate_strides[3], mask), SILU)
+            if GATE_FIRST:
+                values, opening = values * opening, 1.0
             if weight is not None:
                 opening *= norm_gain(load(weight + column * weight_stride, mask), NORM)
             if variance is None and WIDTH <= BLOCK_WIDTH:
@@ -142,7 +153,7 @@ class MeanSquare(Op):
     def launch(self, plan: Plan) -> Tensor:
         out = self.outputs(plan.empty)
         unused = ("gate", "weight", "variance", "weight_stride", "eps", "variance_scale")
-        absent = dict.fromkeys((*unused, "SILU", "NORM"))
+        absent = dict.fromkeys((*unused, "SILU", "GATE_FIRST", "NORM"))
         _launch(plan, self.x, out, self.x.shape[-1], **absent)
         return out
 
@@ -150,12 +161,15 @@ class MeanSquare(Op):
 @register
 @dataclass
 class GatedRmsNorm(Op):
-    """Returns `rms_norm(x) * (weight + weight_offset) * activation(gate)`."""
+    """Returns `rms_norm(x) * (weight + weight_offset) * activation(gate)`.
+
+    With `gate_first`, it is `rms_norm(x * activation(gate)) * (weight + weight_offset)`.
+    """
 
     schema = (
         'gated_rms_norm(Tensor x, Tensor gate, Tensor? weight=None, str activation="sigmoid", '
         "float eps=1e-06, float weight_offset=0.0, int? group=None, Tensor? variance=None, "
-        "float variance_scale=1.0, ScalarType? out_dtype=None) -> Tensor"
+        "float variance_scale=1.0, ScalarType? out_dtype=None, bool gate_first=False) -> Tensor"
     )
 
     x: Tensor
@@ -168,6 +182,7 @@ class GatedRmsNorm(Op):
     variance: Tensor | None
     variance_scale: float
     out_dtype: torch.dtype | None
+    gate_first: bool
 
     @property
     def width(self) -> int:
@@ -188,6 +203,7 @@ class GatedRmsNorm(Op):
         fits = self.width > 0 and x.shape[-1] % self.width == 0
         require(fits, "groups of {} do not divide {} columns", self.group, x.shape[-1])
         if variance is not None:
+            require(not self.gate_first, "a given variance is not for a gate that comes first")
             require(self.group is None, "a given variance is for whole rows, not for groups")
             wanted = torch.Size((*x.shape[:-1], 1))
             require(variance.shape == wanted, "variance must be {}, not {}", wanted, variance.shape)
@@ -197,13 +213,14 @@ class GatedRmsNorm(Op):
 
     def reference(self) -> Tensor:
         x, gate = widen(self.x), widen(self.gate)
+        gate = gate.sigmoid() * gate if self.activation == "silu" else gate.sigmoid()
+        x = x * gate if self.gate_first else x
         if self.variance is None:
             mean = x.unflatten(-1, (-1, self.width)).square().mean(-1)
         else:
             mean = widen(self.variance) * self.variance_scale
         normed = self.normaliser.scaled(x, mean.repeat_interleave(self.width, -1))
-        gate = gate.sigmoid() * gate if self.activation == "silu" else gate.sigmoid()
-        return (normed * gate).to(self.out_dtype or self.x.dtype)
+        return (normed if self.gate_first else normed * gate).to(self.out_dtype or self.x.dtype)
 
     def launch(self, plan: Plan) -> Tensor:
         out = self.outputs(plan.empty)
@@ -218,6 +235,7 @@ class GatedRmsNorm(Op):
             weight_stride=self.normaliser.vector_strides[0],
             variance_scale=float(self.variance_scale),
             SILU=self.activation == "silu",
+            GATE_FIRST=self.gate_first,
             **self.normaliser.arguments(),
         )
         return out

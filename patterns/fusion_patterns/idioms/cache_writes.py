@@ -175,7 +175,7 @@ def _fit_write(
         raise Refusal(f"{describe(readers[0])} reads the {label} cache as it was before the write")
     if static(shape(cache)[2]) == 0:
         raise Refusal(f"the {label} cache has no slots")
-    if not all(_are_apart(value(cache), other) for other in _in_same_storage(cache)):
+    if may_overlap(cache):
         raise Refusal(f"the {label} cache may overlap another input of the graph")
     values = operand(values) if is_float_cast(values) else values
     return match_all([(cache_term, cache), (values_term, values), (slots_term, slots)], bound)
@@ -258,6 +258,11 @@ def _in_same_storage(cache: Node) -> list[torch.Tensor]:
             sharers.append(value(node))
     own, sharers = _sharers[cache]
     return sharers[:own] + sharers[own + 1 :]
+
+
+def may_overlap(cache: Node) -> bool:
+    """Whether a graph input may share memory with another."""
+    return not all(_are_apart(value(cache), other) for other in _in_same_storage(cache))
 
 
 def _are_apart(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -27,6 +27,7 @@ from fusion_patterns.idioms.gated_norm import (
     mean_square,
     norm_across_ranks,
 )
+from fusion_patterns.idioms.hybrid.states import follows_recurrence
 from fusion_patterns.rule import Match, Rule
 from fusion_patterns.terms import named, rms_norm
 
@@ -82,6 +83,7 @@ class GatedNormPattern(Rule):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         source = storage_owner(operand(node))
         chained = bool(source.args) and is_call(operand(source), LightningStep.overload)
+        chained = chained or follows_recurrence(node)
         return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=chained)
 
 

@@ -1,0 +1,1 @@
+"""The decode steps of gated delta nets and of Mamba2."""
