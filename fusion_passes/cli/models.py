@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import json
 import tempfile
 from collections.abc import Callable, Sequence
@@ -162,11 +163,13 @@ class Requests:
 
         is_static = getattr(model, "_can_compile_fullgraph", False)
         self.cache = StaticCache(model.config, max_cache_len=slots) if is_static else None
+        taken = inspect.signature(model.forward).parameters  # Another name may be ignored.
+        self.name = next((n for n in ("cache", "cache_params") if n in taken), "past_key_values")
 
     def step(self, forward: Callable[..., Any], ids: Tensor) -> Tensor:
-        cache = {} if self.cache is None else {"past_key_values": self.cache}
+        cache = {} if self.cache is None else {self.name: self.cache}
         result = forward(ids.clone(memory_format=torch.contiguous_format), use_cache=True, **cache)
-        self.cache = getattr(result, "past_key_values", None)
+        self.cache = getattr(result, self.name, None)
         return result.logits
 
 
