@@ -9,6 +9,7 @@ from fusion_passes.vllm.takeovers.decodes import Decodes
 from fusion_passes.vllm.takeovers.experts import Experts, ExpertsClass
 from fusion_passes.vllm.takeovers.latent_decodes import LatentDecodes
 from fusion_passes.vllm.takeovers.lightning import Lightning
+from fusion_passes.vllm.takeovers.mixers import DeltaNetDecodes, UnfusedMixers
 from fusion_passes.vllm.takeovers.ops import Dispatch, FirstOf, Function, IrProvider, OutOfTree
 from fusion_passes.vllm.takeovers.routers import Gate, Routing
 from fusion_passes.vllm.takeovers.takeover import Stage, Takeover
@@ -36,7 +37,7 @@ PASSES = {
         sparse.IndexerTopK(),
         cache_write="vllm::unified_mla_kv_cache_update",
     ),
-    "linear_attention": Row(Lightning()),
+    "linear_attention": Row(Lightning(), DeltaNetDecodes(), UnfusedMixers()),
     "moe": Row(ExpertsClass(), Gate(), Routing(), Experts(), most_tokens=DECODE_TOKENS),
 }
 

@@ -64,6 +64,7 @@ DECISIONS = [
     ("lightning_attention", "VLLM_LAYER", widths(128), ONLY_90,
      [widths(64), {"dtype": torch.float16}]),
     ("gated_recurrence", "INDUCTOR", {}, (), []),
+    ("gated_recurrence", "VLLM_LAYER", {}, (), []),
     ("short_conv", "INDUCTOR", {}, (), []),
     ("moe_experts", "INDUCTOR", WEIGHT | tokens(64), ONLY_90, [tokens(65), F32, widths(64, 24)]),
     ("moe_experts", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65)]),

@@ -30,6 +30,7 @@ from fusion_passes.vllm.table import PASSES
 from fusion_passes.vllm.takeovers import decodes, latent_decodes, lightning, routers, sparse
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 from tests.harness import DEVICE, randn
+from tests.vllm import mixers
 
 # A batch that sets one of these is vLLM's. Any other field must be known.
 LEFT = {
@@ -177,6 +178,7 @@ if __name__ == "__main__":
         each_latent_backend_is_taken()
         the_indexer_gets_its_top_k_back()
         lightning_leaves_a_batch_with_several_states()
+        mixers.check_all()
         each_router_is_known()
         a_broken_summary_stops_no_worker()
     print("all agree")

@@ -189,6 +189,8 @@ _FINDINGS = {
         lambda _: "the recurrence's kernel is not yet timed on a GPU" + _FORCE),
     ("short_conv", Baseline.INDUCTOR): Finding(
         lambda _: "the short convolution's kernel is not yet timed on a GPU" + _FORCE),
+    ("gated_recurrence", Baseline.VLLM_LAYER): Finding(
+        lambda _: "the kernels for a delta net's decodes are not yet timed on a GPU" + _FORCE),
     ("moe_experts", Baseline.INDUCTOR): Finding(_experts),
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.
