@@ -1,4 +1,4 @@
-"""Lightning attention and the gated norm, against vLLM's kernels and against a copy."""
+"""Linear attention and the gated norm, against vLLM's kernels and against a copy."""
 
 import functools
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from torch import Tensor
 
 import fusion_kernels
 from fusion_kernels.linear_attention.lightning import LightningAttention
+from fusion_kernels.linear_attention.recurrence import GatedRecurrence
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import copy_bandwidth
 from tools.bench.attention import COLD_BYTES, Call, check_calls, time_layers
@@ -139,5 +140,40 @@ def gated_norm() -> Measurements:
             yield row(f"gated norm, {tokens} tokens", "GPU us", name, time_calls(call, examples))
 
 
+def recurrence() -> Measurements:
+    """A decode of Qwen3.5-4B's delta net, on the states of transformers and of vLLM."""
+
+    def operands(batch: int, transposed: bool) -> dict[str, Any]:
+        q, k, v = randn(batch, 64, HEAD_DIM).split([16, 16, 32], 1)
+        gates = {"decay": randn(batch, 32), "beta": randn(batch, 32), "rates": randn(32)}
+        options = {"l2_eps": 1e-6, "log_rates": True, "sigmoid": True, "transposed": transposed}
+        return {"q": q, "k": k, "v": v, **gates, **options}
+
+    def step(given: dict[str, Any], state: Tensor) -> Tensor:
+        return torch.ops.fusion.gated_recurrence(**given, state=state)
+
+    fusion_kernels.set_pdl(False)
+    layouts = {"ours": False, "ours, transposed": True}
+    cases = [(n, t, name) for n in DECODES for t in ("float32", "bfloat16") for name in layouts]
+    for batch, dtype, name in cases:
+        given = operands(batch, layouts[name])
+        state = randn(batch, 32, HEAD_DIM, HEAD_DIM).to(getattr(torch, dtype))
+        expected = GatedRecurrence.bind(**given, state=state.clone()).reference()
+        assert relative_error(step(given, state), expected.double()) < 0.01
+    torch.cuda.empty_cache()
+    yield None
+
+    bandwidth = copy_bandwidth()
+    for batch, dtype, name in cases:
+        state = randn(batch, 32, HEAD_DIM, HEAD_DIM).to(getattr(torch, dtype))
+        layers = [state.clone() for _ in range(min(-(-COLD_BYTES // state.nbytes), 64))]
+        timing = time_layers(functools.partial(step, operands(batch, layouts[name])), layers)
+        case = f"recurrence, {dtype} state, batch {batch}"
+        yield row(case, "GPU us", name, timing)
+        if batch >= 32:
+            yield row(case, "share of copy", name, 2 * state.nbytes / bandwidth / timing.us)
+
+
 def jobs() -> list[Job]:
-    return [*(Job(lightning, {"heads": heads}, 8) for heads in (8, 64)), Job(gated_norm)]
+    lightnings = [Job(lightning, {"heads": heads}, 8) for heads in (8, 64)]
+    return [*lightnings, Job(gated_norm), Job(recurrence, gigabytes=8)]
