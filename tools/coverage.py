@@ -37,6 +37,7 @@ _LIMITS = {
     r"(hidden_size|n_embd|d_model|emb_dim|embed_dim|embedding_size)": 64,
     r"(word_embed_proj_dim|lru_width)": 64,
     r"(num_(hidden|decoder|encoder)_layers|n_layers?|(num|decoder|encoder)_layers)": 2,
+    r"linear_num_key_heads": 2,
     r"(num_heads|n_heads?|(num|decoder|encoder)_attention_heads|\w*num_(key|value)_heads)": 4,
     r"\w*(key_value|kv)_heads": 2,
     r"(qk_rope_head_dim|rotary_dim)": 8,
