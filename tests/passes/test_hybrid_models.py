@@ -9,6 +9,7 @@ from torch._inductor.utils import run_and_get_code
 from transformers import StaticCache
 
 import fusion_passes
+from fusion_passes.cli.models import Requests
 from fusion_passes.testing import RecordingBackend
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.families import VOCABULARY, in_float64, tiny_model
@@ -89,3 +90,11 @@ def test_a_prefills_parts_are_named(family):
     report = fusion_passes.explain(model, ids, use_cache=False)
     found = [skip.reason[:20] for skip in report.skipped if skip.pass_name == "linear_attention"]
     assert sorted(found) == ["a causal convolution", "a chunked scan over ", "alone it saves no la"]
+
+
+def test_the_commands_decode_step_goes_on_from_its_prefill():
+    model = tiny_model("mamba2", 1, torch.float32)
+    ids, requests = torch.randint(VOCABULARY, (1, 6), device=DEVICE), Requests(model, 8)
+    requests.step(model, ids[:, :-1])
+    whole = model(ids, use_cache=False).logits[:, -1:]
+    torch.testing.assert_close(requests.step(model, ids[:, -1:]), whole, rtol=1e-4, atol=1e-4)
