@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fusion_passes.compile.backend import backend, default_backend
     from fusion_passes.compile.dry_run import explain
+    from fusion_passes.generate.hook import DecodeLoop
+    from fusion_passes.generate.install import accelerate, report_of, restore
     from fusion_passes.pipeline import Pipeline, QKNormRopeFusionPass
     from fusion_passes.report import Report, Skip
     from fusion_patterns import FusionPattern, QKNormRopeFusionPattern, Refusal, Rule
 
 __all__ = [
+    "DecodeLoop",
     "FusionPattern",
     "Pipeline",
     "QKNormRopeFusionPass",
@@ -19,14 +22,18 @@ __all__ = [
     "Report",
     "Rule",
     "Skip",
+    "accelerate",
     "backend",
     "default_backend",
     "explain",
+    "report_of",
+    "restore",
 ]
 
 # vLLM imports this package in every process, whether or not anyone asked for a pass. So nothing is
 # loaded before it is used.
 _HOMES = {
+    "DecodeLoop": "fusion_passes.generate.hook",
     "FusionPattern": "fusion_patterns",
     "Pipeline": "fusion_passes.pipeline",
     "QKNormRopeFusionPass": "fusion_passes.pipeline",
@@ -35,9 +42,12 @@ _HOMES = {
     "Refusal": "fusion_patterns",
     "Rule": "fusion_patterns",
     "Skip": "fusion_passes.report",
+    "accelerate": "fusion_passes.generate.install",
     "backend": "fusion_passes.compile.backend",
     "default_backend": "fusion_passes.compile.backend",
     "explain": "fusion_passes.compile.dry_run",
+    "report_of": "fusion_passes.generate.install",
+    "restore": "fusion_passes.generate.install",
 }
 
 

@@ -1,0 +1,1 @@
+"""A decode loop for transformers' `generate()`. `docs/generate.md` describes it."""

@@ -1,0 +1,102 @@
+"""From logits to the next tokens and the stop test, with all settings in device buffers."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusion_kernels.runtime.launch import next_power_of_2
+from fusion_passes.generate.sampling import cut, draw
+from fusion_passes.generate.settings import Settings
+
+_FEWEST_CANDIDATES, _MOST_CANDIDATES = 64, 1024
+
+
+class Form(NamedTuple):
+    """The part of the settings that compiled code depends on."""
+
+    penalises: bool
+    samples: bool
+    has_top_k: bool
+    has_top_p: bool
+    candidates: int
+
+    @classmethod
+    def of(cls, settings: Settings, vocabulary: int) -> "Form":
+        top_k = settings.top_k or vocabulary
+        has_top_k, candidates = top_k < vocabulary, 0
+        if has_top_k and top_k <= _MOST_CANDIDATES:
+            candidates = min(max(next_power_of_2(top_k), _FEWEST_CANDIDATES), vocabulary)
+        penalises, has_top_p = settings.penalty is not None, settings.top_p is not None
+        return cls(penalises, settings.samples, has_top_k, has_top_p, candidates)
+
+
+class Chooser:
+    def __init__(self, batch: int, vocabulary: int, device: torch.device) -> None:
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=dtype, device=device)
+
+        self.penalty, self.temperature = zeros(torch.float32), zeros(torch.float32)
+        self.top_p, self.min_p = zeros(torch.float32), zeros(torch.float32)
+        self.top_k, self.pad = zeros(torch.int64), zeros(torch.int64)
+        self.seeds = zeros(torch.int64, batch, 2)
+        self.is_end = zeros(torch.bool, vocabulary)
+        self.earliest = zeros(torch.int32, vocabulary)
+        """The first step at which each token may be chosen."""
+        self.is_seen = zeros(torch.bool, batch, vocabulary)
+        self.has_ended = zeros(torch.bool, batch)
+        self.step = zeros(torch.int64)
+        self.result = zeros(torch.int64, batch + 2)
+        """For the host: the tokens, whether any row goes on, and whether a draw was impossible."""
+
+    def load(self, settings: Settings, prompt: Tensor) -> None:
+        device = self.step.device
+        tokens = torch.arange(len(self.is_end), device=device)
+        for buffer in (self.is_end, self.earliest, self.has_ended, self.step):
+            buffer.zero_()
+        for ends in settings.end_tokens:
+            self.is_end |= torch.isin(tokens, ends.to(device))
+            self.pad.copy_(torch.as_tensor(settings.pad).reshape(()))
+        for banned, steps in settings.bans:
+            earliest = torch.isin(tokens, banned.to(device)) * min(steps, 2**31 - 1)
+            self.earliest.copy_(self.earliest.maximum(earliest))
+        if settings.penalty is not None:
+            self.penalty.fill_(settings.penalty.penalty)
+            # Releases differ in which tokens of a prompt count, so the processor is asked.
+            ones = torch.ones(self.is_seen.shape, dtype=torch.float32, device=device)
+            self.is_seen.copy_(settings.penalty(prompt.to(device), ones) != 1)
+        if settings.samples:
+            self.temperature.fill_(settings.temperature)
+            self.top_k.fill_(min(settings.top_k or 1, len(tokens)))
+            self.top_p.fill_(settings.top_p or 0)
+            self.min_p.fill_(settings.min_p)
+
+    def seed(self) -> None:
+        """The one draw that a call takes from PyTorch's generator."""
+        self.seeds.random_(2**32)
+
+    def choose(self, logits: Tensor, form: Form) -> tuple[Tensor, Tensor]:
+        """The next token of each row, and whether any row goes on after it."""
+        scores = logits.float()
+        if form.penalises:
+            lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
+            scores = torch.where(self.is_seen, lowered, scores)
+        scores = scores.masked_fill(self.step < self.earliest, -torch.inf)
+        if form.samples:
+            scores = scores / self.temperature
+            has_failed = ~scores.amax(-1).isfinite().all()
+            top_k = self.top_k if form.has_top_k else None
+            top_p = self.top_p if form.has_top_p else None
+            scores = cut(scores, top_k, top_p, self.min_p, form.candidates)
+            chosen = draw(scores, self.seeds, self.step)
+        else:
+            has_failed = self.has_ended.new_zeros(())
+            chosen = scores.argmax(-1)
+        if form.penalises:
+            self.is_seen.scatter_(1, chosen[:, None], True)
+        tokens = torch.where(self.has_ended, self.pad, chosen)
+        self.has_ended.logical_or_(self.is_end[chosen])
+        goes_on = ~self.has_ended.all()
+        self.step.add_(1)
+        self.result.copy_(torch.cat([tokens, goes_on[None].long(), has_failed[None].long()]))
+        return tokens, goes_on
