@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.runtime.launch import next_power_of_2
-from fusion_passes.generate.sampling import cut, draw
+from fusion_passes.generate.sampling import cut, draw, first_largest
 from fusion_passes.generate.settings import Settings
 
 _FEWEST_CANDIDATES, _MOST_CANDIDATES = 64, 1024
@@ -91,7 +91,7 @@ class Chooser:
             chosen = draw(scores, self.seeds, self.step)
         else:
             has_failed = self.has_ended.new_zeros(())
-            chosen = scores.argmax(-1)
+            chosen = first_largest(scores)
         if form.penalises:
             self.is_seen.scatter_(1, chosen[:, None], True)
         tokens = torch.where(self.has_ended, self.pad, chosen)

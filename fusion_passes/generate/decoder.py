@@ -124,10 +124,8 @@ class Decoder:
             cause = getattr(error, "inner_exception", error)
             if self._backend.pipeline.strict and cause is not error and type(cause) is not Declined:
                 raise
-            reason = _reason(cause)
-            if key not in self._programs:
-                self._refusals[key] = reason
-            raise Declined(reason) from None
+            self._refusals[key] = _reason(cause)
+            raise Declined(self._refusals[key]) from None
         return state, self._programs[key]
 
     def _build(self, start: Start, state: State, form: Form) -> Program:
@@ -191,4 +189,4 @@ def _reason(error: BaseException) -> str:
     if isinstance(error, Declined):
         return str(error)
     first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"the step does not compile as one graph: {type(error).__name__}: {first_line}"
+    return f"the step cannot be made one graph: {type(error).__name__}: {first_line}"

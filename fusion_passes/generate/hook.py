@@ -32,6 +32,7 @@ class DecodeLoop:
     def __init__(self, passes: str | Iterable[Any] = ("all",), force: bool = False) -> None:
         self._options = passes, force
         self._backend = backend(passes, force)
+        self._forward = stock.CompiledForward(self._backend)
         self._decoders: weakref.WeakKeyDictionary[Any, Decoder] = weakref.WeakKeyDictionary()
         self._turn = threading.RLock()
         self._is_running = False
@@ -94,12 +95,12 @@ class DecodeLoop:
         except Declined as declined:
             reason = str(declined)
         if is_compileable and stock.can_compile(request):
-            self._decline(reason, "compiled")
-            return stock.run_compiled(request, self._backend)
+            self._decline(reason, "with our backend")
+            return self._forward.run(request)
         self._decline(reason)
         return stock.run_stock(request)
 
-    def _decline(self, reason: str, how: str = "as it is") -> None:
+    def _decline(self, reason: str, how: str = "unchanged") -> None:
         _note(self.report, f"{reason}; transformers' loop runs {how}")
 
     def _release(self) -> None:

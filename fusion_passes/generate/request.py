@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules import module as all_modules
 from transformers import Cache, GenerationMixin
+from transformers.cache_utils import LinearAttentionLayer
 from transformers.generation import utils as generation
 
 from fusion_passes.generate.cache import check_cache
@@ -93,6 +94,11 @@ def check_options(request: Request) -> None:
     require(not config.is_assistant, "the model is another model's assistant")
     require(config.use_cache and request.cache_name, "there is no cache")
     check_cache(request.cache)
+    # Others may take the cache's size for the text's length. Hybrids leave the mark unset for
+    # their recurrent layers, whose states have a fixed size anyway.
+    is_recurrent = any(isinstance(layer, LinearAttentionLayer) for layer in request.cache.layers)
+    is_vouched_for = model._can_compile_fullgraph or is_recurrent
+    require(is_vouched_for, "transformers does not mark the model as fit for a static cache")
     known = (request.cache_name, "attention_mask", *CONSTANT, *PER_TOKEN, *_PREFILL_ONLY)
     for name, given in request.arguments.items():
         require(name in known or given is None, f"the argument {name} is not known")

@@ -8,7 +8,20 @@ from torch import Tensor
 
 _DIGIT_BITS = 4
 _LOW_WORD = 2**32 - 1
-_INFINITY_BITS = 0x7F800000
+_MAGNITUDE, _INFINITY_BITS = 0x7FFFFFFF, 0x7F800000
+
+
+def _keys(scores: Tensor) -> Tensor:
+    """int32 values in the order of the scores."""
+    bits = scores.view(torch.int32)
+    return torch.where(bits < 0, -(bits & _MAGNITUDE), bits)
+
+
+def first_largest(scores: Tensor) -> Tensor:
+    """`argmax`, as a plain maximum. Inductor would give a whole row's `argmax` to one block."""
+    keys = _keys(scores).masked_fill(scores.isnan(), _MAGNITUDE).long()
+    tokens = torch.arange(scores.shape[-1], device=scores.device)
+    return -((keys << 32) - tokens).amax(-1) & _LOW_WORD
 
 
 def threshold(scores: Tensor, weights: Tensor, budget: Tensor) -> Tensor:
@@ -16,8 +29,7 @@ def threshold(scores: Tensor, weights: Tensor, budget: Tensor) -> Tensor:
 
     Each round is one pass over the row, and settles four bits of the result.
     """
-    bits = scores.view(torch.int32)
-    keys = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits)[:, None]  # In the order of the scores.
+    keys = _keys(scores)[:, None]
     digits = torch.arange(1, 2**_DIGIT_BITS, device=scores.device)
     found = digits.new_full((len(scores), 1), -(2**31))
     for shift in reversed(range(0, 32, _DIGIT_BITS)):
@@ -72,7 +84,7 @@ def draw(scores: Tensor, seeds: Tensor, step: Tensor) -> Tensor:
     tokens = torch.arange(scores.shape[-1], device=scores.device)
     bits = _mix(_mix((tokens + first) & _LOW_WORD) ^ second)
     uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
-    return (scores - (-(-uniform).log1p()).log()).argmax(-1)
+    return first_largest(scores - (-(-uniform).log1p()).log())
 
 
 def _mix(word: Tensor) -> Tensor:

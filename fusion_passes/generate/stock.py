@@ -1,9 +1,12 @@
 """transformers' own loops, with the forward pass compiled by our backend where they allow it."""
 
 import threading
+import types
+from functools import partial
 from typing import Any
 
-from transformers import CompileConfig, DynamicCache, GenerationMixin, StaticCache
+import torch
+from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
@@ -14,11 +17,11 @@ _MOST_NEW_TOKENS = 4096
 """Above it the cache stays dynamic: a static one takes memory and time for every slot."""
 
 
-class _Prefilled:
-    """A model whose prefill has already run."""
+class _StandIn:
+    """The model with some methods replaced, for one call. The model itself is not changed."""
 
-    def __init__(self, model: Any, outputs: Any) -> None:
-        self._model, self._outputs = model, outputs
+    def __init__(self, model: Any, methods: dict[str, Any]) -> None:
+        vars(self).update(methods, _model=model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -26,20 +29,19 @@ class _Prefilled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._model(*args, **kwargs)
 
-    def _prefill(self, *unused: Any, **also_unused: Any) -> Any:
-        return self._outputs
-
 
 def method_of(config: Any, assistant: Any = None) -> str:
     """The name of transformers' method for a call, or of the hub repository that has it."""
     return GENERATION_MODES_MAPPING[config.get_generation_mode(assistant)]
 
 
-def run_stock(request: Request) -> Any:
+def run_stock(request: Request, **methods: Any) -> Any:
     model, method = request.model, method_of(request.config)
+    if request.prefilled is not None:
+        methods["_prefill"] = lambda *args, **kwargs: request.prefilled
     extra = {"streamer": request.streamer} if method == "_sample" else {}
     return getattr(type(model), method)(
-        model if request.prefilled is None else _Prefilled(model, request.prefilled),
+        _StandIn(model, methods) if methods else model,
         request.input_ids,
         logits_processor=request.processors,
         stopping_criteria=request.criteria,
@@ -51,41 +53,58 @@ def run_stock(request: Request) -> Any:
 
 
 def can_compile(request: Request) -> bool:
-    """Whether `run_compiled` applies. transformers compiles only over a static cache."""
-    config, model = request.config, request.model
-    if method_of(config) != "_sample" or config.output_attentions or config.output_hidden_states:
+    """Whether `CompiledForward` applies: the cache is static, or a static one can stand in."""
+    config, model, cache = request.config, request.model, request.cache
+    has_own_way = config.compile_config is not None or config.prefill_chunk_size is not None
+    keeps_outputs = config.output_attentions or config.output_hidden_states
+    if method_of(config) != "_sample" or has_own_way or keeps_outputs or config.is_assistant:
         return False
-    if type(request.cache) is StaticCache:
-        return True
-    is_replaceable = (
-        type(request.cache) is DynamicCache
-        and not (request.has_own_cache or config.cache_implementation or config.is_assistant)
-        and all(type(layer) is DynamicLayer for layer in request.cache.layers)
+    if type(cache) is StaticCache:
+        return cache.is_compileable and not cache.offloading
+    is_unasked = not (request.has_own_cache or config.cache_implementation)
+    return (
+        type(cache) is DynamicCache
+        and all(type(layer) is DynamicLayer for layer in cache.layers)
+        and is_unasked
+        and request.prefilled is None
+        and config.max_length - request.input_ids.shape[1] <= _MOST_NEW_TOKENS
+        and model._can_compile_fullgraph
     )
-    is_short = config.max_length - request.input_ids.shape[1] <= _MOST_NEW_TOKENS
-    is_usual = type(model)._sample is GenerationMixin._sample and model._can_compile_fullgraph
-    return bool(is_replaceable and is_short and is_usual and request.prefilled is None)
 
 
-def run_compiled(request: Request, backend: Any) -> Any:
-    """A `compile_config` of the caller's stands. A cache that is returned keeps its type."""
-    model, config, given, name = request.model, request.config, request.cache, request.cache_name
-    if config.compile_config is None:
+def _forward(model: Any, /, **inputs: Any) -> Any:
+    return model(**inputs)
+
+
+class CompiledForward:
+    """transformers' sampling loop over a static cache. A cache that is returned keeps its type."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        # Dynamo limits the graphs of one code object.
+        self._forward = types.FunctionType(_forward.__code__.replace(), globals())
+
+    def run(self, request: Request) -> Any:
+        model, config, given = request.model, request.config, request.cache
         # Inductor's CUDA graphs keep their state in the main thread.
-        has_graphs = threading.current_thread() is threading.main_thread()
-        mode = "reduce-overhead" if has_graphs and model.device.type == "cuda" else "default"
-        config.compile_config = CompileConfig(backend=backend, mode=mode)
-        config.compile_config._compile_all_devices = True
-    if type(given) is StaticCache:
-        return run_stock(request)
-    embeddings = request.arguments.get("inputs_embeds")
-    length = config.max_length + (0 if embeddings is None else embeddings.shape[1])
-    request.arguments[name] = static = StaticCache(model.config, max_cache_len=slots_for(length))
-    result = run_stock(request)
-    if config.return_dict_in_generate:
-        written = slice(int(static.get_seq_length()))
-        for ours, theirs in zip(static.layers, given.layers, strict=True):
-            if ours.is_initialized:
-                theirs.update(ours.keys[:, :, written], ours.values[:, :, written])
-        result[next(key for key, x in result.items() if x is static)] = given
-    return result
+        is_main = threading.current_thread() is threading.main_thread()
+        mode = "reduce-overhead" if is_main and model.device.type == "cuda" else "default"
+        compiled = torch.compile(self._forward, backend=self._backend, mode=mode)
+        methods = {
+            "_valid_auto_compile_criteria": lambda *args: True,
+            "get_compiled_call": lambda config: partial(compiled, model),
+        }
+        if type(given) is StaticCache:
+            return run_stock(request, **methods)
+        embeddings = request.arguments.get("inputs_embeds")
+        length = config.max_length + (0 if embeddings is None else embeddings.shape[1])
+        static = StaticCache(model.config, max_cache_len=slots_for(length))
+        request.arguments[request.cache_name] = static
+        result = run_stock(request, **methods)
+        fields = result.items() if config.return_dict_in_generate else ()
+        for name in [name for name, each in fields if each is static]:
+            for ours, theirs in zip(static.layers, given.layers, strict=True):
+                if written := int(ours.get_seq_length()):
+                    theirs.update(ours.keys[:, :, :written], ours.values[:, :, :written])
+            result[name] = given
+        return result
