@@ -47,7 +47,7 @@ def cut(
 
     `candidates` is at least `top_k`: only so many scores are put in order. With 0 there is a search
     instead. Top-k keeps all that tie with its last. Of those that tie where top-p ends, the highest
-    token ids stay, as after transformers' ascending sort.
+    token ids stay, as in transformers where its sort is stable.
     """
     peak = scores.amax(-1, keepdim=True)
     best = None
@@ -64,8 +64,8 @@ def cut(
         if best is None:
             edge = threshold(scores, weights, budget)
         else:
-            theirs = (best - peak).exp()
-            is_needed = (theirs.cumsum(-1) - theirs < budget) & (best >= least)
+            before = torch.nn.functional.pad((best - peak).exp().cumsum(-1), (1, 0))[:, :-1]
+            is_needed = (before < budget) & (best >= least)
             edge = torch.where(is_needed, best, peak).amin(-1, keepdim=True)
         above, is_tied = torch.where(scores > edge, weights, 0), scores == edge
         room = ((budget - above.sum(-1, keepdim=True)) / (edge - peak).exp()).clamp(min=1)

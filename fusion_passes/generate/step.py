@@ -99,6 +99,8 @@ class State:
             self.per_token[name].copy_(x - 1 if name == "position_ids" else x)
 
     def forward(self, model: Any) -> Tensor:
+        for entries in self.cache.entries():  # One symbol for all, so no index needs a check.
+            torch._check(entries.shape[2] == self.slots)
         inputs = model.prepare_inputs_for_generation(
             self.tokens, next_sequence_length=1, attention_mask=self.mask, **self.arguments
         )

@@ -1,0 +1,197 @@
+"""The step through Dynamo, the passes and Inductor, and as a CUDA graph."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import fusion_passes
+from fusion_passes.testing import RecordingBackend
+from tests.generate.cases import (
+    CACHE,
+    Streamer,
+    accelerated,
+    assert_same_cache,
+    assert_same_tokens,
+    count_graphs,
+    early_ends,
+    model_of,
+    prompts,
+    reasons,
+    vision_model,
+)
+from tests.passes.torchao_configs import quantize
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_slots")]
+SAMPLED = {"do_sample": True, "top_k": 12, "top_p": 0.9, "repetition_penalty": 1.2}
+
+
+def test_the_passes_fuse_the_step_and_other_lengths_compile_nothing(capsys):
+    model = model_of(num_hidden_layers=1)
+    fast = accelerated(model, ["all"])
+    counters.clear()
+    assert_same_tokens(model, fast, prompts(), max_new_tokens=3)
+    assert "fusion-passes: compiling it" in capsys.readouterr().err
+    with torch.compiler.set_stance("fail_on_recompile"), torch.inference_mode():
+        assert_same_tokens(model, fast, prompts(13), max_new_tokens=6)
+        assert_same_tokens(model, fast, prompts(40), min_new_tokens=2, eos_token_id=[*range(90)])
+    assert "fusion-passes" not in capsys.readouterr().err
+    assert counters["stats"]["unique_graphs"] == 1
+    counts = fusion_passes.report_of(fast).counts
+    assert counts["rope_kv_cache"] == counts["attention"] == counts["generate"] == 1
+
+
+@pytest.mark.parametrize(
+    "top_k", [pytest.param(12, marks=pytest.mark.newest), pytest.param(0, marks=pytest.mark.oldest)]
+)
+def test_inductor_samples_what_the_plain_code_does(top_k):
+    model, inputs, results = model_of(num_hidden_layers=1), prompts(), []
+    plain, compiled = accelerated(model), accelerated(model)
+    graphs = count_graphs(plain)
+    for fast in (plain, compiled):
+        for temperature in (0.7, 1.5):
+            torch.manual_seed(3)
+            options = SAMPLED | {"temperature": temperature, "top_k": top_k, "max_new_tokens": 30}
+            results.append(fast.generate(**inputs, **options).tolist())
+        assert not reasons(fast)
+    assert results[:2] == results[2:] and results[0] != results[1]
+    (graph,) = graphs
+    assert "sort" not in graph.code
+
+
+@pytest.mark.parametrize("kind", ["mixed windows", "hybrid"])
+def test_windows_and_states_are_one_graph_that_leaves_the_right_cache(kind):
+    model, inputs = model_of(kind), prompts(9)
+    fast = accelerated(model)
+    graphs = count_graphs(fast)
+    options = {"max_new_tokens": 40, "return_dict_in_generate": True}
+    for ends in (early_ends(model, inputs), None):
+        ours, theirs = (m.generate(**inputs, **options, eos_token_id=ends) for m in (fast, model))
+        assert ours.sequences.tolist() == theirs.sequences.tolist()
+        assert_same_cache(ours[CACHE], theirs[CACHE])
+    assert len(graphs) == 1 and not reasons(fast)
+
+
+def test_a_vision_language_models_step_is_one_graph():
+    model, inputs = vision_model()
+    fast = accelerated(model)
+    graphs = count_graphs(fast)
+    assert_same_tokens(model, fast, inputs)
+    assert len(graphs) == 1
+
+
+@pytest.mark.oldest
+def test_a_quantised_model():
+    model = model_of(num_hidden_layers=1)
+    quantize(model, "int8 weights")
+    fast = accelerated(model)
+    fast.generate.loop._backend = backend = RecordingBackend(["quant_matmul"])
+    assert_same_tokens(model, fast, prompts(), max_new_tokens=6)
+    assert backend.report.counts["quant_matmul"]
+
+
+def test_new_weights_are_used_and_restore_frees_the_buffers():
+    model, inputs = model_of(num_hidden_layers=1), prompts()
+    fast = accelerated(model)
+    graphs = count_graphs(fast)
+    first = assert_same_tokens(model, fast, inputs, max_new_tokens=5)
+    for each in (model, fast):
+        each.lm_head.weight = torch.nn.Parameter(-each.lm_head.weight)
+    assert assert_same_tokens(model, fast, inputs, max_new_tokens=5).tolist() != first.tolist()
+    assert len(graphs) == 1
+    keys = weakref.ref(fast.generate.loop._decoders[fast]._state.cache.layers[0].keys)
+    weight = weakref.ref(fast.lm_head.weight)
+    fusion_passes.restore(fast)
+    gc.collect()
+    assert keys() is None
+    del fast, each
+    gc.collect()
+    assert weight() is None
+
+
+class Counting(torch.nn.Module):
+    """An output head whose result depends on how often it has run."""
+
+    def __init__(self, head, how):
+        super().__init__()
+        self.head, self.how = head, how
+        self.calls = 0 if how == "Python state" else head.weight.new_zeros(())
+
+    def forward(self, x):
+        if self.how == "state outside its cache":
+            self.calls.add_(1)
+        elif self.how == "Python state":
+            self.calls += 1
+        elif x.sum() > 0:
+            x = -x
+        return self.head(x + self.calls)
+
+
+@pytest.mark.parametrize("reason", ["Python state", "state outside its cache", "one graph"])
+def test_a_step_that_a_replay_would_not_repeat_takes_the_stock_loop(reason):
+    model, inputs = model_of(num_hidden_layers=1), prompts() | {"max_new_tokens": 9}
+    model.lm_head = Counting(model.lm_head, reason).eval()
+    fast = accelerated(model)
+    for _ in range(2):
+        assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
+    (given,) = reasons(fast)
+    assert reason in given and fast.lm_head.calls == model.lm_head.calls
+
+
+def test_the_stock_loop_gets_our_backend():
+    model = model_of(num_hidden_layers=1)
+    inputs = prompts() | {"max_new_tokens": 6, "no_repeat_ngram_size": 2}
+    fast = accelerated(model)
+    graphs = count_graphs(fast)
+    assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
+    assert len(graphs) == 1 and reasons(fast)[0].endswith("with our backend")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, SAMPLED, SAMPLED | {"top_k": 0}], ids=str)
+def test_each_token_is_one_replay_and_nothing_synchronises(options, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: (replays.append(1), replay(g)))
+    fast = fusion_passes.accelerate(model_of(head_dim=64).bfloat16())
+    inputs = prompts(17) | options | {"max_new_tokens": 12}
+    torch.manual_seed(1)
+    first = fast.generate(**inputs)
+    replays.clear()
+    # The prefill is transformers', and the result has to be waited for.
+    watch = Streamer(lambda n: torch.cuda.set_sync_debug_mode("error" if 0 < n < 12 else "default"))
+    torch.manual_seed(1)
+    try:
+        second = fast.generate(**inputs, streamer=watch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(replays) == 11 and second.tolist() == first.tolist() and not reasons(fast)
+    assert fusion_passes.report_of(fast).counts["rope_kv_cache"] == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["full", "mixed windows", "hybrid", "latent"])
+def test_replayed_graphs_give_the_stock_tokens_and_cache(kind):
+    model, inputs = model_of(kind), prompts(9)
+    fast = accelerated(model, ["all"])
+    assert_same_tokens(model, fast, inputs, max_new_tokens=70)
+    fast.generate(**inputs, max_new_tokens=5, no_repeat_ngram_size=2)  # Inductor's own graphs.
+    options = {"eos_token_id": early_ends(model, inputs), "return_dict_in_generate": True}
+    ours, theirs = (m.generate(**inputs, **options, max_new_tokens=20) for m in (fast, model))
+    assert ours.sequences.tolist() == theirs.sequences.tolist() and len(reasons(fast)) == 1
+    assert_same_cache(ours[CACHE], theirs[CACHE])
+
+
+@pytest.mark.gpu
+def test_the_gpus_memory_is_steady_while_graphs_come_and_go():
+    fast = accelerated(model_of(), ["all"])
+
+    def after(calls):
+        for index in range(calls):
+            fast.generate(**prompts(100 if index % 50 == 0 else 5), max_new_tokens=3)
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+
+    assert after(100) == after(1000) and not reasons(fast)
