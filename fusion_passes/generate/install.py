@@ -64,8 +64,8 @@ def accelerate(model: Model, passes: str | Iterable[Any] = ("all",), force: bool
     """
     if not isinstance(model, GenerationMixin):
         raise TypeError(
-            "accelerate() takes a transformers model with generate(), such as "
-            f"AutoModelForCausalLM's, not a {type(model).__name__}. Of a wrapper, pass the model inside"
+            "accelerate() takes a transformers model with generate(), not a "
+            f"{type(model).__name__}. If that wraps such a model, pass the model inside it"
         )
     loop = DecodeLoop(passes, force)
     vars(model)["generate"] = _Generate(restore(model), loop)

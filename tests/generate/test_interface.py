@@ -53,7 +53,7 @@ def test_it_changes_only_generate_and_can_be_undone():
 
 
 def test_bad_arguments():
-    with pytest.raises(TypeError, match="a transformers model with generate.* not a Linear"):
+    with pytest.raises(TypeError, match=r"model with generate\(\), not a Linear"):
         accelerate(torch.nn.Linear(1, 1))
     with pytest.raises(ValueError, match="unknown pass 'atention'"):
         accelerate(model := model_of(), ["atention"])

@@ -58,7 +58,8 @@ def test_other_ways_to_call(pair):
     assert_same_tokens(*pair, inputs, prefill_chunk_size=4)
     assert_same_tokens(*pair, inputs, position_ids=torch.arange(5, 19, device=DEVICE).view(2, 7))
     embeddings = pair[0].get_input_embeddings()(inputs.pop("input_ids"))
-    assert_same_tokens(*pair, inputs | {"inputs_embeds": embeddings}, repetition_penalty=1.5)
+    assert_same_tokens(*pair, inputs | {"inputs_embeds": embeddings})
+    assert_same_tokens(*pair, {"inputs_embeds": embeddings}, repetition_penalty=1.5)
 
 
 @slow
@@ -76,18 +77,17 @@ def test_the_repetition_penalty(pair, penalty):
 def test_the_cache_is_left_as_by_the_stock_loop_and_serves_another_turn(kind):
     model, inputs = model_of(kind), prompts(9)
     fast, options = accelerated(model), {"max_new_tokens": 12, "return_dict_in_generate": True}
-    name = "cache_params" if (kind, CACHE) == ("recurrent", "past_key_values") else CACHE
     for ends in (early_ends(model, inputs, (0, 0)), early_ends(model, inputs), None):
         ours, theirs = (m.generate(**inputs, **options, eos_token_id=ends) for m in (fast, model))
         assert ours.keys() == theirs.keys()
         assert ours.sequences.tolist() == theirs.sequences.tolist()
         assert (ours.sequences.shape[1] < 21) == bool(ends)
         assert_same_cache(ours[CACHE], theirs[CACHE])
-    if name == CACHE:
+    if kind != "recurrent":  # transformers cannot continue that one under a mask.
         ids = torch.cat([ours.sequences, prompts(4)["input_ids"][:, 3:]], 1)
         mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 13), value=1)
         later = [
-            m.generate(ids, attention_mask=mask, max_new_tokens=12, **{name: out[CACHE]}).tolist()
+            m.generate(ids, attention_mask=mask, max_new_tokens=12, **{CACHE: out[CACHE]}).tolist()
             for m, out in ((fast, ours), (model, theirs))
         ]
         assert later[0] == later[1]
