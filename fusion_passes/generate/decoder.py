@@ -82,8 +82,7 @@ class Decoder:
         for index in range(steps + 1):
             if index < steps:
                 if start.length and start.length + index == state.slots:
-                    self._resize(state, slots_for(state.slots + 1))
-                    program.bind(request.model, state)
+                    self._grow(request.model, state, program)
                 if states:
                     torch._foreach_copy_(aside, states)
                 program.run()
@@ -139,6 +138,13 @@ class Decoder:
             state.load(start)
             program.run()
         return program
+
+    def _grow(self, model: Any, state: State, program: Program) -> None:
+        self._resize(state, slots_for(state.slots + 1))
+        try:
+            program.bind(model, state)
+        except Declined as error:  # Tokens have been streamed, so no other loop can start over.
+            raise RuntimeError(f"cannot go on with a larger cache: {error}") from None
 
     def _resize(self, state: State, slots: int) -> None:
         cuda.finish(state.tokens.device)  # A graph that is let go must have ended.

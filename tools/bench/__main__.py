@@ -23,6 +23,7 @@ SUITES = (
     "moe",
     "overrides",
     "huggingface",
+    "generate",
     "vllm",
 )
 RESULTS = Path(__file__).parents[1] / "results"
