@@ -6,8 +6,11 @@ import weakref
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from transformers import RepetitionPenaltyLogitsProcessor
 
 import fusion_passes
+from fusion_passes.generate.chooser import Chooser, Form
+from fusion_passes.generate.settings import Settings
 from fusion_passes.testing import RecordingBackend
 from tests.generate.cases import (
     CACHE,
@@ -22,6 +25,7 @@ from tests.generate.cases import (
     reasons,
     vision_model,
 )
+from tests.harness import DEVICE
 from tests.passes.torchao_configs import quantize
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_slots")]
@@ -44,24 +48,36 @@ def test_the_passes_fuse_the_step_and_other_lengths_compile_nothing(capsys):
 
 
 @pytest.mark.parametrize(
-    "top_k", [pytest.param(12, marks=pytest.mark.newest), pytest.param(0, marks=pytest.mark.oldest)]
+    "top_k",
+    [pytest.param(12, marks=pytest.mark.newest), pytest.param(None, marks=pytest.mark.oldest)],
 )
 def test_inductor_samples_what_the_plain_code_does(top_k):
-    model, inputs, results = model_of(num_hidden_layers=1), prompts(), []
-    plain, compiled = accelerated(model), accelerated(model)
-    graphs = count_graphs(plain)
-    for fast in (plain, compiled):
-        for temperature in (0.7, 1.5):
-            torch.manual_seed(3)
-            options = SAMPLED | {"temperature": temperature, "top_k": top_k, "max_new_tokens": 30}
-            results.append(fast.generate(**inputs, **options).tolist())
-        assert not reasons(fast)
-    assert results[:2] == results[2:] and results[0] != results[1]
+    logits, results = torch.randn(20, 3, 500, device=DEVICE).bfloat16(), []
+    penalty, prompt = RepetitionPenaltyLogitsProcessor(1.3), prompts(batch=3)["input_ids"]
+    settings = Settings(True, None, penalty=penalty, top_k=top_k, top_p=0.8, min_p=0.01)
+    form, chooser = Form.of(settings, 500), Chooser(3, 500, logits.device)
+    chooser.seed()
+    for choose in (Chooser.choose, torch.compile(Chooser.choose, fullgraph=True)):
+        chooser.load(settings, prompt)
+        results.append([choose(chooser, each, form)[0].tolist() for each in logits])
+    assert results[0] == results[1]
+
+
+@pytest.mark.oldest
+def test_other_sampling_values_compile_nothing_and_the_first_call_is_seeded_too():
+    fast, inputs = accelerated(model_of(num_hidden_layers=1)), prompts() | SAMPLED
+    graphs, results = count_graphs(fast), []
+    for changes in ({}, {"temperature": 2.0, "top_k": 60, "top_p": 0.99, "min_p": 0.01}, {}):
+        torch.manual_seed(3)
+        results.append(fast.generate(**inputs | changes, max_new_tokens=20).tolist())
+    assert results[0] == results[2] != results[1] and not reasons(fast)
     (graph,) = graphs
     assert "sort" not in graph.code
 
 
-@pytest.mark.parametrize("kind", ["mixed windows", "hybrid"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("mixed windows", marks=pytest.mark.oldest), "hybrid"]
+)
 def test_windows_and_states_are_one_graph_that_leaves_the_right_cache(kind):
     model, inputs = model_of(kind), prompts(9)
     fast = accelerated(model)
@@ -92,6 +108,7 @@ def test_a_quantised_model():
     assert backend.report.counts["quant_matmul"]
 
 
+@pytest.mark.oldest
 def test_new_weights_are_used_and_restore_frees_the_buffers():
     model, inputs = model_of(num_hidden_layers=1), prompts()
     fast = accelerated(model)
