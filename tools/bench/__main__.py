@@ -23,6 +23,7 @@ SUITES = (
     "moe",
     "overrides",
     "huggingface",
+    "generate",
     "vllm",
     "serving",
 )
