@@ -124,6 +124,8 @@ def cases(card):
     yield from neighbour_cases(x, weights, biases, vector, gemv)
     if card.has_large_tiles:
         yield from few_token_cases(x, weights, biases, norm)
+    if card.takes_ptx:
+        yield from four_bit_cases(card)
 
     yield from attention_cases(cache.dtype, scale)
     yield from quant_cases(FP8 if card.has_fp8 else torch.int8, scale)
@@ -157,6 +159,26 @@ def few_token_cases(x, weights, biases, norm):
         stored = [empty(256, 4096, dtype=dtype)], [torch.ones(256, groups)]
         call = QuantMatmul.bind(x[:4], *stored, [], **norm, **early)
         yield "few tokens on constant weights", call, quant_config.few_tokens_config(call.sizes)
+
+
+def four_bit_cases(card):
+    def call(tokens, n, group, packing, dtype=torch.bfloat16, scales=None, **options):
+        grid = empty(4096 // group, n, dtype=scales or dtype).t()
+        stored = [empty(n, 512, dtype=torch.int32)], [grid], []
+        options = {"weight_type": "uint4", "packing": packing, **options}
+        return QuantMatmul.bind(empty(tokens, 4096, dtype=dtype), *stored, **options)
+
+    early, fp4 = {"constant_weights": True}, {"weight_type": "float4_e2m1"}
+    found = call(1, 4096, 128, "machete", weight_offsets=[empty(32, 4096).t()], **early)
+    yield "four bits on constant weights", found, None
+    if card.has_large_tiles:
+        yield "four bits", call(16, 4096, 32, "rows", torch.float16, torch.uint8, **fp4), None
+        zeros = [empty(32, 128, dtype=torch.int32).t()]
+        norm = {"norm": True, "norm_weight": empty(4096)}
+        found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm, **early)
+        yield "four bits on constant weights", found, None
+        found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
+        yield "four bits", found, None
 
 
 def moe_cases(card):

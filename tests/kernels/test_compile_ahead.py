@@ -13,6 +13,7 @@ SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "
 MAY_READ_EARLY = (
     "gemv on constant weights",
     "few tokens on constant weights",
+    "four bits on constant weights",
     "decode with settled tables",
     "decode with its own scan",
     "router",
@@ -47,7 +48,7 @@ def test_every_kernel_compiles(arch, pytestconfig):
         assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
-            assert launch["case"] not in MAY_READ_EARLY[:2] or launch["early"]
+            assert launch["case"] not in MAY_READ_EARLY[:3] or launch["early"]
         if arch != "gfx942":
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
         if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.

@@ -74,6 +74,11 @@ class LinearOp(Op):
         """Of the result, the biases and the residual."""
 
     @property
+    def values_per_element(self) -> int:
+        """How many columns of a weight one element of its tensor holds."""
+        return 1
+
+    @property
     def widths(self) -> list[int]:
         """The output columns that each weight gives; a gate's two halves count as one weight."""
         rows = [weight.shape[0] for weight in self.weights]
@@ -90,9 +95,12 @@ class LinearOp(Op):
         count = len(weights)
         require(1 <= count <= MAX_WEIGHTS, "takes 1 to {} weights, not {}", MAX_WEIGHTS, count)
         require_float(x_residual=self.x_residual)
+        packed = self.values_per_element
         for weight in weights:
-            fits = weight.dim() == 2 and weight.shape[0] > 0 and weight.shape[1] == x.shape[1]
-            require(fits, "a weight must be [outputs, {}], not {}", x.shape[1], weight.shape)
+            fits = weight.dim() == 2 and weight.shape[0] > 0
+            fits = fits and weight.shape[1] * packed == x.shape[1]
+            width = x.shape[1] if packed == 1 else f"{x.shape[1]} / {packed}"
+            require(fits, "a weight must be [outputs, {}], not {}", width, weight.shape)
             first = weights[0].dtype
             require(weight.dtype == first, "weights mix {} and {}", first, weight.dtype)
         self.check_dtypes()

@@ -47,7 +47,7 @@ def _load_step(
 
 
 @jit
-def _load_inputs(
+def load_inputs(
     x: tl.tensor,
     x_residual: tl.tensor,
     gain: tl.tensor,
@@ -155,15 +155,13 @@ def few_tokens_kernel(
         held += (_load_step(rows, scales, at, first, K, EVEN, GROUP, SCALE_STRIDES[1]),)
     wait_for_inputs(PDL and CONSTANT)
 
-    coming = _load_inputs(x, x_residual, gain, strides, input_k, K, EVEN)
+    coming = load_inputs(x, x_residual, gain, strides, input_k, K, EVEN)
     nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
     sums, squares = (nothing, nothing), zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
     for step in tl.static_range(STEPS):
         values, added, gains = coming
         if step + 1 < STEPS:
-            coming = _load_inputs(
-                x, x_residual, gain, strides, (step + 1) * STEP + input_k, K, EVEN
-            )
+            coming = load_inputs(x, x_residual, gain, strides, (step + 1) * STEP + input_k, K, EVEN)
         if NORM is not None:
             values = values.to(tl.float32)
             if x_residual is not None:

@@ -1,4 +1,4 @@
-"""`fusion.quant_matmul`: `fused_linear` on 8-bit weights, with x quantised or left as it is."""
+"""`fusion.quant_matmul`: `fused_linear` on 8-bit weights, with x quantised or not, or 4-bit ones."""
 
 from dataclasses import astuple, dataclass, replace
 from typing import Any
@@ -8,11 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.linear import base
-from fusion_kernels.linear.base import LinearOp, by_sibling
+from fusion_kernels.linear.base import by_sibling
 from fusion_kernels.linear.config import LinearConfig, bucket
+from fusion_kernels.linear.four_bit import FourBitLinear, dense_copy
 from fusion_kernels.linear.quant_config import QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
-from fusion_kernels.quant import quantiser
+from fusion_kernels.quant import four_bit, quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
 from fusion_kernels.quant.quantiser import LARGEST, Scheme, rounded
 from fusion_kernels.quant.weight_format import WeightFormat, dequantised, scale_block
@@ -22,15 +23,14 @@ from fusion_kernels.runtime.op import FLOATS, FP8, register, require, require_fl
 
 @register
 @dataclass
-class QuantMatmul(Scheme, LinearOp):
+class QuantMatmul(Scheme, FourBitLinear):
     schema = (
         "quant_matmul(Tensor x, Tensor[] weights, Tensor[] weight_scales, Tensor[] biases, "
         "Tensor? x_scales=None, bool quantize=False, ScalarType? out_dtype=None, "
         f"{base.SCHEMA}, {quantiser.SCHEMA}, ScalarType? norm_dtype=None, "
-        f"{base.LATER_SCHEMA}) -> Tensor[]"
+        f"{base.LATER_SCHEMA}, {four_bit.SCHEMA}) -> Tensor[]"
     )
 
-    weight_scales: list[Tensor]
     x_scales: Tensor | None
     quantize: bool
     out_dtype: torch.dtype | None
@@ -51,6 +51,8 @@ class QuantMatmul(Scheme, LinearOp):
 
     @property
     def weight_format(self) -> WeightFormat:
+        if self.weight_type is not None:
+            return self.four_bit_format
         return WeightFormat.of(self.weights, self.weight_scales)
 
     @property
@@ -61,10 +63,14 @@ class QuantMatmul(Scheme, LinearOp):
 
     def check_dtypes(self) -> None:
         x, steps = self.x, self.weights[0].dtype
+        unused = self.static_scale is None and not self.shapes_a_scale
+        if self.weight_type is not None:
+            require(self.weight_only and unused, "with 4-bit weights, x cannot be quantised")
+            return self.check_four_bits()
+        self.check_no_four_bits()
         require(steps in LARGEST, "weights must be float8_e4m3fn or int8, not {}", steps)
         self._check_weight_scales()
         self.check_scheme(steps)
-        unused = self.static_scale is None and not self.shapes_a_scale
         require(self.quantize or unused, "the quantiser's options need quantize=True")
         if self.x_scales is None:
             require(x.dtype in FLOATS, "x is {}, so it needs x_scales", x.dtype)
@@ -90,6 +96,8 @@ class QuantMatmul(Scheme, LinearOp):
             require(alike, "the weights' scales differ in their blocks or their dtype")
 
     def reference(self) -> list[Tensor]:
+        if self.weight_type is not None:
+            return self.four_bit_reference()
         exact = self.weight_scales[0].dtype == torch.float64
         wide, totals = torch.float64 if exact else torch.float32, list[Tensor]()
         x, x_scales = self.x, self.x_scales
@@ -104,9 +112,12 @@ class QuantMatmul(Scheme, LinearOp):
         weights = [self.weight_format.dequantised(*pair, wide) for pair in pairs]
         return [self.epilogue([F.linear(x, weight) for weight in weights]), *totals]
 
-    def launch(self, plan: Plan, config: QuantConfig | None = None) -> list[Tensor]:
+    def launch(self, plan: Plan, config: Any = None) -> list[Tensor]:
+        """`config` is a `QuantConfig`, or for 4-bit weights a `FourBitConfig`."""
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
+        if self.weight_type is not None:
+            return self.launch_four_bits(plan, config)
         stored = self.weight_format
         require(stored.dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or stored.block.columns)
@@ -128,7 +139,7 @@ class QuantMatmul(Scheme, LinearOp):
         if self._kernels_can_read() and len(self._scale_strides()) == 1:
             return self
         copies: dict[str, Any] = {
-            name: [plan.call(_dense_copy, tensor) for tensor in getattr(self, name)]
+            name: [plan.call(dense_copy, tensor) for tensor in getattr(self, name)]
             for name in ("weights", "weight_scales", "biases")
         }
         return replace(self, constant_weights=False, **copies)
@@ -214,7 +225,3 @@ class QuantMatmul(Scheme, LinearOp):
         )  # fmt: skip
         self._sum_splits(plan, partial, config.splits, out)
         return out
-
-
-def _dense_copy(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)

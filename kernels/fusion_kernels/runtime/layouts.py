@@ -13,6 +13,8 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from fusion_kernels.runtime.device_functions import INTERPRETED, dot
 
 jit = triton.jit if INTERPRETED.value else gluon.jit
+constant = (lambda value: value) if INTERPRETED.value else tl.constexpr
+"""Marks a tuple inside a constant as one too, which Triton 3.6 needs to pass it on."""
 
 
 @jit
@@ -46,3 +48,9 @@ def laid_out(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
 def mma(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
     """A product on tensor cores, of operands that are in registers."""
     return dot(a, b, accumulator) if INTERPRETED else mma_v2(a, b, accumulator)
+
+
+@jit
+def renamed(x: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+    """`laid_out`, which fails to compile unless every value stays in its thread."""
+    return x if INTERPRETED else gl.convert_layout(x, LAYOUT, assert_trivial=True)

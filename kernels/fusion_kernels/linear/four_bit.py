@@ -1,0 +1,204 @@
+"""The part of `quant_matmul` that takes 4-bit weights: its arguments, checks and launch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusion_kernels.linear.base import LinearOp, by_sibling
+from fusion_kernels.linear.config import FEW_TOKENS
+from fusion_kernels.linear.four_bit_config import (
+    FourBitConfig,
+    Places,
+    four_bit_config,
+    fragments,
+    step_columns,
+)
+from fusion_kernels.linear.four_bit_kernel import Grid, Meaning, four_bit_kernel
+from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored
+from fusion_kernels.quant.packings import in_row_order
+from fusion_kernels.runtime.launch import Plan, cdiv
+from fusion_kernels.runtime.op import require
+
+_BESIDE = ("weight_zeros", "weight_offsets", "weight_factors")
+
+
+@dataclass
+class FourBitLinear(LinearOp):
+    """Without a `weight_type` the weights have 8 bits, and only `check_no_four_bits` applies."""
+
+    weight_scales: list[Tensor]
+    weight_type: str | None
+    packing: str
+    weight_zero: float
+    weight_zeros: list[Tensor] | None
+    weight_offsets: list[Tensor] | None
+    weight_factors: list[Tensor] | None
+    x_order: Tensor | None
+
+    @property
+    def stored(self) -> list[Stored]:
+        beside = [getattr(self, name) or [None] * len(self.weights) for name in _BESIDE]
+        return [
+            Stored(*each) for each in zip(self.weights, self.weight_scales, *beside, strict=True)
+        ]
+
+    @property
+    def four_bit_format(self) -> FourBitFormat:
+        assert self.weight_type is not None
+        given = self.weight_type, self.packing, self.weight_zero, self.dtype
+        return FourBitFormat.read(self.stored[0], *given)
+
+    @property
+    def values_per_element(self) -> int:
+        return 1 if self.weight_type is None else 2 * self.weights[0].itemsize
+
+    def check_no_four_bits(self) -> None:
+        is_plain = self.packing == "rows" and self.weight_zero == 0 and self.x_order is None
+        is_plain = is_plain and not any(getattr(self, name) for name in _BESIDE)
+        require(is_plain, "packings, zero points, offsets, factors and x_order need a weight_type")
+
+    def check_four_bits(self) -> None:
+        x, order, count = self.x, self.x_order, len(self.weights)
+        message = "4-bit weights need x and the result in bfloat16 or float16, not {} and {}"
+        is_half = self.dtype in (torch.bfloat16, torch.float16)
+        fits = x.dtype == self.dtype or (self.norm and x.dtype == torch.float32)
+        require(is_half and fits, message, x.dtype, self.dtype)
+        require(len(self.weight_scales) == count, "give scales for every weight")
+        for name in _BESIDE:
+            given = len(getattr(self, name) or ())
+            require(given in (0, count), "give {} for every weight or for none", name)
+        is_either = not (self.weight_zeros and self.weight_offsets)
+        require(is_either, "give weight_zeros or weight_offsets, not both")
+        if order is not None:
+            fits = order.shape == x.shape[1:] and order.dtype in (torch.int32, torch.int64)
+            require(fits, "x_order must be {} integers, not {}", x.shape[1], order.shape)
+        stored, kinds = self.four_bit_format, set()
+        for each in self.stored:
+            stored.check(each)
+            kinds.add((each.has_packed_zeros, *(t is not None and t.dtype for t in each)))
+        require(len(kinds) == 1, "the weights' scales, zero points or factors differ in their kind")
+        if stored.packing.is_tiled:
+            alike = all(each.shape == self.weights[0].shape for each in self.weights)
+            require(alike, "weights in packing {!r} must have one shape", self.packing)
+            require(self.widths[0] % 16 == 0, "a gate's halves must be multiples of 16 rows")
+
+    def four_bit_reference(self) -> list[Tensor]:
+        (x, totals), stored = self.prologue(), self.four_bit_format
+        x = x if self.x_order is None else x.index_select(1, self.x_order)
+        products = [F.linear(x, stored.restored(each, x.dtype)) for each in self.stored]
+        biases = [in_row_order(bias, stored.packing.row_scales) for bias in self.biases]
+        return [replace(self, biases=biases).epilogue(products), *totals]
+
+    def launch_four_bits(self, plan: Plan, config: FourBitConfig | None) -> list[Tensor]:
+        card, stored = plan.card, self.four_bit_format
+        message = "4-bit weights need an NVIDIA card from sm_80, not {}"
+        require(card.takes_ptx or card.is_interpreter, message, card.arch)
+        config = config or four_bit_config(self.sizes, len(self.x), stored)
+        totals = self._total(plan.empty)
+        call, total = self._as_words(plan), totals[0] if totals else None
+        # As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it.
+        if not config.inline_norm or self.dtype == torch.float16 or self.x_order is not None:
+            call, total = call._without_prologue(plan, total), None
+        if self.x_order is not None:
+            call = replace(call, x=plan.call(_reordered, call.x, self.x_order))
+        return [call._launch_words(plan, config, stored, total), *totals]
+
+    def _as_words(self, plan: Plan) -> "FourBitLinear":
+        """The same call in the dtypes that the kernel reads, on copies only if it must be."""
+        stored, found = self.four_bit_format, dict[str, Any]()
+        dense = stored.packing.is_tiled or stored.dtype != torch.int32
+        for name in ("weights", "weight_scales", "weight_zeros", "weight_offsets", "biases"):
+            tensors = getattr(self, name) or []
+            fits = len({_strides(each) for each in tensors}) <= 1
+            if name == "biases" or (name == "weights" and dense):
+                fits = all(each.is_contiguous() for each in tensors)
+            if name == "weights" and stored.dtype != torch.int32:
+                fits = fits and all(
+                    t.data_ptr() % 4 == t.storage_offset() % 4 == 0 for t in tensors
+                )
+            fits = fits and all(t.stride(-1) * t.shape[-1] < 2**31 for t in tensors)
+            found[name] = tensors if fits else [plan.call(dense_copy, each) for each in tensors]
+            if not fits:
+                found["constant_weights"] = False
+        if stored.dtype != torch.int32:
+            found["weights"] = [plan.call(_words, each) for each in found["weights"]]
+        if stored.scale_code != "float" and stored.scale_dtype != torch.uint8:
+            found["weight_scales"] = [plan.call(_bytes, each) for each in found["weight_scales"]]
+        return replace(self, **found)
+
+    def _launch_words(
+        self, plan: Plan, config: FourBitConfig, stored: FourBitFormat, total: Tensor | None
+    ) -> Tensor:
+        (tokens, k), packing, weight = self.x.shape, stored.packing, self.weights[0]
+        out = plan.empty((tokens, sum(self.widths)), self.dtype)
+        strides = _strides(weight)
+        if packing.is_tiled:
+            assert self.widths[0] % config.block_n == 0
+            strides = 2 ** len(packing.tile) // 8, len(weight) * packing.size("k") // 8
+        block_k, block_tokens = step_columns(stored), 8 if tokens <= 8 else FEW_TOKENS
+        block = config.num_warps, config.block_n, block_k, block_tokens
+        programs = self._blocks(config.block_n) * cdiv(tokens, block_tokens)
+        plan.kernel(
+            four_bit_kernel, programs + (0 if total is None else tokens), tokens=tokens, K=k,
+            FORMAT=_meaning(stored, self.stored[0], k), CONSTANT=self.constant_weights,
+            FRAGMENTS=fragments(packing, strides, k, block), HELD=config.held,
+            BLOCK_TOKENS=block_tokens, BLOCK_N=config.block_n, BLOCK_K=block_k,
+            WARPS=config.num_warps, num_warps=config.num_warps,
+            **by_sibling("w", self.weights), **by_sibling("s", self.weight_scales),
+            **by_sibling("z", self.weight_zeros or self.weight_offsets or []),
+            **by_sibling("f", self.weight_factors or []),
+            **self._prologue_arguments(total), **self._epilogue_arguments(out),
+        )  # fmt: skip
+        return out
+
+
+def _meaning(stored: FourBitFormat, first: Stored, k: int) -> Meaning:
+    def grid(values: Tensor, order: tuple[int, ...]) -> Grid:
+        down, across = _strides(values)
+        return Grid(Places.of(order, down), across)
+
+    shifts, nibbles, order = None, None, stored.packing.zeros
+    if first.offsets is not None:
+        shifts = grid(first.offsets, stored.scale_order)
+    elif first.zeros is not None and first.has_packed_zeros:
+        (down, across), places = _strides(first.zeros), Places.of(order or (1, 2, 4), 1)
+        words = Places(tuple(step // 8 * down for step in places.steps), places.stride // 8 * down)
+        shifts, nibbles = Grid(words, across), Places(tuple(4 * (s % 8) for s in places.steps), 0)
+    elif first.zeros is not None:
+        shifts = grid(first.zeros, order)
+    return Meaning(
+        is_float=stored.weight_type == FP4,
+        is_signed=stored.weight_type == "int4",
+        zero=float(stored.zero),
+        group=stored.block.columns or cdiv(k, 128) * 128,
+        scale_code=stored.scale_code,
+        factor_unit=stored.factor_unit,
+        scales=grid(first.scales, stored.scale_order),
+        shifts=shifts,
+        has_offsets=first.offsets is not None,
+        zero_nibbles=nibbles,
+        biases=Places.of(stored.packing.row_scales, 1),
+    )
+
+
+def _strides(x: Tensor) -> tuple[int, ...]:
+    return tuple(stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _words(x: Tensor) -> Tensor:
+    return x.view(-1).view(torch.int32).view(len(x), -1)
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.view(torch.uint8)
+
+
+def _reordered(x: Tensor, order: Tensor) -> Tensor:
+    return x.index_select(1, order)

@@ -1,0 +1,133 @@
+"""Launch settings for 4-bit weights, and how a packing's words fill the operands of `mma`."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusion_kernels.linear.config import FEW_TOKENS, LinearSizes
+from fusion_kernels.quant.four_bit import FourBitFormat
+from fusion_kernels.quant.packings import Bit, Order, Packing
+from fusion_kernels.runtime.launch import cdiv
+
+_PROGRAMS = 128
+"""So many give nearly every SM of a large card one."""
+
+
+@dataclass(frozen=True)
+class FourBitConfig:
+    block_n: int
+    """16, 32 or 64 rows, which share what a program has read of x."""
+    num_warps: int
+    held: int
+    """Steps of weights in flight."""
+    inline_norm: bool = False
+    """Whether each program norms x for itself. Otherwise a kernel before it does."""
+
+
+def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> FourBitConfig:
+    """From instruction and register counts. No setting has been timed."""
+    halves, blocks = 2 if sizes.gated else 1, cdiv(tokens, FEW_TOKENS)
+    # Under 32 rows, a thread would use only 4 of each 16 bytes of Marlin's.
+    block_n = 32 if stored.packing.size("n") > 16 and sizes.n % 32 == 0 else 16
+    is_few = tokens <= 8
+    for rows in (32, 64):
+        fits = rows * halves <= (64 if is_few else 32) and sizes.n % rows == 0
+        block_n = rows if fits and sizes.n // rows * blocks >= 2 * _PROGRAMS else block_n
+    block_k, rows = step_columns(stored), block_n * halves
+    # The registers of a step: its words, and a scale and a zero point for each row of a thread.
+    registers = rows * block_k // 256 + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
+    held = min(max((64 if is_few else 32) // registers, 1), 4)
+    warps = 8 if cdiv(sizes.n, block_n) * blocks <= _PROGRAMS + 4 else 4
+    # A norm nearly doubles a program's instructions. Only for a small layer is a launch dearer.
+    return FourBitConfig(block_n, warps, held, is_few and sizes.n * halves * sizes.k <= 8e6)
+
+
+def step_columns(stored: FourBitFormat) -> int:
+    """The columns that a warp takes at a time: one group, unless its words hold more than that."""
+    narrowest = stored.packing.size("k") if stored.packing.is_tiled else 32
+    return max(min(stored.block.columns or 128, 128), narrowest)
+
+
+class Places(NamedTuple):
+    """Where a row starts: each low bit of its index adds its step, and the rest counts strides."""
+
+    steps: tuple[int, ...]
+    stride: int
+
+    @classmethod
+    def of(cls, order: Order, stride: int) -> "Places":
+        steps = (stride << order.index(bit) for bit in sorted(order))
+        return cls(tuple(steps), stride << len(order))
+
+
+class Fragments(NamedTuple):
+    """A warp's words of one step. Thread `t` holds words `t * words` to `(t + 1) * words`.
+
+    `mma` fixes which thread holds which row, and that a row's columns lie in four threads. Which
+    columns those are is free if x follows. So each thread takes words that lie side by side.
+    """
+
+    words: int
+    run: int
+    """So many of a thread's words are one load."""
+    rows: tuple[int, ...]
+    """What each bit of a word's number adds to its row. The bits of a run add nothing."""
+    columns: tuple[int, ...]
+    places: tuple[int, ...]
+    """And what it adds to its address by its column."""
+    row_places: Places
+    step_stride: int
+    """In words, from one warp's columns to the next one's."""
+    split: tuple[int, ...]
+    order: tuple[int, ...]
+    """The shape with an axis for each bit of the nibbles' numbers, and the axes' order in `mma`."""
+    x_run: int
+    x_split: tuple[int, ...]
+    x_order: tuple[int, ...]
+    """The same for x, of which a thread holds `x_run` adjacent columns."""
+
+
+def fragments(
+    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int]
+) -> Fragments:
+    """`strides` lead to the next tile along N and K. `block` is warps, rows, columns and tokens."""
+    warps, block_n, block_k, block_tokens = block
+
+    def place(bit: Bit) -> int:
+        if bit in packing.tile:
+            return 2 ** packing.tile.index(bit) // 8
+        return bit[1] // packing.size(bit[0]) * strides["nk".index(bit[0])]
+
+    rows, columns = _bits("n", block_n), _bits("k", block_k)
+    x_run = 2 if packing.is_tiled else block_k // 4
+    nibble, lane = packing.tile[:3], [("k", x_run), ("k", 2 * x_run), *rows[:3]]
+    own = sorted((bit for bit in columns + rows if bit not in (*nibble, *lane)), key=place)
+    run = 0
+    while run < min(len(own), 2) and place(own[run]) == 2**run:
+        if not packing.is_tiled and (own[run][0] == "n" or k % (2 * own[run][1])):
+            break  # The load could cross the weight's edge.
+        run += 1
+    beyond = [("", 0)] * run + own[run:] + lane
+    # The two halves of a register are nibbles 4 apart.
+    in_mma = [nibble[2], *lane[:2], *(bit for bit in columns if bit not in (nibble[2], *lane))]
+    axes = [*(own + lane)[::-1], *nibble]
+    low_rows = _bits("n", packing.size("n"))
+    return Fragments(
+        words=2 ** len(own),
+        run=2**run,
+        rows=tuple(size * (axis == "n") for axis, size in beyond),
+        columns=tuple(size * (axis == "k") for axis, size in beyond),
+        places=tuple(place(bit) if bit[0] == "k" else 0 for bit in beyond),
+        row_places=Places(
+            tuple(place(bit) * (bit not in own[:run]) for bit in low_rows), strides[0]
+        ),
+        step_stride=place(("k", block_k)),
+        split=(warps, *[2] * len(axes)),
+        order=(0, *(1 + axes.index(bit) for bit in (in_mma + rows)[::-1])),
+        x_run=x_run,
+        x_split=(warps, *[2] * len(columns), block_tokens),
+        x_order=(0, *(len(columns) - columns.index(bit) for bit in in_mma[::-1]), len(columns) + 1),
+    )
+
+
+def _bits(axis: str, size: int) -> list[Bit]:
+    return [(axis, 2**index) for index in range(size.bit_length() - 1)]

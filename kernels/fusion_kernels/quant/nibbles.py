@@ -1,0 +1,88 @@
+"""Device functions that turn 4-bit values into 16-bit floats by moving bits, two at a time."""
+
+import triton.language as tl
+
+from fusion_kernels.runtime.device_functions import INTERPRETED, exact_float
+from fusion_kernels.runtime.layouts import jit
+
+
+@jit
+def _and_xor(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """In both halves of each word, and in one instruction."""
+    if INTERPRETED:
+        words = (words & (MASK * 0x10001)) ^ (BITS * 0x10001)
+    else:
+        ASM: tl.constexpr = f"lop3.b32 $0, $1, {MASK * 0x10001}, {BITS * 0x10001}, 0x6a;"
+        words = tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.uint32, True, 1)
+    return words
+
+
+@jit
+def _four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.join(tl.join(a, b), tl.join(c, d))
+
+
+@jit
+def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    pairs = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+    return exact_float(pairs) if INTERPRETED else pairs
+
+
+@jit
+def integers(words: tl.tensor, SIGNED: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
+    """The nibbles plus a number, and that number. Three new axes are the bits of a nibble's place.
+
+    A nibble goes into the mantissa of a power of two, whose last place there is worth 1.
+    """
+    FLIP: tl.constexpr = 8 if SIGNED else 0
+    if dtype == tl.bfloat16:
+        base = 128.0 + FLIP
+        words = _and_xor(_four(words, words >> 4, words >> 8, words >> 12), 0xF, 0x4300 + FLIP)
+    else:
+        base = 64.0 + FLIP
+        words = _and_xor(_four(words << 4, words, words >> 4, words >> 8), 0xF0, 0x5400 + 16 * FLIP)
+    return _halves(words, dtype), base
+
+
+@jit
+def floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The same for E2M1, whose exponent and mantissa become the lowest and highest bits of those.
+
+    That leaves each value too small by the difference of the two formats' exponent biases.
+    """
+    if dtype == tl.bfloat16:
+        # One multiplication copies a nibble to both of its places.
+        low, high, upper = 0x000F000F, 0x00F000F0, words >> 8
+        words = _four(
+            (words & low) * 0x1040, (words & high) * 0x104, (upper & low) * 0x1040,
+            (upper & high) * 0x104,
+        )  # fmt: skip
+        words = _and_xor(words, 0x81C0, 0)
+    else:
+        signs = _four(words << 12, words << 8, words << 4, words)
+        words = _and_xor(signs, 0x8000, 0) | ((signs >> 3) & 0x0E000E00)
+    if INTERPRETED:
+        values = _halves(words, dtype) * (2.0**126 if dtype == tl.bfloat16 else 2.0**14)
+    else:
+        KIND: tl.constexpr = "bf16x2" if dtype == tl.bfloat16 else "f16x2"
+        BIAS: tl.constexpr = 0x7E807E80 if dtype == tl.bfloat16 else 0x74007400
+        ASM: tl.constexpr = (
+            f"{{ .reg .b32 b, z; mov.b32 b, {BIAS}; mov.b32 z, 0x80008000; "
+            f"fma.rn.{KIND} $0, $1, b, z; }}"
+        )
+        values = _halves(tl.inline_asm_elementwise(ASM, "=r,r", [words], tl.uint32, True, 1), dtype)
+    return values
+
+
+@jit
+def scale_values(stored: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
+    """As float32. `CODE` is the format's `scale_code`."""
+    if CODE == "e8m0":
+        # 0 stands for a subnormal and 255 for NaN. Both have the mantissa's highest bit.
+        bits = tl.maximum(stored.to(tl.int32) << 23, 0x400000)
+        values = tl.where(stored == 255, 0x7FC00000, bits).to(tl.float32, bitcast=True)
+    elif CODE == "e5m3":
+        values = (stored.to(tl.uint16) << 7).to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        values = exact_float(stored)
+    return values
