@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.gate import gated_activation
+from fusion_kernels.linear.four_bit import BESIDE
 from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_kernels.norm.norm import Norm
 from fusion_kernels.rope.qk_norm_rope import per_channel, rotate
@@ -72,10 +73,15 @@ def scaled_linear(
     x_scales: Tensor | None,
     *,
     dtype: torch.dtype,
+    **four_bits: Any,
 ) -> Tensor:
-    """One linear layer with 8-bit weights, in the layouts of `fusion.quant_matmul`."""
-    biases = [] if bias is None else [bias]
-    return QuantMatmul.overload(x, [weight], [weight_scales], biases, x_scales, out_dtype=dtype)[0]
+    """One quantised linear layer, in the layouts of `fusion.quant_matmul`.
+
+    `four_bits` are that op's arguments for such weights, with one tensor in place of each list.
+    """
+    lists = [weight], [weight_scales], [] if bias is None else [bias]
+    four_bits = {name: [each] if name in BESIDE else each for name, each in four_bits.items()}
+    return QuantMatmul.overload(x, *lists, x_scales, out_dtype=dtype, **four_bits)[0]
 
 
 def matmul(*operands: Tensor) -> Tensor:

@@ -47,6 +47,8 @@ DECISIONS = [
     ("quant_matmul", "CUBLAS", WEIGHT | tokens(64), ONLY_90, [tokens(65), F32, widths(264)]),
     ("quant_matmul", "CUBLAS", WEIGHT | tokens(32) | {"scales": "tensor"}, ONLY_90, [tokens(33)]),
     ("quant_matmul", "CUTLASS", WEIGHT | tokens(64) | {"scales": "tensor"}, ONLY_90, [tokens(65)]),
+    ("four_bit_matmul", "INDUCTOR", WEIGHT, (), []),
+    ("four_bit_matmul", "MARLIN", WEIGHT, (), []),
     ("scaled_mm", "CUTLASS", WEIGHT, ONLY_90, [tokens(2), widths(264)]),
     ("scaled_mm", "CUTLASS", WEIGHT | tokens(32) | {"scales": "blocks"}, ONLY_90, [tokens(33)]),
     ("attention", "INDUCTOR", widths(64, 512) | tokens(4096), ONLY_90,

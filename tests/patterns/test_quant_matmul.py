@@ -140,7 +140,7 @@ def test_weight_only_scales_per_tensor_group_and_block(block, dequantise):
     ("dequantise", "reason"),
     [
         (lambda w, s: (w.float() - 3) * s, "the weights have zero points"),
-        (lambda w, s: (w & 15).float() * s, "the weights have fewer than 8 bits"),
+        (lambda w, s: (w & 15).float() * s, "the nibbles do not follow each other"),
         (lambda w, s: w.float() * s.t(), "are not per tensor, channel or block"),
         (lambda w, s: w.t().float() * s, "stored as [inputs, outputs]"),
         (lambda w, s: w.float() * s * s, "other steps than a cast and one multiplication"),

@@ -20,6 +20,7 @@ class Baseline(Enum):
     INDUCTOR = "the code that Inductor generates, with the library calls in it"
     CUBLAS = "cuBLAS"
     CUTLASS = "vLLM's CUTLASS kernels"
+    MARLIN = "vLLM's Marlin and Machete kernels"
     SDPA = "PyTorch's scaled_dot_product_attention"
     FLASH_ATTENTION = "FlashAttention-3, and for latents FlashMLA too"
     FLASHINFER = "FlashInfer"

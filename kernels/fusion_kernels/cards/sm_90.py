@@ -166,6 +166,10 @@ def _captured(problem: Problem) -> str | None:
     return None if problem.captured else reason
 
 
+_UNTIMED_FOUR_BITS = Finding(
+    lambda _: f"the kernel for 4-bit weights has not been timed{_FORCE}", portable=True
+)
+
 # fmt: off
 _FINDINGS = {
     # Asked for every site of every rule, before the rule's own question.
@@ -186,6 +190,8 @@ _FINDINGS = {
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
+    ("four_bit_matmul", Baseline.INDUCTOR): _UNTIMED_FOUR_BITS,
+    ("four_bit_matmul", Baseline.MARLIN): _UNTIMED_FOUR_BITS,
     ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
     ("attention", Baseline.INDUCTOR): Finding(_attention),
     ("attention", Baseline.SDPA): Finding(_attention_against_sdpa),

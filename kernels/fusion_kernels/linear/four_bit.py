@@ -20,9 +20,10 @@ from fusion_kernels.linear.four_bit_kernel import Grid, Meaning, four_bit_kernel
 from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import require
+from fusion_kernels.runtime.op import FLOATS, require
 
-_BESIDE = ("weight_zeros", "weight_offsets", "weight_factors")
+BESIDE = ("weight_zeros", "weight_offsets", "weight_factors")
+"""The lists with a tensor for each weight, beyond its scales."""
 
 
 @dataclass
@@ -40,7 +41,7 @@ class FourBitLinear(LinearOp):
 
     @property
     def stored(self) -> list[Stored]:
-        beside = [getattr(self, name) or [None] * len(self.weights) for name in _BESIDE]
+        beside = [getattr(self, name) or [None] * len(self.weights) for name in BESIDE]
         return [
             Stored(*each) for each in zip(self.weights, self.weight_scales, *beside, strict=True)
         ]
@@ -57,17 +58,17 @@ class FourBitLinear(LinearOp):
 
     def check_no_four_bits(self) -> None:
         is_plain = self.packing == "rows" and self.weight_zero == 0 and self.x_order is None
-        is_plain = is_plain and not any(getattr(self, name) for name in _BESIDE)
+        is_plain = is_plain and not any(getattr(self, name) for name in BESIDE)
         require(is_plain, "packings, zero points, offsets, factors and x_order need a weight_type")
 
     def check_four_bits(self) -> None:
         x, order, count = self.x, self.x_order, len(self.weights)
         message = "4-bit weights need x and the result in bfloat16 or float16, not {} and {}"
         is_half = self.dtype in (torch.bfloat16, torch.float16)
-        fits = x.dtype == self.dtype or (self.norm and x.dtype == torch.float32)
+        fits = x.dtype == self.dtype or (self.norm and x.dtype in FLOATS)
         require(is_half and fits, message, x.dtype, self.dtype)
         require(len(self.weight_scales) == count, "give scales for every weight")
-        for name in _BESIDE:
+        for name in BESIDE:
             given = len(getattr(self, name) or ())
             require(given in (0, count), "give {} for every weight or for none", name)
         is_either = not (self.weight_zeros and self.weight_offsets)

@@ -105,7 +105,8 @@ class Run:
         try:
             if replaced := rule.replacement(rewriter, node):
                 selected = not self._raising and rule.name in self._selected
-                why_undone = self._why_undone(rule, replaced) if selected else None
+                is_asked = selected or (self._raising and rule.gives_way)
+                why_undone = self._why_undone(rule, replaced) if is_asked else None
                 if why_undone and rule.gives_way:
                     raise Refusal(why_undone)
                 if not selected or self._admits(rule.name, node):
@@ -123,10 +124,10 @@ class Run:
     def _why_undone(self, rule: Step, replaced: dict[Node, Node]) -> str | None:
         card = self._card or card_of(value(next(iter(replaced))).device)
         op, target = self.rewriter.pending_op(), Target(card, self._token_range)
-        if (reason := rule.unsupported(op, target)) or self._force:
-            return reason
-        reason = _nothing_pays(card) or rule.unprofitable(op, target)
-        return reason or self._storage.unprofitable(op, replaced, target)
+        if not (reason := rule.unsupported(op, target)) and not self._force:
+            reason = _nothing_pays(card) or rule.unprofitable(op, target)
+            reason = reason or self._storage.unprofitable(op, replaced, target)
+        return reason or rule.last_check(op, target)
 
     def _tally(self) -> None:
         for site in self.rewriter.sites:

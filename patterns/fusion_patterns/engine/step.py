@@ -20,7 +20,10 @@ class Step(ABC):
     reads_complex: ClassVar[bool] = False
     """Whether it starts from nodes with a complex operand, which Inductor's matcher skips."""
     gives_way: ClassVar[bool] = False
-    """Whether a site that does not pay is left to later rules, not kept for them to absorb."""
+    """Whether a site that does not pay is left to later rules, not kept for them to absorb.
+
+    An idiom is asked whether it pays only if it sets this.
+    """
     extends: ClassVar[bool] = False
     """Whether its site only adds to an earlier site of its pass, and so is not counted again."""
 
@@ -37,4 +40,8 @@ class Step(ABC):
 
     def unprofitable(self, op: Node, target: Target) -> str | None:
         """Why `op`, the last op that was emitted, does not pay on `target`."""
+        return None
+
+    def last_check(self, op: Node, target: Target) -> str | None:
+        """Like `unsupported`, but asked only if nothing else objects: it may guard, or run code."""
         return None

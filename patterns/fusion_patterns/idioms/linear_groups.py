@@ -73,7 +73,8 @@ class LinearGroup:
             results[0], options["residual"] = _residual_add(rewriter, first, makes_a_sum)
 
         weights, scales = [each.weight for each in layers], [each.weight_scales for each in layers]
-        read_early = filter(None, [*weights, *scales, options.get("norm_weight")])
+        shifts = options.get("weight_zeros") or options.get("weight_offsets") or []
+        read_early = filter(None, [*weights, *scales, *shifts, options.get("norm_weight")])
         options["constant_weights"] = all(map(rewriter.is_constant, read_early))
         if not first.is_transposed:
             weights = [permuted(rewriter, each, [1, 0]) for each in weights]

@@ -5,9 +5,11 @@ from torch.fx import Graph
 from fusion_patterns.engine.step import Step
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
+from fusion_patterns.idioms.quant.four_bit import UnpackedMatmulIdiom
 from fusion_patterns.idioms.quant.quantise import QuantiseIdiom
 from fusion_patterns.idioms.quant.scaled_matmul import IntMatmulIdiom, ScaledMatmulIdiom
 from fusion_patterns.idioms.quant.vllm_ops import VllmOtherMatmul, VllmQuantise, VllmScaledMatmul
+from fusion_patterns.idioms.quant.vllm_packed import VllmPackedMatmul
 from fusion_patterns.idioms.quant.weight_only import DequantisedMatmulIdiom, PackedMatmulIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope.complex import ComplexRopeIdiom
@@ -23,6 +25,7 @@ def sweeps(graph: Graph, quantised: bool) -> list[list[Step]]:
     quantisers = [QuantiseIdiom(), VllmQuantise()]
     products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
     weight_only: list[Step] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
+    weight_only += [UnpackedMatmulIdiom(), VllmPackedMatmul()]
     return [[*quantisers, *products], idiom_rules(), [*weight_only, UnreadRope()]]
 
 

@@ -31,6 +31,7 @@ from fusion_patterns.idioms.linear_groups import LinearGroup
 from fusion_patterns.idioms.linear_layers import Linear
 from fusion_patterns.idioms.norms import Norm, add_norm
 from fusion_patterns.idioms.quant.layers import (
+    four_bit_options,
     own_quantiser,
     quantiser_call,
     read_scaled_linear,
@@ -65,7 +66,7 @@ class QuantMatmulPattern(Rule):
         norm, options = absorbed or plain
         return match.group.fuse(
             rewriter, QuantMatmul, norm, weight_scales=[each.weight_scales for each in layers],
-            out_dtype=dtype(layers[0].out), **options,
+            out_dtype=dtype(layers[0].out), **options, **four_bit_options(layers),
         )  # fmt: skip
 
     def unsupported(self, node: Node, target: Target) -> str | None:
@@ -74,6 +75,8 @@ class QuantMatmulPattern(Rule):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
         call = QuantMatmul.bind(*args, **kwargs)
+        if call.weight_type is not None:  # Its idiom has asked.
+            return None
         return target.loses(
             "quant_matmul",
             Baseline.CUBLAS if target.token_range is None else Baseline.CUTLASS,  # As vLLM has.

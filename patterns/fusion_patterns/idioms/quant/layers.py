@@ -1,4 +1,4 @@
-"""Reading a linear layer with 8-bit weights and the quantiser before it, and their terms."""
+"""Reading a linear layer with quantised weights and the quantiser before it, and their terms."""
 
 import operator
 from typing import Any
@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
+from fusion_kernels.linear.four_bit import BESIDE
 from fusion_kernels.quant.ops import ActivationQuant, NormQuant, Quantize
+from fusion_kernels.quant.packings import PACKINGS
 from fusion_kernels.quant.weight_format import scale_block
 from fusion_patterns import ir
 from fusion_patterns.engine.matching import op_term
@@ -31,6 +33,7 @@ from fusion_patterns.graph.nodes import (
     operand,
     outputs_of,
     shape,
+    value,
     width,
 )
 from fusion_patterns.idioms.linear_layers import Linear, with_later_bias
@@ -44,12 +47,41 @@ def read_scaled_linear(node: Node) -> Linear | None:
         return None
     x, weight, scales, bias, x_scales = (operand(node, i) for i in range(5))
     layer = Linear(node, node, x, weight, bias, None, weight_scales=scales, x_scales=x_scales)
+    if "weight_type" in node.kwargs:
+        return _with_four_bits(layer)
     scaling = x_scales and _scales_source(x_scales)
     if scaling and is_call(own := own_quantiser([layer]), Quantize.overload):
         layer.unquantised, scaling = operand(own), quantiser_call(own).scheme()
     block = scale_block(shape(weight), shape(scales))
     layer.kind = dtype(node), dtype(weight), dtype(scales), block, scaling
     return layer if bias else with_later_bias(layer)
+
+
+def _with_four_bits(layer: Linear) -> Linear:
+    given, weight = {**layer.product.kwargs, "scales": layer.weight_scales}, layer.weight
+    # Siblings are read with one set of strides, which in a tiled packing follow from the rows.
+    layer.kind = {
+        name: _storage(each, weight) if isinstance(each, Node) and name != "x_order" else each
+        for name, each in {**given, "weight": weight}.items()
+    }
+    packing = PACKINGS[str(given.get("packing", "rows"))]
+    layer.kind["rows"] = packing.is_tiled and shape(weight)[0]
+    # A bias that is added afterwards is not in the order in which the op would read it.
+    return layer if layer.bias or packing.row_scales else with_later_bias(layer)
+
+
+def _storage(node: Node, weight: Node) -> Any:
+    return dtype(node), value(node).stride(), shape(node)[1:], shape(node)[:1] == shape(weight)[:1]
+
+
+def four_bit_options(layers: list[Linear]) -> dict[str, Any]:
+    """The arguments that say how the layers' weights are stored, if those have 4 bits."""
+    given = [each.product.kwargs for each in layers]
+    return {
+        name: [each[name] for each in given] if name in BESIDE else first
+        for name, first in given[0].items()
+        if name != "dtype"
+    }
 
 
 def _read_operands(rewriter: Rewriter, node: Node) -> list[dict[str, Any]]:

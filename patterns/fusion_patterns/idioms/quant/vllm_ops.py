@@ -134,12 +134,12 @@ class VllmOtherMatmul(HostOp, ScaledMatmulIdiom):
 
     _REASONS: ClassVar[dict[str, str]] = {
         "_C::cutlass_scaled_mm_azp": "the activations have zero points",
-        "_C::cutlass_scaled_fp4_mm": "the weights have fewer than 8 bits",
-        "_C::cutlass_w4a8_mm": "the weights have fewer than 8 bits",
-        "_C::awq_gemm": "the weights have fewer than 8 bits",
+        "_C::cutlass_scaled_fp4_mm": "the weights have 4 bits, and so have the activations",
+        "_C::cutlass_w4a8_mm": "the weights have 4 bits, and the activations are quantised too",
+        "_C::awq_gemm": "the weights are packed for AWQ's own kernel",
         "_C::gptq_gemm": "the weights are packed for GPTQ",
-        "_C::marlin_gemm": "the weights are packed for Marlin",
-        "_C::machete_mm": "the weights are packed for Machete",
+        "humming::humming_gemm": "the weights are packed for Humming, which we do not read",
+        "humming::prepare_kernels": "the weights are packed for Humming, which we do not read",
         "vllm::fp8_gemm_nt_op": "the product is DeepGEMM's; VLLM_USE_DEEP_GEMM=0 leaves it to us",
         "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm": (
             "the product is FlashInfer's or DeepGEMM's; VLLM_USE_DEEP_GEMM=0 leaves it to us"

@@ -46,16 +46,9 @@ from fusion_patterns.idioms.quant.operands import (
     transposed,
 )
 from fusion_patterns.idioms.quant.scale_grid import as_grid, unrounded
+from fusion_patterns.idioms.quant.unpacking import unpacks
 
-_UNPACKING = (
-    aten.bitwise_and.Scalar,
-    aten.bitwise_and.Tensor,
-    aten.__rshift__.Scalar,
-    aten.bitwise_right_shift.Tensor_Scalar,
-    aten.bitwise_right_shift.Tensor,
-)
-_ON_WEIGHTS = (CAST, *MUL, *DIV, *ADD, *SUB, *COPIES, *_UNPACKING, aten.cat.default)
-_FOUR_BITS = "the weights have fewer than 8 bits"
+_ON_WEIGHTS = (CAST, *MUL, *DIV, *ADD, *SUB, *COPIES, aten.cat.default)
 
 
 class DequantisedMatmulIdiom(Step):
@@ -66,9 +59,7 @@ class DequantisedMatmulIdiom(Step):
         *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
         if dtype(node) not in FLOATS or not (steps := _way_from_integers(matrix)):
             return None
-        if any(is_call(step, *_UNPACKING) for step in steps):
-            raise Refusal(_FOUR_BITS)
-        if dtype(steps[0]).itemsize > 1:  # A mask, or indices.
+        if dtype(steps[0]).itemsize > 1 or unpacks(matrix):  # A mask, indices, or 4-bit weights.
             return None
         if node.target is aten.bmm.default:
             raise Refusal("the product is batched, as it is when the rows of x are not contiguous")
@@ -152,7 +143,7 @@ class PackedMatmulIdiom(DequantisedMatmulIdiom):
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
         if "int4" in str(getattr(node.target, "__name__", "")):
-            raise Refusal(_FOUR_BITS)
+            raise Refusal("the 4-bit weights are in PyTorch's own packing, which we do not read")
         given: Any = node.kwargs
         if node.target is aten._weight_int8pack_mm.default:
             given = dict(zip(("x", "weight", "scales"), node.args, strict=True))
