@@ -79,6 +79,10 @@ def layer(n, k, kind, packing="rows", group=128, dtype=torch.bfloat16, spread=1)
         more["weight_offsets"] = [offsets.t().contiguous().t()]
     elif kind == "zeros":
         values, more["weight_zeros"] = values - wide(zeros), [ordered(zeros, "zero").to(torch.int8)]
+    elif kind == "bytes":
+        steps = torch.randint(-128, 128, (n, k), dtype=torch.int8)
+        values, more["weight_type"] = steps - wide(zeros), "int8"
+        more["weight_zeros"] = [zeros.to(torch.int8)]
     elif kind == "packed zeros":
         values, more["weight_zeros"] = values - wide(zeros), [words(ordered(zeros, "zero").t()).t()]
     elif kind == "mxfp4":
@@ -96,7 +100,8 @@ def layer(n, k, kind, packing="rows", group=128, dtype=torch.bfloat16, spread=1)
     scales = ordered(scales, "row" if grid[1] == 1 else "byte" if scales.itemsize == 1 else "group")
     scales = scales if packing == "rows" else scales.t().contiguous().t()
     scales = scales.view({"nvfp4": FP8, "mxfp4": torch.float8_e8m0fnu}.get(kind, dtype))
-    more |= {"weights": [PACKERS[packing](nibbles)], "weight_scales": [scales]}
+    more |= {"weights": [steps if kind == "bytes" else PACKERS[packing](nibbles)]}
+    more |= {"weight_scales": [scales]}
     more |= {"biases": [ordered(bias, "row")], "packing": packing}
     more = {k: [t.to(DEVICE) for t in v] if isinstance(v, list) else v for k, v in more.items()}
     return Layer(more, (values * wide(exact) + wide(offsets)).to(DEVICE), bias.to(DEVICE))

@@ -20,6 +20,7 @@ FORMATS = [
     ("signed", "rows", 64),
     ("zeros", "rows", 32),
     ("packed zeros", "rows", 0),
+    ("bytes", "rows", 32),
     ("mxfp4", "rows", 32),
     ("nvfp4", "rows", 16),
     ("offsets", "machete", 128),
@@ -113,6 +114,7 @@ def test_extreme_scales_and_zero_points(dtype, scale, size, zero):
     ("tokens", "k", "kind", "packing", "group", "widths", "options"),
     [
         (1, 328, "zeros", "rows", 0, (37, 5, 18), {}),
+        (4, 200, "bytes", "rows", 0, (20,), {}),
         (9, 288, "packed zeros", "rows", 32, (40,), {"activation": "silu"}),
         (2, 112, "nvfp4", "rows", 16, (24, 24), {"activation": "gelu", "out_scale": 0.5}),
         (35, 192, "offsets", "machete", 64, (32,), {"activation": "silu"}),

@@ -8,7 +8,7 @@ import torch
 
 import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
-from fusion_passes.testing.accuracy import relative_error
+from fusion_passes.testing.accuracy import assert_accurate, relative_error
 from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
 from tests.harness import DEVICE, randn
 from tests.passes.torchao_configs import CONFIGS, quantize
@@ -49,11 +49,19 @@ def test_through_inductors_code_generation(name):
     assert backend.report.counts["quant_matmul"] == 2
 
 
-def test_four_bits_are_reported():
-    from torchao.quantization import IntxWeightOnlyConfig, quantize_
+@pytest.mark.oldest
+@pytest.mark.parametrize("group", [32, 0])
+def test_four_bits_with_a_byte_for_each(group):
+    from torchao import quantization as ao
 
-    model, backend = torch.nn.Sequential(torch.nn.Linear(64, 32)).to(DEVICE), RecordingBackend()
-    quantize_(model, IntxWeightOnlyConfig(weight_dtype=torch.int4))
-    x = torch.randn(3, 64, device=DEVICE)
-    torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
-    assert backend.reasons == {("quant_matmul", "the weights have zero points")}
+    model, backend = tiny_model("qwen3", layers=1).model.layers[0].mlp, RecordingBackend()
+    granularity = ao.PerGroup(group) if group else ao.PerAxis(0)
+    mapping = ao.MappingType.ASYMMETRIC if group else ao.MappingType.SYMMETRIC
+    exact, x = copy.deepcopy(model).double(), randn(3, 64)
+    ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, granularity, mapping))
+    for weight, quantised in zip(exact.parameters(), model.parameters(), strict=True):
+        values = quantised.qdata.unflatten(1, (quantised.scale.shape[1], -1)).double()
+        values = (values - quantised.zero_point[..., None]) * quantised.scale[..., None]
+        weight.copy_(values.flatten(1))
+    assert_accurate(torch.compile(model, backend=backend)(x), model(x), exact(x.double()))
+    assert backend.report.counts["quant_matmul"] == 2, str(backend.report)

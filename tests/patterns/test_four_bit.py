@@ -8,7 +8,7 @@ import fusion_passes
 from fusion_passes.testing import RecordingBackend, assert_same_results
 from tests.harness import DEVICE, check, parameter, randn
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.oldest]
 quant_matmul = torch.ops.fusion.quant_matmul.default
 K, GROUP = 128, 32
 
@@ -94,7 +94,6 @@ def test_a_gated_mlp_is_two_ops(unpack):
     assert first.kwargs["constant_weights"] and "shift" not in backend.after[0].code
 
 
-@pytest.mark.newest
 def test_only_siblings_of_one_kind_share_a_launch():
     def function(x, q, k, v):
         weights = repeated(*q), repeated(*k), symmetric(*v)
@@ -107,7 +106,6 @@ def test_only_siblings_of_one_kind_share_a_launch():
     assert [calls[count].get("constant_weights", False) for count in (1, 2)] == [True, False]
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize(
     ("unpack", "reason"),
     [
@@ -136,7 +134,6 @@ def test_look_alikes_are_reported(unpack, reason):
     assert reason in str(backend.report)
 
 
-@pytest.mark.newest
 def test_by_default_it_is_left_to_the_other_passes():
     function, inputs = mlp(symmetric)
     backends = [RecordingBackend(x, False, "sm_90") for x in (["all"], ["all", "-quant_matmul"])]
@@ -147,7 +144,6 @@ def test_by_default_it_is_left_to_the_other_passes():
     assert "the kernel for 4-bit weights has not been timed" in str(backends[0].report)
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize(
     ("tokens", "card", "reason"),
     [(65, "sm_90", "of up to 64 tokens"), (1, "gfx942", "need an NVIDIA card from sm_80")],

@@ -15,3 +15,9 @@ def test_program(program, environment):
     command = [sys.executable, "-m", f"tests.vllm.{program}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout.endswith("all agree\n"), done.stderr[-4000:]
+
+
+@pytest.mark.slow
+def test_four_bits(environment):
+    """Without a GPU, on the op's reference. The kernel's own tests hold the two together."""
+    test_program("four_bit", {**environment, "TRITON_INTERPRET": "0"})

@@ -1,5 +1,6 @@
 """The quantising kernels and the scaled matmul, against Inductor, vLLM's ops and PyTorch's."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -211,6 +212,63 @@ def weight_only(scheme: str) -> Measurements:
             yield row(f"weight-only {scheme}, {len(x)} tokens", "GPU us", label, timing)
 
 
+def _four_bit_calls(n: int, k: int, tokens: int) -> dict[str, Any]:
+    """Each implementation of one layer, in groups of 128 with zero points, and its tensors."""
+    from vllm import _custom_ops as vllm
+    from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
+    from vllm.scalar_type import scalar_types
+
+    x, kind, none = randn(tokens, k), scalar_types.uint4, torch.empty(0, device="cuda").int()
+    words = torch.randint(-(2**31), 2**31, (k // 8, n), dtype=torch.int32, device="cuda")
+    zeros = torch.randint(6, 10, (k // 128, n), dtype=torch.int32, device="cuda")
+    scales = (1 + randn(k // 128, n).abs()) / 256
+    machete = vllm.machete_prepack_B(words.t().contiguous().t(), x.dtype, kind, x.dtype)
+    for_machete = [machete, scales, -scales * zeros]
+    # Releases up to 0.26 also take an order of the inputs, which is empty here.
+    reorders = "perm" in inspect.signature(vllm.gptq_marlin_repack).parameters
+    for_marlin = [
+        vllm.gptq_marlin_repack(words, *[none] * reorders, k, n, 4),
+        marlin.marlin_permute_scales(scales, k, n, 128),
+        marlin.marlin_zero_points(zeros, k // 128, n, 4),
+    ]
+    lock = marlin.marlin_make_workspace_new(x.device)
+    rest = [*[none] * (2 * reorders), lock, kind, n, k, *[True] * reorders]
+
+    def ours(packing: str, shifts: str, w: Tensor, s: Tensor, z: Tensor) -> Tensor:
+        options = {"packing": packing, shifts: [z.t()], "constant_weights": True}
+        w = w.as_strided((n, k // 8), (k // 8, 1))
+        return ops.quant_matmul(x, [w], [s.t()], [], weight_type="uint4", **options)[0]
+
+    return {
+        "Machete": (lambda w, s, z: vllm.machete_mm(x, w, kind, None, s, z, 128), for_machete),
+        "Marlin": (lambda *stored: marlin.apply_gptq_marlin_linear(x, *stored, *rest), for_marlin),
+        "ours, as Machete's": (partial(ours, "machete", "weight_offsets"), for_machete),
+        "ours, as Marlin's": (partial(ours, "marlin", "weight_zeros"), for_marlin),
+    }
+
+
+def four_bits(name: str) -> Measurements:
+    """A layer's four bare products, one after the other."""
+    sizes = list(models.linears(name).values())[:4]
+    layers = {tokens: [_four_bit_calls(n, k, tokens) for n, k in sizes] for tokens in TOKENS}
+    for product in (each for layer in layers.values() for each in layer):
+        first, *others = (call(*stored) for call, stored in product.values())
+        assert all(relative_error(other, first.double()) < 0.01 for other in others)
+    yield None
+
+    count = min(int(_ROTATED_BYTES // sum(n * k // 2 for n, k in sizes)) + 2, 32)
+    for tokens, layer in layers.items():
+        for label in layer[0]:
+            calls, stored = zip(*(product[label] for product in layer), strict=True)
+            copies = [[[t.clone() for t in each] for each in stored] for _ in range(count)]
+            timing = time_calls(partial(_in_turn, calls), copies)
+            yield row(f"4-bit layer, {tokens} tokens, {name}", "GPU us", label, timing)
+
+
+def _in_turn(calls: Any, *arguments: list[Tensor]) -> list[Tensor]:
+    return [call(*each) for call, each in zip(calls, arguments, strict=True)]
+
+
 def jobs() -> list[Job]:
     names = ("norm_quant", "activation_quant")
     found = [Job(producer, {"op": op, "group": group}, 6) for op in names for group in (0, 128)]
@@ -218,4 +276,5 @@ def jobs() -> list[Job]:
     for name in models.HEADLINE:
         found += [Job(matmul, {"name": name, "scheme": scheme}) for scheme in SCHEMES]
         found.append(Job(placement, {"name": name, "scheme": "FP8"}))
+        found.append(Job(four_bits, {"name": name}, 4))
     return found

@@ -17,7 +17,7 @@ from fusion_kernels.linear.four_bit_config import (
     step_columns,
 )
 from fusion_kernels.linear.four_bit_kernel import Grid, Meaning, four_bit_kernel
-from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored
+from fusion_kernels.quant.four_bit import FourBitFormat, Stored, values_in
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import FLOATS, require
@@ -54,7 +54,7 @@ class FourBitLinear(LinearOp):
 
     @property
     def values_per_element(self) -> int:
-        return 1 if self.weight_type is None else 2 * self.weights[0].itemsize
+        return values_in(self.weights[0], self.weight_type)
 
     def check_no_four_bits(self) -> None:
         is_plain = self.packing == "rows" and self.weight_zero == 0 and self.x_order is None
@@ -171,8 +171,7 @@ def _meaning(stored: FourBitFormat, first: Stored, k: int) -> Meaning:
     elif first.zeros is not None:
         shifts = grid(first.zeros, order)
     return Meaning(
-        is_float=stored.weight_type == FP4,
-        is_signed=stored.weight_type == "int4",
+        weight_type=stored.weight_type,
         zero=float(stored.zero),
         group=stored.block.columns or cdiv(k, 128) * 128,
         scale_code=stored.scale_code,

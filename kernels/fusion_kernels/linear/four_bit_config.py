@@ -34,7 +34,8 @@ def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> F
         block_n = rows if fits and sizes.n // rows * blocks >= 2 * _PROGRAMS else block_n
     block_k, rows = step_columns(stored), block_n * halves
     # The registers of a step: its words, and a scale and a zero point for each row of a thread.
-    registers = rows * block_k // 256 + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
+    words = rows * block_k // 32 >> stored.packing.word_bits
+    registers = words + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
     held = min(max((64 if is_few else 32) // registers, 1), 4)
     warps = 8 if cdiv(sizes.n, block_n) * blocks <= _PROGRAMS + 4 else 4
     # A norm nearly doubles a program's instructions. Only for a small layer is a launch dearer.
@@ -44,7 +45,8 @@ def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> F
 def step_columns(stored: FourBitFormat) -> int:
     """The columns that a warp takes at a time: one group, unless its words hold more than that."""
     narrowest = stored.packing.size("k") if stored.packing.is_tiled else 32
-    return max(min(stored.block.columns or 128, 128), narrowest)
+    widest = 16 << stored.packing.word_bits  # One load of each of four threads.
+    return max(min(stored.block.columns or widest, widest), narrowest)
 
 
 class Places(NamedTuple):
@@ -94,12 +96,12 @@ def fragments(
 
     def place(bit: Bit) -> int:
         if bit in packing.tile:
-            return 2 ** packing.tile.index(bit) // 8
+            return 2 ** packing.tile.index(bit) >> packing.word_bits
         return bit[1] // packing.size(bit[0]) * strides["nk".index(bit[0])]
 
     rows, columns = _bits("n", block_n), _bits("k", block_k)
     x_run = 2 if packing.is_tiled else block_k // 4
-    nibble, lane = packing.tile[:3], [("k", x_run), ("k", 2 * x_run), *rows[:3]]
+    nibble, lane = packing.tile[: packing.word_bits], [("k", x_run), ("k", 2 * x_run), *rows[:3]]
     own = sorted((bit for bit in columns + rows if bit not in (*nibble, *lane)), key=place)
     run = 0
     while run < min(len(own), 2) and place(own[run]) == 2**run:
@@ -107,8 +109,8 @@ def fragments(
             break  # The load could cross the weight's edge.
         run += 1
     beyond = [("", 0)] * run + own[run:] + lane
-    # The two halves of a register are nibbles 4 apart.
-    in_mma = [nibble[2], *lane[:2], *(bit for bit in columns if bit not in (nibble[2], *lane))]
+    # The two halves of a register are values 16 bits apart.
+    in_mma = [nibble[-1], *lane[:2], *(bit for bit in columns if bit not in (nibble[-1], *lane))]
     axes = [*(own + lane)[::-1], *nibble]
     low_rows = _bits("n", packing.size("n"))
     return Fragments(

@@ -14,7 +14,7 @@ from fusion_kernels.linear.few_tokens import load_inputs
 from fusion_kernels.linear.four_bit_config import Places
 from fusion_kernels.linear.tiles import choose, finish, locate_lanes, write_total
 from fusion_kernels.norm.norm import norm_gain, norm_scale
-from fusion_kernels.quant.nibbles import floats, integers, scale_values
+from fusion_kernels.quant.nibbles import floats, integers, scale_values, whole_bytes
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     narrow,
@@ -34,8 +34,7 @@ class Grid(NamedTuple):
 class Meaning(NamedTuple):
     """`FORMAT` in the kernel: what it needs of a `FourBitFormat`."""
 
-    is_float: bool
-    is_signed: bool
+    weight_type: str
     zero: float
     group: int
     scale_code: str
@@ -142,6 +141,7 @@ def _add_step(
     """`state` is each half's sums and then the squares of x. `PRESENT` is (x_residual, gain)."""
     WEIGHTS: tl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, 2)
+    IS_FLOAT: tl.constexpr = FORMAT.weight_type == "float4_e2m1"
     values, squares = inputs[0], state[len(loaded)]
     WARPS: tl.constexpr = values.shape[0]
     BLOCK_N: tl.constexpr = state[0].shape[1]
@@ -163,7 +163,7 @@ def _add_step(
             own = tl.where(k // FORMAT.group == part - 1, values, narrow(k * 0.0, dtype))
         own = tl.permute(tl.reshape(own, FRAGMENTS.x_split), FRAGMENTS.x_order)
         own = renamed(tl.reshape(own, values.shape), INPUTS)
-        if not FORMAT.is_float:
+        if not IS_FLOAT:
             ones = narrow(zeros((WARPS, 16, BLOCK_K), WEIGHTS) + 1.0, dtype)
             x_sums = mma(ones, own, zeros((WARPS, 16, values.shape[2]), SUMS))
             x_sums = _each_row(x_sums, BLOCK_N, SUMS)
@@ -175,10 +175,13 @@ def _add_step(
                 loaded[half][part][1],
             )
             total = before[half]
-            if FORMAT.is_float:
+            if IS_FLOAT:
                 tile = floats(words, dtype)
             else:
-                tile, base = integers(words, FORMAT.is_signed, dtype)
+                if FORMAT.weight_type == "int8":
+                    tile, base = whole_bytes(words, dtype), 0.0
+                else:
+                    tile, base = integers(words, FORMAT.weight_type == "int4", dtype)
                 zero = base + FORMAT.zero
                 if FORMAT.zero_nibbles is not None:
                     shift = (shift >> sources[half][3]) & 15

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fusion_kernels.quant.packings import PACKINGS, Order, Packing, in_row_order, nibbles_of
+from fusion_kernels.quant.packings import BYTES, PACKINGS, Order, Packing, in_row_order, nibbles_of
 from fusion_kernels.quant.weight_format import ScaleBlock, WeightFormat
 from fusion_kernels.runtime.op import FLOATS, FP8, require, require_float
 
@@ -21,10 +21,17 @@ _VALUES = {
     "int4": [*range(8), *range(-8, 0)],
     FP4: [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
 }
+UNPACKED = "int8"
+"""One value in each byte, as torchao keeps 4-bit ones. All 8 bits count."""
 _CONTAINERS = (torch.uint8, torch.int8, torch.int32)
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 _GROUPS = (16, 32, 64)
 """These, and the multiples of 128."""
+
+
+def values_in(weight: Tensor, weight_type: str | None) -> int:
+    """How many one element of `weight` holds."""
+    return 1 if weight_type in (None, UNPACKED) else 2 * weight.itemsize
 
 
 class Stored(NamedTuple):
@@ -56,11 +63,15 @@ class FourBitFormat(WeightFormat):
         cls, first: Stored, weight_type: str, packing: str, zero: float, x_dtype: torch.dtype
     ) -> "FourBitFormat":
         weight, scales = first[:2]
-        require(weight_type in _VALUES, "weight_type must be one of {}", list(_VALUES))
+        types = [*_VALUES, UNPACKED]
+        require(weight_type in types, "weight_type must be one of {}", types)
+        fits = weight_type != UNPACKED or (weight.dtype, packing) == (torch.int8, "rows")
+        require(fits, "weight_type {!r} is for plain rows of int8", UNPACKED)
         require(packing in PACKINGS, "packing must be one of {}", list(PACKINGS))
         message = "4-bit weights must be packed in uint8, int8 or int32, not {}"
         require(weight.dtype in _CONTAINERS, message, weight.dtype)
-        k, groups = 2 * weight.itemsize * int(weight.shape[1]), int(scales.shape[-1:].numel())
+        k = values_in(weight, weight_type) * int(weight.shape[1])
+        groups = int(scales.shape[-1]) if scales.dim() else 0
         group = k // groups if groups and k % groups == 0 else 1
         message = "{} scales for {} columns are not for groups of 16, 32, 64 or a multiple of 128"
         require(groups == 1 or group in _GROUPS or group % 128 == 0, message, groups, k)
@@ -69,7 +80,7 @@ class FourBitFormat(WeightFormat):
 
     @property
     def packing(self) -> Packing:
-        return PACKINGS[self.packing_name]
+        return BYTES if self.weight_type == UNPACKED else PACKINGS[self.packing_name]
 
     @property
     def scale_code(self) -> str:
@@ -94,7 +105,7 @@ class FourBitFormat(WeightFormat):
 
     def check(self, stored: Stored) -> None:
         (weight, scales, zeros, offsets, factor), packing = stored, self.packing
-        n, k = weight.shape[0], 2 * weight.itemsize * weight.shape[1]
+        n, k = weight.shape[0], values_in(weight, self.weight_type) * weight.shape[1]
         rows, columns, name = packing.size("n"), packing.size("k"), self.packing_name
         message = "packing {!r} needs multiples of {} rows and {} columns, not {} and {}"
         require(n % rows == 0 and k % columns == 0, message, name, rows, columns, n, k)
@@ -126,9 +137,10 @@ class FourBitFormat(WeightFormat):
     def restored(self, stored: Stored, dtype: torch.dtype) -> Tensor:
         """The weight that `stored` stands for, as `[N, K]`."""
         weight, scales, zeros, offsets, factor = stored
-        table = torch.tensor(_VALUES[self.weight_type], dtype=dtype, device=weight.device)
-        values = table[self.packing.unpacked(weight).int()].unflatten(1, (scales.shape[1], -1))
-        values = values - self.zero
+        if self.weight_type != UNPACKED:
+            table = torch.tensor(_VALUES[self.weight_type], dtype=dtype, device=weight.device)
+            weight = table[self.packing.unpacked(weight).int()]
+        values = weight.to(dtype).unflatten(1, (scales.shape[1], -1)) - self.zero
         if zeros is not None:
             zeros = nibbles_of(zeros.t()).t() if stored.has_packed_zeros else zeros
             values = values - in_row_order(zeros, self.packing.zeros)[..., None].to(dtype)

@@ -45,10 +45,23 @@ def integers(words: tl.tensor, SIGNED: tl.constexpr, dtype: tl.constexpr) -> tl.
 
 
 @jit
-def floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """The same for E2M1, whose exponent and mantissa become the lowest and highest bits of those.
+def whole_bytes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """The signed bytes themselves, with two new axes. In bfloat16 each nibble goes by itself."""
+    words = tl.join(words, words >> 8)
+    if dtype == tl.bfloat16:
+        high = _halves(_and_xor(words >> 4, 0xF, 0x4308), dtype)
+        values = high * 16.0 - 2304.0 + _halves(_and_xor(words, 0xF, 0x4300), dtype)
+    else:
+        values = _halves(_and_xor(words, 0xFF, 0x6480), dtype) - 1152.0
+    return values
 
-    That leaves each value too small by the difference of the two formats' exponent biases.
+
+@jit
+def floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """E2M1 values, with the axes of `integers`.
+
+    The three low bits go where `dtype`'s exponent meets its mantissa. A multiplication then makes
+    up for the difference between the two formats' exponent biases.
     """
     if dtype == tl.bfloat16:
         # One multiplication copies a nibble to both of its places.

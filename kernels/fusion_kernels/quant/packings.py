@@ -16,7 +16,9 @@ Order = tuple[int, ...]
 
 class Packing(NamedTuple):
     tile: tuple[Bit, ...]
-    """The nibbles of one tile. The first three bits are those within a 32-bit word."""
+    """The values of one tile."""
+    word_bits: int = 3
+    """So many of its first bits are those within a 32-bit word."""
     is_tiled: bool = True
     """Whether tiles follow each other along N and then along K. Otherwise strides place them."""
     group_scales: Order = ()
@@ -58,6 +60,8 @@ PACKINGS = {
         zeros=(16, 32, 8, 1, 2, 4),
     ),
 }
+BYTES = Packing(_bits("k1 k2"), word_bits=2, is_tiled=False)
+"""`rows`, for values that each have a byte to themselves."""
 
 
 def nibbles_of(matrix: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""x @ unpack(weight).T, with nibbles that PyTorch code shifts, masks and scales  ->  ir.scaled_linear"""
+"""x @ unpack(weight).T, where PyTorch code shifts, masks and scales  ->  ir.scaled_linear"""
 
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline
+from fusion_kernels.quant.four_bit import values_in
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
@@ -56,11 +57,10 @@ class UnpackedMatmulIdiom(FourBitIdiom):
         if node.kwargs or (addend and bias is None):
             raise Refusal("what is added to the product is not a bias")
         formula, (k, n) = read_formula(matrix, dtype(node)), map(int, shape(matrix))
-        if not formula.has_nibbles or formula.scales is None:
+        if not formula.has_steps or formula.scales is None:
             raise Refusal("the weights are not whole nibbles times a scale")
-        weight = _matrix_of(
-            rewriter, formula.values, (1, 2 * dtype(formula.values.source).itemsize), (0, 4)
-        )
+        packed = values_in(value(formula.values.source), formula.values.kind)
+        weight = _matrix_of(rewriter, formula.values, (1, packed), (0, 4))
         if weight is None:
             raise Refusal("the nibbles do not follow each other along the inputs, the lowest first")
         if dtype(weight).itemsize == 1 and not value(weight).is_contiguous():

@@ -45,7 +45,7 @@ _RIGHT = (
 )
 _LEFT = (aten.__lshift__.Scalar, aten.bitwise_left_shift.Tensor_Scalar)
 _BETWEEN = (CAST, *MUL, *DIV, *ADD, *SUB, *COPIES, aten.cat.default)
-_NIBBLES = ("uint4", "int4")
+_STEPS = ("uint4", "int4", "int8")
 _ROLES = ("values", "zeros", "scales", "offsets")
 _NOT_NIBBLES = "the shifts and masks do not take whole nibbles"
 
@@ -55,7 +55,7 @@ class Read:
     source: Node
     places: Places
     kind: str = "whole"
-    """Or one of `_NIBBLES`; or `shifted`, for a nibble that still has other bits above it."""
+    """Or a `weight_type`; or `shifted`, for a nibble that still has other bits above it."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,8 @@ class Formula:
     offsets: Read | None = None
 
     @property
-    def has_nibbles(self) -> bool:
-        return self.values.kind in _NIBBLES
+    def has_steps(self) -> bool:
+        return self.values.kind in _STEPS
 
     @property
     def is_bare(self) -> bool:
@@ -84,18 +84,29 @@ class Formula:
 
 
 def unpacks(node: Node) -> bool:
-    """Whether `node` is made by views and arithmetic from integers that were shifted or masked."""
+    """Whether `node` is made by views and arithmetic from integers that were shifted or masked.
+
+    Bytes less a tensor of zero points count too: that is how torchao keeps 4-bit values.
+    """
     pending, seen = [node], {node}
     while pending and len(seen) < 256:
         if not is_tensor(node := pending.pop(0)) or dtype(node) == torch.bool:
             continue
         if is_call(node, *_RIGHT) or (is_call(node, *_AND) and not is_tensor(operand(node, 1))):
             return True
+        if is_call(node, *SUB) and is_tensor(operand(node, 1)) and _is_bytes(operand(node)):
+            return True
         is_lookup = is_call(node, aten.index.Tensor) and len(shape(operand(node))) == 1
         if is_view(node) or is_lookup or is_call(node, *_BETWEEN):
             pending += [each for each in node.all_input_nodes if each not in seen]
             seen.update(node.all_input_nodes)
     return False
+
+
+def _is_bytes(node: Any) -> bool:
+    while is_call(node, CAST, *COPIES) or is_view(node):
+        node = operand(node)
+    return is_tensor(node) and node.op != "call_function" and dtype(node) == torch.int8
 
 
 def read_formula(node: Node, working: torch.dtype) -> Formula:
@@ -119,12 +130,18 @@ def read_formula(node: Node, working: torch.dtype) -> Formula:
     for index, each in enumerate(node.args):
         if terms[index] is None:
             terms[index] = _operand_of(node, each, working)
-    if not is_call(node, *SUB) and not getattr(terms[0], "has_nibbles", False):
+    if not is_call(node, *SUB) and not getattr(terms[0], "has_steps", False):
         terms.sort(key=lambda each: isinstance(each, float) or each.values.kind == "whole")
     if is_call(node, *_AND):
         if terms[1] != 15 or not terms[0].is_bare or terms[0].zero:
             raise Refusal(_NOT_NIBBLES)
         return Formula(replace(terms[0].values, kind="uint4"))
+    if (
+        is_call(node, *SUB)
+        and _is_bytes(operand(node))
+        and dtype(terms[0].values.source) == torch.int8
+    ):
+        terms[0] = Formula(replace(terms[0].values, kind="int8"))
     return _arithmetic(node, *terms)
 
 
@@ -216,8 +233,8 @@ def _constants(given: Any) -> Any:
 
 
 def _arithmetic(node: Node, left: Any, right: Any) -> Formula:
-    """`left` has the nibbles. `right` is a number, or another formula."""
-    if not getattr(left, "has_nibbles", False):
+    """`left` has the values. `right` is a number, or another formula."""
+    if not getattr(left, "has_steps", False):
         raise Refusal(_NOT_NIBBLES)
     result, other = dtype(node), None if isinstance(right, float) else right
     is_whole = other is not None and other.values.kind == "whole"
@@ -238,6 +255,7 @@ def _arithmetic(node: Node, left: Any, right: Any) -> Formula:
     zeros = found.zeros and found.zeros.kind == "whole" and dtype(found.zeros.source)
     may_wrap = abs(found.zero) > 64 or (zeros and result.itemsize <= zeros.itemsize < 4)
     may_wrap = may_wrap or not (result.is_signed or (found.is_bare and found.zero <= 0))
+    may_wrap = may_wrap or (found.values.kind == "int8" and result.itemsize == 1)
     if may_wrap and not result.is_floating_point:
         raise Refusal(f"subtracting the zero points in {result} may wrap around")
     return found

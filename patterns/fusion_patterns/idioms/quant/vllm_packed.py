@@ -15,7 +15,7 @@ from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.nodes import dtype, is_tensor, shape, static, value, width
+from fusion_patterns.graph.nodes import aten, dtype, is_tensor, shape, static, value, width
 from fusion_patterns.idioms.quant.four_bit import FourBitIdiom
 from fusion_patterns.idioms.quant.operands import transposed
 from fusion_patterns.idioms.quant.packing_check import Kind, Layout, disagreement
@@ -46,6 +46,7 @@ _KIND = "fusion_packed_kind"
 class VllmPackedMatmul(HostOp, FourBitIdiom):
     ops = ("_C::machete_mm", "_C::marlin_gemm", "vllm::marlin_gemm")
     baseline = Baseline.MARLIN
+    reads_complex = True  # Inductor's matcher skips a node with MXFP4's scales too.
 
     def raised(
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
@@ -72,6 +73,8 @@ class VllmPackedMatmul(HostOp, FourBitIdiom):
         fits = dtype(weight) == torch.int32 and value(weight).numel() == sizes[0] * sizes[1]
         if not (fits and value(weight).is_contiguous()):
             raise Refusal(f"the weight is not in the {packing} packing that we know")
+        if dtype(scales := found["weight_scales"]) == torch.float8_e8m0fnu:
+            found["weight_scales"] = rewriter.emit(aten.view.dtype, scales, torch.uint8)
         grids = ("weight_scales", "weight_zeros", "weight_offsets")
         beside = {role: transposed(rewriter, found[role]) for role in grids if role in found}
         beside |= {role: found[role] for role in ("weight_factors", "x_order") if role in found}
