@@ -173,6 +173,8 @@ def four_bit_cases(card):
     yield "four bits on constant weights", found, None
     if card.has_large_tiles:
         yield "four bits", call(16, 4096, 32, "rows", torch.float16, torch.uint8, **fp4), None
+        stored = [empty(256, 512, dtype=torch.int8)], [empty(256, 16)], []
+        yield "four bits", QuantMatmul.bind(empty(4, 512), *stored, weight_type="int8"), None
         zeros = [empty(32, 128, dtype=torch.int32).t()]
         norm = {"norm": True, "norm_weight": empty(4096)}
         found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm, **early)

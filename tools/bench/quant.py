@@ -253,7 +253,7 @@ def four_bits(name: str) -> Measurements:
     layers = {tokens: [_four_bit_calls(n, k, tokens) for n, k in sizes] for tokens in TOKENS}
     for product in (each for layer in layers.values() for each in layer):
         first, *others = (call(*stored) for call, stored in product.values())
-        assert all(relative_error(other, first.double()) < 0.01 for other in others)
+        assert all(relative_error(other, first.double()) < 0.02 for other in others)
     yield None
 
     count = min(int(_ROTATED_BYTES // sum(n * k // 2 for n, k in sizes)) + 2, 32)

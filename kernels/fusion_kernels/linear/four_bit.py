@@ -120,7 +120,9 @@ class FourBitLinear(LinearOp):
                 fits = fits and all(
                     t.data_ptr() % 4 == t.storage_offset() % 4 == 0 for t in tensors
                 )
-            fits = fits and all(t.stride(-1) * t.shape[-1] < 2**31 for t in tensors)
+            # Within a program's rows, offsets have 32 bits.
+            spans = (64 * _strides(t)[0] + _strides(t)[-1] * t.shape[-1] for t in tensors)
+            fits = fits and all(span < 2**31 for span in spans)
             found[name] = tensors if fits else [plan.call(dense_copy, each) for each in tensors]
             if not fits:
                 found["constant_weights"] = False

@@ -25,7 +25,7 @@ class FourBitConfig:
 
 def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> FourBitConfig:
     """From instruction and register counts. No setting has been timed."""
-    halves, blocks = 2 if sizes.gated else 1, cdiv(tokens, FEW_TOKENS)
+    halves, blocks = 2 if sizes.gated else 1, cdiv(sizes.tokens, FEW_TOKENS)
     # Under 32 rows, a thread would use only 4 of each 16 bytes of Marlin's.
     block_n = 32 if stored.packing.size("n") > 16 and sizes.n % 32 == 0 else 16
     is_few = tokens <= 8

@@ -366,10 +366,11 @@ def four_bit_kernel(
             scale = norm_scale(tl.sum(state[HALVES], 0), eps, K)
             part *= laid_out(scale, gl.SliceLayout(0, RESULT))[None, :]
         results += (part,)
+    result, up = results[0], results[HALVES - 1]  # type: ignore[misc]
     place = locate_lanes(block, lanes(BLOCK_N, gl.SliceLayout(1, RESULT)), WIDTHS, BLOCK_N)
     place = place[0], _place(place[1], constant(FORMAT.biases)), place[2], place[3]
     column = first_token + lanes(BLOCK_TOKENS, gl.SliceLayout(0, RESULT))[None, :].to(tl.int64)
     finish(
-        results[0], results[HALVES - 1], column, column < tokens, place, b0, b1, b2, residual,
+        result, up, column, column < tokens, place, b0, b1, b2, residual,
         residual_strides, out, WIDTHS, EPILOGUE,
     )  # fmt: skip

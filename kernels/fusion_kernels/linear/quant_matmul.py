@@ -1,4 +1,4 @@
-"""`fusion.quant_matmul`: `fused_linear` on 8-bit weights, with x quantised or not, or 4-bit ones."""
+"""`fusion.quant_matmul`: `fused_linear` on 8-bit or 4-bit weights. With 8, x may be quantised."""
 
 from dataclasses import astuple, dataclass, replace
 from typing import Any

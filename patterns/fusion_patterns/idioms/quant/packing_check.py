@@ -53,7 +53,7 @@ def disagreement(kind: Kind) -> str | None:
 def _results(kind: Kind) -> tuple[Tensor, Tensor]:
     layouts = {role: x for _, role, x in kind.arguments if isinstance(x, Layout)}
     generator = torch.Generator(kind.device).manual_seed(0)  # The global one must not move.
-    given, drawn = {}, dict[Any, Tensor]()
+    given, drawn = dict[str, Any](), dict[Any, Tensor]()
     for name, role, argument in kind.arguments:
         given[name] = _TOKENS if role == "tokens" else argument
         if isinstance(argument, Layout):

@@ -209,9 +209,10 @@ def _constants(given: Any) -> Any:
     """The small integers that the graph itself spells out, in a shape that broadcasts alike."""
     if isinstance(given, int):
         return np.array(given)
-    found = None
+    found: Any = None
     if is_call(given, prims.iota.default):
-        found = np.arange(sizes_of(given)[0]) * given.kwargs["step"] + given.kwargs["start"]
+        step, start = (argument(given, 1, name) for name in ("step", "start"))
+        found = np.arange(sizes_of(given)[0]) * step + start
     elif is_tensor(given) and given.op == "get_attr":
         with _disable_current_modes():
             found = np.array(
@@ -237,8 +238,7 @@ def _arithmetic(node: Node, left: Any, right: Any) -> Formula:
     if not getattr(left, "has_steps", False):
         raise Refusal(_NOT_NIBBLES)
     result, other = dtype(node), None if isinstance(right, float) else right
-    is_whole = other is not None and other.values.kind == "whole"
-    if result.is_floating_point and is_whole and not left.offsets:
+    if result.is_floating_point and other and other.values.kind == "whole" and not left.offsets:
         if is_call(node, *MUL) and not left.scales:
             return replace(left, scales=other.values)
         if is_call(node, *ADD) and left.scales:
@@ -247,8 +247,8 @@ def _arithmetic(node: Node, left: Any, right: Any) -> Formula:
     if other is None and not left.scales and not is_call(node, *MUL):
         found = replace(left, zero=left.zero + (right if is_call(node, *SUB) else -right))
     elif other and is_call(node, *SUB) and left.is_bare and other.is_bare:
-        if other.values.kind in ("whole", "uint4"):
-            found = replace(left, zeros=other.values, zero=left.zero - other.zero)
+        is_known = other.values.kind in ("whole", "uint4")
+        found = replace(left, zeros=other.values, zero=left.zero - other.zero) if is_known else None
     if found is None:
         raise Refusal("the 4-bit weights are not (values - zero points) * scales + offsets")
     # Nibbles and their differences fit in any signed integer, but not in an unsigned one.
