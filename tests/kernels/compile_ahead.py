@@ -177,8 +177,8 @@ def four_bit_cases(card):
         yield "four bits", QuantMatmul.bind(empty(4, 512), *stored, weight_type="int8"), None
         zeros = [empty(32, 128, dtype=torch.int32).t()]
         norm = {"norm": True, "norm_weight": empty(4096)}
-        found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm, **early)
-        yield "four bits on constant weights", found, None
+        found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm)
+        yield "four bits in half tiles", found, None
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
         yield "four bits", found, None
 

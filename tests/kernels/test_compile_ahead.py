@@ -22,6 +22,7 @@ MAY_READ_EARLY = (
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
+NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
 
 
 @pytest.mark.slow

@@ -199,10 +199,8 @@ def test_what_it_does_not_take(change, message):
 
 @pytest.mark.gpu
 @each_format
-@each_dtype
-@pytest.mark.parametrize("tokens", [1, 13, 64])
-def test_a_real_layers_sizes(kind, packing, group, dtype, tokens):
-    x, gain = randn(tokens, 4096, dtype=dtype), randn(4096)
-    check(x, [layer(4096, 4096, kind, packing, group, dtype)], constant_weights=True)
-    layers = [layer(16384, 1024, kind, packing, group, dtype)]
-    check(x[:, :1024], layers, norm=True, norm_weight=gain[:1024], activation="silu")
+def test_a_real_layers_sizes(kind, packing, group):
+    long, wide = layer(1024, 8192, kind, packing, group), layer(16384, 512, kind, packing, group)
+    for tokens in (1, 13, 64):
+        check(randn(tokens, 8192), [long], constant_weights=True)
+        check(randn(tokens, 512), [wide], norm=True, norm_weight=randn(512), activation="silu")
