@@ -36,7 +36,7 @@ def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> F
     # The registers of a step: its words, and a scale and a zero point for each row of a thread.
     words = rows * block_k // 32 >> stored.packing.word_bits
     registers = words + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
-    held = min(max((64 if is_few else 32) // registers, 1), 4)
+    held = min(max((64 if is_few else 40) // registers, 1), 4)
     warps = 8 if cdiv(sizes.n, block_n) * blocks <= _PROGRAMS + 4 else 4
     # A norm nearly doubles a program's instructions. Only for a small layer is a launch dearer.
     return FourBitConfig(block_n, warps, held, is_few and sizes.n * halves * sizes.k <= 8e6)
