@@ -13,6 +13,7 @@ SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "
 MAY_READ_EARLY = (
     "gemv on constant weights",
     "few tokens on constant weights",
+    "four bits on constant weights",
     "decode with settled tables",
     "decode with its own scan",
     "router",
@@ -22,6 +23,7 @@ CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
 NARROW += ("short convolution",)
+NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
 
 
 @pytest.mark.slow
@@ -48,7 +50,7 @@ def test_every_kernel_compiles(arch, pytestconfig):
         assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
-            assert launch["case"] not in MAY_READ_EARLY[:2] or launch["early"]
+            assert launch["case"] not in MAY_READ_EARLY[:3] or launch["early"]
         if arch != "gfx942":
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
         if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.
