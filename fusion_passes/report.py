@@ -56,7 +56,7 @@ class Report:
             stored = json.loads(text.removeprefix("\ufeff"))
             if stored["version"] == FORMAT_VERSION:
                 return cls(Counter(stored["counts"]), [Skip(**skip) for skip in stored["skipped"]])
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, RecursionError, TypeError, ValueError) as error:
             raise ValueError(f"not a fusion-passes report: {error!r}") from None
         raise ValueError(
             f"the report has format version {stored['version']}; "

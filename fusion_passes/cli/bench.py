@@ -102,6 +102,8 @@ def _in_transformers(source: Source, batches: list[int], options: Any) -> list[l
     model = source.build("cuda", getattr(torch, options.dtype), options.layers)
     if Requests(model, 1).cache is None:
         raise Failure(f"{source.name} has no static cache in transformers; try --host vllm")
+    with source.running_unfused(), torch.no_grad():
+        Requests(model, 2).step(model, random_ids(model, 1, 1))
     backends = "inductor", fusion_passes.backend(options.passes, options.force)
     return [[_time_step(model, each, n, options.context) for n in batches] for each in backends]
 

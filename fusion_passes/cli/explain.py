@@ -26,6 +26,7 @@ def run(options: Any) -> Answer:
 
     step = "a decode step" if options.tokens == 1 else f"a step of {options.tokens} tokens"
     notes = [f"For {step} at batch {options.batch}, in {options.dtype} on {card.arch}."]
+    notes += source.warnings
     notes += [UNQUANTISED] * source.is_quantised
     if survey.graphs > 1:
         notes.append(

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from fusion_passes.cli.outcome import Exit, Failure, gist
+from fusion_passes.cli import limits
+from fusion_passes.cli.outcome import Exit, Failure, gist, is_out_of_memory
 
 JSON_VERSION = 1
 _EPILOG = "Exit codes: 0 done, 1 a check failed, 2 bad input, 3 no GPU, memory or package."
@@ -83,7 +84,7 @@ def _as_failure(error: Exception, has_layers: bool) -> Failure:
         return error
     if isinstance(error, ModuleNotFoundError):
         return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    if is_out_of_memory(error):
         return Failure(
             "out of memory" + "; --layers makes the model smaller" * has_layers, Exit.UNAVAILABLE
         )
@@ -94,6 +95,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     header = {"version": JSON_VERSION, "command": options.command}
     try:
+        limits.check_options(options)
         with _output_to_stderr(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             outcome = importlib.import_module(f"fusion_passes.cli.{options.command}").run(options)

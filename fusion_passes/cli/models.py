@@ -4,14 +4,15 @@ import contextlib
 import copy
 import json
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusion_passes.cli.outcome import Failure, gist
+from fusion_passes.cli import limits, sizes
+from fusion_passes.cli.outcome import Failure, gist, is_out_of_memory, progress
 from fusion_passes.selection import select
 
 UNQUANTISED = "The checkpoint is quantised; this is the model without its quantisation."
@@ -24,6 +25,7 @@ class Source:
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self.location, self.trusted = name, name, trust_remote_code
         self.has_weights = True
+        self.warnings: list[str] = []
         path = Path(name).expanduser()
         if path.exists():
             self._mirror(path / "config.json" if path.is_dir() else path)
@@ -41,10 +43,13 @@ class Source:
             settings = json.loads(file.read_bytes())
         except OSError as error:
             raise Failure(f"cannot read {file}: {error.strerror}") from None
+        except RecursionError:
+            raise Failure(f"{file} is nested too deeply") from None
         except ValueError as error:
             raise Failure(f"{file} is not JSON: {error}") from None
         if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
             raise Failure(f"{file} is no model's config: it has no model_type")
+        limits.check_settings(settings, self.name)
         self._folder = tempfile.TemporaryDirectory(prefix="fusion_passes_")
         self.location = self._folder.name
         Path(self.location, "config.json").write_text(json.dumps(settings))
@@ -60,24 +65,43 @@ class Source:
 
         transformers.logging.set_verbosity_error()
         try:
+            settings, _ = transformers.PretrainedConfig.get_config_dict(self.location)
+            limits.check_settings(settings, self.name)
+            sizes.check_given(settings, self.name)
             config = transformers.AutoConfig.from_pretrained(
                 self.location, trust_remote_code=self.trusted
             )
         except Exception as error:
             raise self._failure("read the config of", error) from None
+        sizes.check_heads(config, self.name)
+        if warning := sizes.defaults_warning(settings, config):
+            self.warnings.append(warning)
+            progress(warning)
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
         return config if is_causal or hasattr(config, "auto_map") else config.get_text_config()
 
-    def _failure(self, action: str, error: Exception) -> Exception:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    def _failure(self, action: str, error: Exception, config: Any = None) -> Exception:
+        if isinstance(error, Failure) or is_out_of_memory(error):
             return error
         if "trust_remote_code" in str(error) and not self.trusted:
             return Failure(f"{self.name} has code of its own; --trust-remote-code runs it")
         if "Unrecognized configuration class" in str(error):
             return Failure(f"{self.name} is not a causal language model")
-        return Failure(
-            f"cannot {action} {self.name}: {gist(error).replace(self.location, self.name)}"
-        )
+        causes = [
+            None if config is None else sizes.suspect(config),
+            gist(error).replace(self.location, self.name),
+        ]
+        return Failure(f"cannot {action} {self.name}: {': '.join(filter(None, causes))}")
+
+    @contextlib.contextmanager
+    def running_unfused(self) -> Iterator[None]:
+        """What goes wrong while none of our code is in the model is the config's fault."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ImportError):
+                raise
+            raise self._failure("run, even without the passes,", error, self.config) from None
 
     def build(
         self, device: str, dtype: torch.dtype, layers: int | None = None, weights: bool = False
@@ -96,7 +120,7 @@ class Source:
             with torch.device(device):
                 return AutoModelForCausalLM.from_config(config, **options).eval()
         except Exception as error:
-            raise self._failure("load" if weights else "build", error) from None
+            raise self._failure("load" if weights else "build", error, config) from None
 
 
 def vary_vectors(model: Any) -> None:

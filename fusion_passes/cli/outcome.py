@@ -1,11 +1,16 @@
 """What a subcommand hands back, and how it fails."""
 
+import contextlib
+import errno
+import os
 import sys
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import Any
+
+_NO_MEMORY = ("allocate memory", "not enough memory", "bad_alloc", "out of memory")
 
 
 class Exit(IntEnum):
@@ -43,6 +48,19 @@ def gist(error: BaseException) -> str:
     return text if len(text) <= 400 else text[:400] + "..."
 
 
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """The error or its cause. For the host's memory, PyTorch raises a plain `RuntimeError`."""
+    if error is None:
+        return False
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or getattr(error, "errno", None) == errno.ENOMEM
+        or (isinstance(error, RuntimeError) and any(words in str(error) for words in _NO_MEMORY))
+        or is_out_of_memory(error.__cause__ or error.__context__)
+    )
+
+
 def cause_of(failed: CompletedProcess[str]) -> str:
     """Why a Python process failed, in one line."""
     lines = failed.stderr.strip().splitlines()
@@ -56,6 +74,19 @@ def require_gpu(what: str) -> None:
 
     if not torch.cuda.is_available():
         raise Failure(f"{what} needs a GPU, and PyTorch finds none", Exit.UNAVAILABLE)
+
+
+def require_host_memory(needed: int) -> None:
+    """Linux hands out more memory than it has, and then kills the process without a word."""
+    limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # Only a container has a number there.
+        limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if needed > limit:
+        raise Failure(
+            f"out of memory: the weights need {needed / 1e9:.0f} GB, and the host has "
+            f"{limit / 1e9:.0f}; --layers makes the model smaller",
+            Exit.UNAVAILABLE,
+        )
 
 
 def require_writable(path: Path | None) -> None:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from fusion_kernels.cards.card import Card
 from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
-from fusion_passes.cli.hollow import HollowBackend, SkipProducts, hollow
+from fusion_passes.cli.hollow import HollowBackend, SkipWork, hollow
 from fusion_passes.cli.models import Requests, Source, decoder_layers, random_ids
 from fusion_passes.cli.outcome import Failure, progress
 from fusion_passes.compile.dry_run import compile_afresh
@@ -82,12 +82,12 @@ class Survey(Pipeline):
         with contextlib.suppress(Failure):
             if _kinds(shallow := source.build("meta", dtype, depth)) == kinds[:depth]:
                 model, self.traced_as = shallow, alike
-        progress(f"Tracing {len(decoder_layers(model)[1])} of {len(kinds)} layers")
         hollow(model)
         requests = Requests(model, 2 * (_CONTEXT + tokens))
         with torch.no_grad():
-            with SkipProducts():
+            with source.running_unfused(), SkipWork():
                 requests.step(model, random_ids(model, batch, _CONTEXT))
+            progress(f"Tracing {len(decoder_layers(model)[1])} of {len(kinds)} layers")
             compiled = compile_afresh(model, HollowBackend(self))
             requests.step(compiled, random_ids(model, batch, tokens))
 

@@ -9,20 +9,26 @@ import torch
 import fusion_passes
 from fusion_passes.cli.comparison import Comparison, Fault
 from fusion_passes.cli.models import UNQUANTISED, Source, chosen_passes, vary_vectors
-from fusion_passes.cli.outcome import Answer, Exit, columns, progress
+from fusion_passes.cli.outcome import Answer, Exit, columns, progress, require_host_memory
 
 
 def run(options: Any) -> Answer:
     passes, source = chosen_passes(options), Source(options.model, options.trust_remote_code)
     on_gpu, is_real = torch.cuda.is_available(), source.has_weights and not options.random
     force, device = options.force or not on_gpu, "cuda" if on_gpu else "cpu"
+    dtype = getattr(torch, options.dtype)
+    if not on_gpu:  # The model, and its copy in twice the precision.
+        weights = source.build("meta", dtype, options.layers).parameters()
+        require_host_memory(3 * sum(weight.nbytes for weight in weights))
     progress(f"{'Loading' if is_real else 'Drawing random'} weights")
-    model = source.build(device, getattr(torch, options.dtype), options.layers, is_real)
+    model = source.build(device, dtype, options.layers, is_real)
     if not is_real:
         vary_vectors(model)
         _scale_matrices(model)
     progress("Running without the passes, and in a higher precision")
-    comparison, backend = Comparison(model), fusion_passes.backend(passes, force)
+    with source.running_unfused():
+        comparison = Comparison(model)
+    backend = fusion_passes.backend(passes, force)
     progress("Compiling")
     errors = comparison.errors(backend)
     agrees = all(each.agrees for each in errors)

@@ -22,12 +22,88 @@ def assert_one_line(result, code, words):
         (b"[1]", "it has no model_type"),
         (b'{"model_type": "no_such_kind"}', "no_such_kind"),
         (b'{"model_type": "qwen3", "hidden_size": "wide"}', "hidden_size"),
-        (b'{"model_type": "vit"}', "is not a causal language model"),
+        pytest.param(b"[" * 100_000 + b"]" * 100_000, "nested too deeply", id="deep"),
+        pytest.param(
+            b'{"model_type": "qwen3", "x": %s}' % (b"[" * 400 + b"]" * 400),
+            "nested too deeply",
+            id="too deep to copy",
+        ),
+        (b'{"model_type": "gpt2", "n_head": 0}', "n_head is 0, and must be at least 1"),
+        (b'{"model_type": "gpt2", "n_layer": 1e9}', "and the limit is 1024"),
+        (b'{"model_type": "llava", "text_config": {"vocab_size": -1}}', "vocab_size is -1"),
+        (b'{"model_type": "gemma3", "text_config": {"num_hidden_layers": 9999999999}}', "limit"),
     ],
 )
 def test_a_broken_config(content, words, tmp_path, command):
     (path := tmp_path / "config.json").write_bytes(content)
     assert_one_line(command("explain", path), 2, words)
+
+
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"num_attention_heads": 3, "num_key_value_heads": 2}, "(3) is no multiple of"),
+        ({"vocab_size": 0}, "vocab_size is 0"),
+        ({"vocab_size": None}, "vocab_size"),
+        ({"num_hidden_layers": 1025}, "num_hidden_layers is 1025, and the limit is 1024"),
+        ({"head_dim": 63}, "odd"),
+        ({"num_key_value_heads": 0}, "num_key_value_heads is 0"),
+        (EXPERTS | {"num_experts_per_tok": 3}, "(3) is more than the 2 experts"),
+    ],
+)
+@pytest.mark.parametrize("name", ["explain", "verify"])
+def test_sizes_that_do_not_fit(name, changes, words, config, command):
+    result = command(name, config(**{"num_hidden_layers": 1} | changes))
+    assert (result.code, result.out) == (2, "") and words in result.err.splitlines()[-1]
+    assert name == "verify" or result.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("explain", "--tokens", 131073), "--tokens is 131073, and the limit is 131072"),
+        (("explain", "--batch", 64, "--tokens", 4096), "--batch times --tokens is 262144"),
+        (("bench", "--batch", 1, 4097), "--batch is 4097, and the limit is 4096"),
+        (("bench", "--context", 10**12), "--context is"),
+    ],
+)
+def test_options_beyond_the_limits(arguments, words, config, command):
+    assert_one_line(command(arguments[0], config(), *arguments[1:]), 2, words)
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"),
+    [
+        ({"model_type": "llama"}, True),
+        ({"model_type": "llama", "n_embd": 64, "n_layer": 2, "vocab_size": 96}, True),
+        ({"model_type": "gemma3", "hidden_size": 64, "num_hidden_layers": 2}, True),
+        ({"model_type": "gpt2", "intermediate_size": 64}, True),
+        ({"model_type": "llama", "num_hidden_layers": 2}, False),
+        ({"model_type": "gpt2", "n_embd": 96}, False),
+        ({"model_type": "gpt2", "hidden_size": 96}, False),
+        ({"model_type": "gemma3", "text_config": {"hidden_size": 64}}, False),
+        ({"model_type": "qwen2_vl", "num_hidden_layers": 2}, False),
+    ],
+)
+def test_default_sizes_come_with_a_warning(settings, warns, tmp_path, capfd):
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert bool(Source(str(tmp_path)).warnings) == warns
+    assert ("gives none of the sizes" in capfd.readouterr().err) == warns
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the weights would go to the GPU")
+def test_weights_beyond_the_hosts_memory(config, command):
+    assert_one_line(command("verify", config(vocab_size=2**40)), 3, "out of memory: the weights")
+
+
+def test_an_allocation_that_the_host_refuses(config, command, monkeypatch):
+    assert_one_line(command("explain", config(vocab_size=2**50)), 3, "out of memory")
+    monkeypatch.setattr("fusion_passes.cli.verify.vary_vectors", lambda _: torch.empty(2**58))
+    result = command("verify", config())
+    assert result.code == 3 and "out of memory; --layers" in result.err
 
 
 def test_a_missing_model(tmp_path, command):

@@ -1,17 +1,19 @@
 import json
+import random
 from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import LinearConfig, LinearSizes
 from fusion_passes.cli import bench, plot, tune
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Failure
 from fusion_passes.pipeline import Pipeline
+from fusion_passes.tuning import candidates
 from fusion_passes.tuning.search import Round
 
 PROBLEM, CONFIG = LinearSizes(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
@@ -53,6 +55,13 @@ def test_settings_add_up_take_effect_and_change_the_cache_key(file):
         ('"entries"', '"rows"', "not a launch table"),
         ('"block_n": 64', '"block_n": 48', "entry 1 has settings that no kernel takes"),
         ('"block_n": 64', '"block_n": "64"', "entry 1 has settings that no kernel takes"),
+        pytest.param("]}", "," + "[" * 100_000, "nested too deeply", id="deep"),
+        ('"prefetch": 0', '"prefetch": 192', "entry 1 has settings that no kernel takes"),
+        ('"num_warps": 4', '"num_warps": 64', "64 warps are more than 1024 threads"),
+        ('"num_stages": 3', '"num_stages": 12', "needs 245760 bytes of shared memory"),
+        ('"block_n": 64', '"block_n": 65536', "a tile has more than 1048576 values"),
+        ('"block_k": 128', '"block_k": 8', "tensor cores need"),
+        ('"splits": 1', '"splits": 4000000000', "splits share a row of 16 tiles"),
         ('"gemm"', '"gemv"', "entry 1 has settings that no kernel takes"),
     ],
 )
@@ -64,6 +73,23 @@ def test_a_damaged_or_newer_file_is_named_and_left(old, new, words, file, caplog
     with pytest.raises(Failure, match="left as it is"):
         tune.save(file, {PROBLEM: CONFIG}, "a card")
     assert file.read_text() == text
+
+
+def test_shared_memory_is_that_of_the_files_card():
+    text = settings.format_table({PROBLEM: replace(CONFIG, num_stages=8)}, "a card")
+    assert settings.parse_table(text, Card("sm_80"))
+    with pytest.raises(ValueError, match="sm_86 has 101376"):
+        settings.parse_table(text, Card("sm_86"))
+
+
+def test_whatever_the_search_may_store_can_be_read():
+    rng = random.Random(0)
+    for sizes in [*settings.shipped_table("sm_90"), PROBLEM, replace(PROBLEM, k=1100)]:
+        start = [*candidates.seeds(sizes), *filter(None, [candidates.at_random(sizes, rng)])]
+        for each in [*start, *(c for seed in start for c in candidates.neighbours(seed, sizes))]:
+            if candidates.is_sensible(each, sizes):
+                assert settings._is_valid(sizes, each), each
+                assert not settings._excess(sizes, each, HOPPER), each
 
 
 def test_a_failed_write_keeps_the_old_file(file, monkeypatch):

@@ -13,6 +13,8 @@ _OLDEST = 80
 """No rewrite is known to pay below this capability, or on a card that is not NVIDIA's."""
 _ONLY_ON_HOPPER = "only known to be faster on Hopper, not"
 _ANY = Problem()
+_SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+_SHARED_KB |= {"gfx942": 64}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,11 @@ class Card:
     def sms(self) -> int:
         """The multiprocessors of the card on which a measured architecture was timed."""
         return MEASURED[self.arch].sms
+
+    @property
+    def shared_memory(self) -> int:
+        """The bytes that one program may use. An unknown card is given the most that any has."""
+        return 1024 * _SHARED_KB.get(self.arch, max(_SHARED_KB.values()))
 
     @property
     def has_pdl(self) -> bool:

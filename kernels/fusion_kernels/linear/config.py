@@ -9,7 +9,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.cards.problem import DECODE_TOKENS
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
@@ -20,6 +20,11 @@ _MAX_ROW = 32768
 """`gemv` unrolls its loop along a row. Longer ones have not been timed."""
 _MAX_HELD = 8192
 """The longest rows that fit into the registers of an untuned `gemv` program."""
+_MAX_THREADS = 1024
+_MAX_TILE = 2**20
+"""The most values that Triton takes in one tensor."""
+_MAX_UNROLLED = 1024
+"""Tiles in a row of `gemv`. With more, it takes too long to compile."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +120,7 @@ def table(arch: str) -> dict[LinearSizes, LinearConfig]:
 
 def shipped_table(arch: str) -> dict[LinearSizes, LinearConfig]:
     file = resources.files("fusion_kernels") / "tables" / f"{arch}.json"
-    return parse_table(file.read_text("utf-8")) if file.is_file() else {}
+    return parse_table(file.read_bytes(), Card(arch)) if file.is_file() else {}
 
 
 def users_folder() -> Path:
@@ -144,24 +149,30 @@ def users_files() -> list[Path]:
 
 def read_table(file: Path) -> dict[LinearSizes, LinearConfig]:
     try:
-        return parse_table(file.read_text("utf-8-sig"))
+        return parse_table(file.read_bytes(), Card(file.stem))
     except (OSError, ValueError) as error:
         raise ValueError(f"the tuning file {file} is unusable: {error}") from None
 
 
-def parse_table(text: str) -> dict[LinearSizes, LinearConfig]:
+def parse_table(text: str | bytes, card: Card = HOPPER) -> dict[LinearSizes, LinearConfig]:
     try:
         stored = json.loads(text)
         if stored["version"] != TABLE_VERSION:
-            raise ValueError(f"cannot read version {stored['version']} of the launch table format")
+            raise ValueError(
+                f"cannot read version {stored['version']!r} of the launch table format"
+            )
         rows = [
             (LinearSizes(**r["problem"]), LinearConfig(**r["config"])) for r in stored["entries"]
         ]
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is not a launch table ({error!r})") from None
     for index, (sizes, config) in enumerate(rows):
         if not _is_valid(sizes, config):
             raise ValueError(f"entry {index + 1} has settings that no kernel takes")
+        if config.kernel != "cublas" and (excess := _excess(sizes, config, card)):
+            raise ValueError(f"entry {index + 1} cannot be launched: {excess}")
     return dict(rows)
 
 
@@ -172,7 +183,37 @@ def _is_valid(sizes: LinearSizes, config: LinearConfig) -> bool:
         return config.kernel == "cublas"
     blocks = config.block_n, config.block_k, config.num_warps, config.slices
     is_whole = all(size > 0 and size == next_power_of_2(size) for size in blocks)
-    return is_whole and min(config.num_stages, config.splits) > 0 and config.prefetch >= 0
+    lines = config.prefetch // 64
+    is_whole = is_whole and lines in (0, next_power_of_2(lines))
+    return is_whole and min(config.num_stages, config.splits, sizes.tokens, sizes.n, sizes.k) > 0
+
+
+def _excess(sizes: LinearSizes, config: LinearConfig, card: Card) -> str | None:
+    """What valid settings ask for beyond the limits of the card or of Triton."""
+    if config.num_warps * (32 if card.capability else 64) > _MAX_THREADS:
+        return f"{config.num_warps} warps are more than {_MAX_THREADS} threads"
+    is_gemm, tokens = config.kernel == "gemm", max(sizes.tokens, 16)
+    step = config.block_k * (config.slices if is_gemm else 1)
+    prefetched = min(config.prefetch, next_power_of_2(sizes.k)) // 64
+    sums = config.slices * tokens if is_gemm else 1
+    if config.block_n * max(step, prefetched, sums) > _MAX_TILE:
+        return f"a tile has more than {_MAX_TILE} values"
+    tiles = cdiv(sizes.k, step)
+    if not is_gemm:
+        return f"a row has more than {_MAX_UNROLLED} tiles" if tiles > _MAX_UNROLLED else None
+    if config.block_k < 16:
+        return "tensor cores need a block_k of 16 or more"
+    if config.splits > 2 * tiles:  # The search rounds a row up to a power of two.
+        return f"{config.splits} splits share a row of {tiles} tiles"
+    # Hopper's warp groups read one more stage from shared memory. Unaligned rows have no stages.
+    is_grouped = config.block_n >= 64 and config.slices == 1 and config.num_warps >= 4
+    stages = config.num_stages - (not (is_grouped and card.capability == 90))
+    if sizes.k % 8 or tiles <= config.splits:
+        stages = 1
+    needed = max(stages, 1) * 2 * step * (config.block_n * (1 + sizes.gated) + tokens)
+    if needed > card.shared_memory:
+        return f"it needs {needed} bytes of shared memory, and {card.arch} has {card.shared_memory}"
+    return None
 
 
 def format_table(entries: dict[LinearSizes, LinearConfig], card_name: str) -> str:
