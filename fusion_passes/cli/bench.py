@@ -32,6 +32,7 @@ from fusion_passes.cli.outcome import (
     require_gpu,
     require_writable,
 )
+from fusion_passes.cli.ranks import Rank
 from fusion_passes.compile.dry_run import compile_afresh
 from fusion_passes.timing import capture, copy_bandwidth, gpu_time
 
@@ -44,6 +45,10 @@ def run(options: Any) -> Answer:
     require_writable(options.plot)
     chosen_passes(options)
     source, batches = Source(options.model, options.trust_remote_code), sorted({*options.batch})
+    if options.tp > 1:
+        if options.host == "vllm":  # Its models work out a head's size, which a rank must keep.
+            raise Failure("--tp times one rank's shapes only with --host transformers")
+        Rank(source, options.tp, getattr(torch, options.dtype))
     require_gpu("bench")
     model = source.build("meta", getattr(torch, options.dtype), options.layers)
     bandwidth, card = copy_bandwidth(), torch.cuda.get_device_name()
@@ -70,6 +75,8 @@ def run(options: Any) -> Answer:
         table.append([str(batch), f"{theirs:.0f}", f"{ours:.0f}", f"{gain:.2f}x", floor])
     lines = [f"{options.model}: a decode step after {options.context} tokens, on {card}"]
     lines += [columns(table), "Floor: reading the weights once, as a share of the fused time."]
+    if options.tp > 1:
+        lines.append(f"This is one of {options.tp} ranks, without the all-reduces between them.")
     lines += [UNQUANTISED] * (source.is_quantised and has_floor)
     if options.host == "transformers" and experts_of(model.config):
         lines.append(
@@ -82,7 +89,7 @@ def run(options: Any) -> Answer:
     except (ImportError, OSError) as error:  # The figures must not be lost for it.
         lines.append(f"No plot: {error}")
     data = {"model": options.model, "host": options.host, "card": card, "rows": rows}
-    return Answer("\n".join(lines), data)
+    return Answer("\n".join(lines), {**data, "tp": options.tp})
 
 
 def weight_bytes(model: Any, batch: int) -> float:

@@ -1,10 +1,12 @@
 """The layers of a survey in which the same happens."""
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
-from fusion_passes.cli.survey import Entry, Part, Survey
+from fusion_passes.cli.survey import Entry, Part, Survey, Work
 
 
 @dataclass
@@ -30,12 +32,44 @@ class Group:
     def missed(self) -> list[Entry]:
         return [site for site in self.part.sites if site.reason is not None]
 
+    @property
+    def left(self) -> list[Work]:
+        """What the host still runs."""
+        return [each for each in self.part.work_after if not each.is_ours]
+
+    @property
+    def launches(self) -> dict[str, int]:
+        sides = {"before": self.part.work_before, "after": self.part.work_after}
+        return {side: sum(each.launches for each in work) for side, work in sides.items()}
+
+    @property
+    def remarks(self) -> list[str]:
+        places: dict[str, list[str]] = {}
+        for each in self.left:
+            places.setdefault(each.op, []).append(each.module)
+        left = []
+        for op, modules in places.items():
+            names = ", ".join(dict.fromkeys(filter(None, modules)))
+            left.append(f"{op} x{len(modules)}" + f" ({names})" * bool(names))
+        return [
+            f"left to the host: {'; '.join(left) or 'nothing'}",
+            f"launches, estimated: {in_words(self.launches)}",
+        ]
+
+
+def in_words(launches: Mapping[str, int]) -> str:
+    return f"{launches['before']} before, {launches['after']} after"
+
+
+def _outcome(part: Part) -> Any:
+    return part.sites, part.work_before, part.work_after
+
 
 def groups_of(survey: Survey) -> list[Group]:
     groups: list[Group] = []
     for index, traced in enumerate(survey.traced_as):
         part = survey.parts.get(traced, Part())
-        if same := next((each for each in groups if each.part.sites == part.sites), None):
+        if same := next((each for each in groups if _outcome(each.part) == _outcome(part)), None):
             same.layers.append(index)
         else:
             groups.append(Group([index], part))

@@ -5,19 +5,24 @@ Meta tensors will not do: Inductor's matcher skips them, and models read values 
 
 import math
 import mmap
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusion_passes.compile.dry_run import DryRunBackend
 from fusion_patterns.graph.nodes import aten
 
-_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten._grouped_mm, aten.linear, aten.convolution)
+PRODUCTS: tuple[Any, ...] = (
+    aten.mm,
+    aten.addmm,
+    aten.bmm,
+    aten.baddbmm,
+    aten.linear,
+    aten.convolution,
+)
+PRODUCTS += (aten._grouped_mm, aten._scaled_mm, aten._scaled_mm_v2, aten._int_mm)
 _LARGE = 2**18
 
 
@@ -26,7 +31,7 @@ def hollow(model: nn.Module) -> nn.Module:
     moved: dict[int, nn.Parameter] = {}
     for module in model.modules():
         for name, weight in module._parameters.items():
-            if weight is not None:
+            if weight is not None and weight.is_meta:
                 if id(weight) not in moved:
                     moved[id(weight)] = nn.Parameter(_unbacked(weight), requires_grad=False)
                 module._parameters[name] = moved[id(weight)]
@@ -64,7 +69,7 @@ class SkipWork(TorchDispatchMode):
         given = tensors_in((args, kwargs))
         if any(type(each) not in (Tensor, nn.Parameter) for each in given):
             return NotImplemented  # A tensor subclass comes back with the ops that it runs.
-        is_product = op.overloadpacket in _PRODUCTS
+        is_product = op.overloadpacket in PRODUCTS
         # No broadcast is larger than the product of its operands' sizes.
         may_be_large = not given or math.prod(each.numel() for each in given) >= _LARGE
         if op.is_view or not (is_product or may_be_large) or any(each.is_meta for each in given):
@@ -86,7 +91,7 @@ class SkipWork(TorchDispatchMode):
             try:
                 self._results[key] = op(*args, **kwargs)
             except (NotImplementedError, RuntimeError):  # It reads values, or fails when it runs.
-                if op.overloadpacket in _PRODUCTS:
+                if op.overloadpacket in PRODUCTS:
                     raise
                 self._results[key] = None
         return self._results[key]
@@ -94,14 +99,3 @@ class SkipWork(TorchDispatchMode):
 
 def _layout(x: Tensor) -> Any:
     return x.shape, x.stride(), x.dtype
-
-
-class HollowBackend(DryRunBackend):
-    def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
-        forward = super().compile(module, inputs, patches)
-
-        def run(*args: Any) -> Any:
-            with SkipWork():
-                return forward(*args)
-
-        return run

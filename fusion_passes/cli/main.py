@@ -1,7 +1,9 @@
 """Reading the command line, and printing a subcommand's outcome or its one line of failure."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -42,7 +44,14 @@ def parser() -> argparse.ArgumentParser:
 
     explain = command("explain", "what is fused in each layer, and what is not and why")
     explain.add_argument("--batch", type=_positive, default=1)
-    explain.add_argument("--tokens", type=_positive, default=1, help="new tokens of each request")
+    explain.add_argument(
+        "--tokens",
+        type=_positive,
+        help="new tokens of each request; default: 1, or 128 for an encoder",
+    )
+    explain.add_argument(
+        "--card", help="such as A100, 'RTX 4090' or sm_89; default: this machine's, or sm_90"
+    )
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page with graphs")
     verify = command("verify", "compare fused and unfused results with a higher precision")
     verify.add_argument("--random", action="store_true", help="use random weights")
@@ -60,6 +69,10 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--passes", default="all", help="such as all,-attention,pkg.module:Class")
         each.add_argument("--force", action="store_true", help="also rewrite where it does not pay")
         each.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    for each in (explain, bench, tune):
+        each.add_argument(
+            "--tp", type=_positive, default=1, metavar="N", help="take the shapes of one of N ranks"
+        )
     for each in (verify, bench):
         each.add_argument("--layers", type=_positive, help="keep only the first so many")
     return root
@@ -79,6 +92,18 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports and tracing make millions of objects that live on. Each collection visits them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # Python collects several times more as it exits.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _as_failure(error: Exception, has_layers: bool) -> Failure:
     if isinstance(error, Failure):
         return error
@@ -96,7 +121,9 @@ def main(arguments: list[str] | None = None) -> int:
     header = {"version": JSON_VERSION, "command": options.command}
     try:
         limits.check_options(options)
-        with _output_to_stderr(), warnings.catch_warnings():
+        # The other commands hold real weights, which must be freed promptly.
+        pace = _collecting_seldom if options.command == "explain" else contextlib.nullcontext
+        with _output_to_stderr(), pace(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             outcome = importlib.import_module(f"fusion_passes.cli.{options.command}").run(options)
     except KeyboardInterrupt:

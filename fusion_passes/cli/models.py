@@ -31,11 +31,29 @@ class Source:
             self._mirror(path / "config.json" if path.is_dir() else path)
         elif name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
             raise Failure(f"{name} does not exist")
-        self.config = self._read_config()
+        self.whole = self._read_config()
+        """With the configs of any towers for images or sound."""
+
+    @property
+    def config(self) -> Any:
+        """That of the causal language model, or of the part that may be one."""
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        whole = self.whole
+        is_causal = type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(whole, "auto_map")
+        return whole if is_causal else whole.get_text_config()
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        configs = self.whole, self.whole.get_text_config()
+        found = next(filter(None, (getattr(x, "quantization_config", None) for x in configs)), {})
+        if not isinstance(found, dict):
+            raise Failure(f"{self.name}: quantization_config must be an object, not {found!r}")
+        return found
 
     @property
     def is_quantised(self) -> bool:
-        return bool(getattr(self.config, "quantization_config", None))
+        return bool(self.quantisation)
 
     def _mirror(self, file: Path) -> None:
         """transformers and vLLM want a folder with a `config.json` in plain UTF-8."""
@@ -77,8 +95,7 @@ class Source:
         if warning := sizes.defaults_warning(settings, config):
             self.warnings.append(warning)
             progress(warning)
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return config if is_causal or hasattr(config, "auto_map") else config.get_text_config()
+        return config
 
     def _failure(self, action: str, error: Exception, config: Any = None) -> Exception:
         if isinstance(error, Failure) or is_out_of_memory(error):
@@ -101,7 +118,20 @@ class Source:
         except Exception as error:
             if isinstance(error, ImportError):
                 raise
-            raise self._failure("run, even without the passes,", error, self.config) from None
+            raise self._failure("run", error, self.config) from None
+
+    def build_as(self, builder: Any, config: Any, dtype: torch.dtype) -> Any:
+        """On the meta device. `builder` is one of transformers' auto classes, or a model's."""
+        config = copy.deepcopy(config)
+        try:
+            with torch.device("meta"):
+                if issubclass(builder, nn.Module):
+                    return builder._from_config(config, dtype=dtype).eval()  # type: ignore[attr-defined]
+                return builder.from_config(
+                    config, dtype=dtype, trust_remote_code=self.trusted
+                ).eval()
+        except Exception as error:
+            raise self._failure("build", error, config) from None
 
     def build(
         self, device: str, dtype: torch.dtype, layers: int | None = None, weights: bool = False

@@ -42,7 +42,8 @@ def _sites(group: Group) -> str:
     ]
     header = "<tr><th>Pass</th><th>Result</th><th>Module</th><th>Source</th></tr>"
     table = f"<table>{header}{''.join(rows)}</table>" if rows else "<p>Nothing to fuse.</p>"
-    return f"<h2>{group.title}</h2>{table}"
+    remarks = "".join(f"<p>{escape(each[0].upper() + each[1:])}</p>" for each in group.remarks)
+    return f"<h2>{group.title}</h2>{table}{remarks}"
 
 
 def _graph(title: str, steps: list[Step], others: list[Step], style: str) -> str:

@@ -1,32 +1,34 @@
-"""What the passes do in each layer of a model, found by tracing its first few layers."""
+"""What the passes do in each layer of a model, found by tracing one layer of each kind."""
 
 import contextlib
 import linecache
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 import torch
-from torch import nn
-from torch.fx import Graph, Node, map_arg
-from torch.utils._pytree import tree_leaves
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
-from fusion_passes.cli.hollow import HollowBackend, SkipWork, hollow
-from fusion_passes.cli.models import Requests, Source, decoder_layers, random_ids
-from fusion_passes.cli.outcome import Failure, progress
-from fusion_passes.compile.dry_run import compile_afresh
+from fusion_passes.cli.hollow import SkipWork, hollow, tensors_in
+from fusion_passes.cli.launches import Launch, launches
+from fusion_passes.cli.layers import LayerWatch
+from fusion_passes.cli.models import Source, decoder_layers
+from fusion_passes.cli.outcome import progress
+from fusion_passes.cli.quantisation import Quantisation
+from fusion_passes.cli.ranks import Rank
+from fusion_passes.cli.steps import Decode
+from fusion_passes.compile.dry_run import DryRunBackend, compile_afresh
 from fusion_passes.origins import module_path, source_frame
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_patterns.graph.layout import is_view
 from fusion_patterns.graph.nodes import describe, is_call, value
-
-_CONTEXT = 8
 
 
 @dataclass
@@ -52,6 +54,16 @@ class Step:
 
 
 @dataclass
+class Work:
+    """A call or a generated kernel."""
+
+    op: str
+    module: str
+    launches: int
+    is_ours: bool
+
+
+@dataclass
 class Part:
     """A layer, or all that is outside the layers."""
 
@@ -59,44 +71,75 @@ class Part:
     before: list[Step] = field(default_factory=list)
     after: list[Step] = field(default_factory=list)
     linears: list[LinearSizes] = field(default_factory=list)
+    work_before: list[Work] = field(default_factory=list)
+    work_after: list[Work] = field(default_factory=list)
+
+
+Parts = dict[int | None, Part]
 
 
 class Survey(Pipeline):
+    card: Card
+
     def __init__(self, passes: str | Iterable[Any], force: bool, card: Card) -> None:
         super().__init__(passes, force, card)
-        self.parts: dict[int | None, Part] = {}
+        self.parts: Parts = {}
         """By the index of each layer that was traced."""
         self.traced_as: list[int] = []
         """For each layer of the model, the traced layer of its kind."""
         self.graphs = 0
-        self._prefix = ""
+        self.in_graph: Parts = {}
+        """What the graph being compiled adds to `parts` each time that it runs."""
+        self._prefix, self._indices = "", dict[int, int]()
+        self._quantisation: Quantisation | None = None
 
-    def take(self, source: Source, dtype: torch.dtype, batch: int, tokens: int) -> None:
-        model = source.build("meta", dtype)
-        self._prefix, kinds = decoder_layers(model)[0], _kinds(model)
-        self.traced_as = list(range(len(kinds)))
-        # The first layer stands only for itself: nothing is added before its norm.
-        alike = [kinds.index(kind, min(index, 1)) for index, kind in enumerate(kinds)]
-        depth = max(alike, default=0) + 1
-        # What a layer is may depend on how many there are, and then all are traced.
-        with contextlib.suppress(Failure):
-            if _kinds(shallow := source.build("meta", dtype, depth)) == kinds[:depth]:
-                model, self.traced_as = shallow, alike
-        hollow(model)
-        requests = Requests(model, 2 * (_CONTEXT + tokens))
-        with torch.no_grad():
-            with source.running_unfused(), SkipWork():
-                requests.step(model, random_ids(model, batch, _CONTEXT))
-            progress(f"Tracing {len(decoder_layers(model)[1])} of {len(kinds)} layers")
-            compiled = compile_afresh(model, HollowBackend(self))
-            requests.step(compiled, random_ids(model, batch, tokens))
+    def take(
+        self,
+        source: Source,
+        step: Decode,
+        dtype: torch.dtype,
+        rank: Rank | None = None,
+        quantisation: Quantisation | None = None,
+    ) -> None:
+        model = source.build_as(step.builder, step.config, dtype)
+        self._prefix, layers = decoder_layers(model)
+        self._indices = {id(layer): index for index, layer in enumerate(layers)}
+        self._quantisation, watch = quantisation, LayerWatch(layers)
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            with source.running_unfused():
+                if quantisation is not None:
+                    stack.enter_context(quantisation.applied(model))
+                hollow(model)
+                if rank is not None:
+                    rank.add_all_reduces(model)
+                with watch.watching():
+                    step.prepare(model)
+            self.traced_as = watch.leave_out_repeats()
+            progress(f"Tracing {len({*self.traced_as})} of {len(layers)} layers")
+            try:
+                step.run(model, compile_afresh(model, _HollowBackend(self)))
+            except Exception:
+                with source.running_unfused(), SkipWork():  # It may be the step's own fault.
+                    step.run(model, model)
+                raise
+
+    def add(self, parts: Parts) -> None:
+        """Count a graph that is about to run. After a graph break it may lie inside a layer."""
+        frame: Any = sys._getframe()
+        while frame is not None and id(frame.f_locals.get("self")) not in self._indices:
+            frame = frame.f_back
+        around = None if frame is None else self._indices[id(frame.f_locals["self"])]
+        for index, part in parts.items():
+            whole = self.parts.setdefault(index if around is None else around, Part())
+            for name, found in vars(part).items():
+                getattr(whole, name).extend(found)
 
     def _place(self, node: Node) -> tuple[Part, str]:
         path, index = module_path(node), None
         if self._prefix and f".{self._prefix}." in f".{path}":
             number, _, inner = f".{path}".partition(f".{self._prefix}.")[2].partition(".")
             index, path = (int(number), inner) if number.isdecimal() else (None, path)
-        return self.parts.setdefault(index, Part()), path
+        return self.in_graph.setdefault(index, Part()), path
 
     def note(self, name: str, node: Node, reason: str | None) -> None:
         (part, module), (file, line) = self._place(node), source_frame(node) or ("", 0)
@@ -114,6 +157,11 @@ class Survey(Pipeline):
             args, kwargs = map_arg((node.args, node.kwargs), value)
             if not (call := FusedLinear.bind(*args, **kwargs)).by_columns:  # They have no table.
                 self._place(node)[0].linears.append(call.sizes)
+        if self._quantisation is not None:
+            hidden = torch.ops.fusion_explain.quantised_layer.default
+            for node in graph.find_nodes(op="call_function", target=hidden):
+                part, module = self._place(node)
+                part.sites.append(Entry("quant_matmul", self._quantisation.reason, module, "", ""))
         return report
 
     def _list(self, graph: Graph, side: str) -> None:
@@ -126,27 +174,27 @@ class Survey(Pipeline):
             behind[node] = [f"{self.graphs}.{node.name}"]
             is_wrapped = node.args and isinstance(node.args[0], torch._ops.OpOverload)
             op = str(node.args[0].overloadpacket) if is_wrapped else describe(node)
-            tensors = [x for x in tree_leaves(value(node)) if isinstance(x, torch.Tensor)]
+            tensors = tensors_in(value(node))
             result = "x".join(map(str, tensors[0].shape)) if tensors else ""
             part, module = self._place(node)
             getattr(part, side).append(Step(behind[node][0], op, result, module, inputs))
+        order = {node: index for index, node in enumerate(graph.nodes)}
+        found: list[Launch] = sorted(launches(graph, self.card), key=lambda x: order[x.node])
+        for each in found:
+            part, module = self._place(each.node)
+            getattr(part, f"work_{side}").append(Work(each.what, module, each.count, each.is_ours))
 
 
-def _kinds(model: Any) -> list[Any]:
-    """Equal for two layers that have the same graph, as far as modules and the config can tell."""
+class _HollowBackend(DryRunBackend):
+    pipeline: Survey
 
-    def settings(module: nn.Module) -> Any:
-        given = vars(module).items()
-        return [(k, v) for k, v in given if isinstance(v, bool | str | None) or "window" in k]
+    def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+        self.pipeline.in_graph = parts = {}
+        forward = super().compile(module, inputs, patches)
 
-    layers, config = decoder_layers(model)[1], vars(model.config.get_text_config())
-    lists = [v for k, v in config.items() if "layer" in k and isinstance(v, list)]
-    lists = [each for each in lists if each != list(range(len(layers)))]  # It names all layers.
-    return [
-        (
-            [(name, type(each), settings(each)) for name, each in layer.named_modules()],
-            [weight.shape for weight in layer.parameters()],
-            [each[index] for each in lists if len(each) == len(layers)],
-        )
-        for index, layer in enumerate(layers)
-    ]
+        def run(*args: Any) -> Any:
+            self.pipeline.add(parts)
+            with SkipWork():
+                return forward(*args)
+
+        return run

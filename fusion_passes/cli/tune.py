@@ -12,17 +12,20 @@ from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Answer, Failure, columns, progress, require_gpu
+from fusion_passes.cli.ranks import Rank
+from fusion_passes.cli.steps import step_of
 from fusion_passes.cli.survey import Survey
 from fusion_passes.tuning.search import Heads, climb
 
 
 def run(options: Any) -> Answer:
     source = Source(options.model, options.trust_remote_code)
+    rank = Rank(source, options.tp, torch.bfloat16) if options.tp > 1 else None
     require_gpu("tune")
     card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
     path = settings.users_folder() / f"{card.arch}.json"
     save(path, {}, name)  # Whatever is wrong with the file shows before the search.
-    groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS)
+    groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS, rank)
     if not groups:
         raise Failure(f"{source.name} has no linear layer that fused_linear takes")
     best, tuned = dict(settings.table(card.arch)), dict[LinearSizes, LinearConfig]()
@@ -48,10 +51,12 @@ def run(options: Any) -> Answer:
     return Answer("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
 
 
-def groups_of(source: Source, card: Card, buckets: Any) -> list[list[LinearSizes]]:
+def groups_of(
+    source: Source, card: Card, buckets: Any, rank: Rank | None = None
+) -> list[list[LinearSizes]]:
     """Each kind of layer's problems at each token count, as the pass would meet them."""
     survey = Survey(["all"], True, card)
-    survey.take(source, torch.bfloat16, 1, 1)
+    survey.take(source, step_of(source, 1, 1), torch.bfloat16, rank)
     kinds = dict.fromkeys(tuple(part.linears) for part in survey.parts.values() if part.linears)
     return [
         [replace(each, tokens=tokens) for each in dict.fromkeys(kind)]
