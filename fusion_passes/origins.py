@@ -22,6 +22,10 @@ def source_line(node: Node) -> str:
 def module_path(node: Node) -> str:
     """The innermost module as `named_modules` spells it, such as `model.layers.3.mlp`."""
     paths = [entry[0] for entry in (node.meta.get("nn_module_stack") or {}).values()]
-    path = next((each for each in reversed(paths) if not each.startswith("G[")), "")  # No global.
+    return dotted(next((x for x in reversed(paths) if not x.startswith("G[")), ""))  # No global.
+
+
+def dotted(path: str) -> str:
+    """From Dynamo's spelling of the way to a module."""
     path = re.sub(r"\[slice\([^)]*\)\]|\._modules|^L\['\w+'\]", "", path)
     return ".".join(re.findall(r"\w+", path))

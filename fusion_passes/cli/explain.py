@@ -31,7 +31,7 @@ def run(options: Any) -> Answer:
     survey.take(source, step, dtype, rank, quantisation)
     groups, counts, launches = groups_of(survey), Counter[str](), Counter[str]()
     for group in groups:
-        for _ in group.layers or [None]:
+        for _ in range(len(group.layers) or 1):
             counts.update(group.fused)
             launches.update(group.launches)
 

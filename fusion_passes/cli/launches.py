@@ -1,7 +1,7 @@
 """An estimate of the kernels that a graph launches on a GPU, made without generating code."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ from fusion_passes.cli.hollow import PRODUCTS, tensors_in
 from fusion_patterns.graph.layout import is_view
 from fusion_patterns.graph.nodes import aten, is_call, value
 
-GENERATED = "Inductor's code"
+_GENERATED = "Inductor's code"
 _STORES = (aten.index_put, aten.index_put_, aten.scatter, aten.slice_scatter, aten.index_copy)
 _REDUCTIONS = (aten.mean, aten.sum, aten.amax, aten.amin, aten.max, aten.var_mean, aten.cumsum)
 _LIBRARY_CALLS = (*PRODUCTS, aten.topk, aten.sort, aten.histc)
@@ -32,6 +32,8 @@ class Launch:
     what: str
     count: int = 1
     is_ours: bool = False
+    elementwise: Sequence[Node] = ()
+    """The ops of a generated kernel that has no reduction."""
 
 
 def launches(graph: Graph, card: Card) -> Iterator[Launch]:
@@ -58,11 +60,14 @@ def launches(graph: Graph, card: Card) -> Iterator[Launch]:
         joined = {id(kernels[x]): kernels[x] for x in inputs if depths[x] == depths[node]}
         members = [*(each for kernel in joined.values() for each in kernel), node]
         kernels.update(dict.fromkeys(members, members))
+    # Elementwise work that only other generated code reads is repeated inside that code.
     for node, members in kernels.items():
-        # Elementwise work that only other generated code reads is repeated inside that code.
-        is_kept = (x in stored or _packet(x) in (*_STORES, *_REDUCTIONS) for x in members)
-        if node is members[-1] and any(is_kept):
-            yield Launch(node, GENERATED)
+        if node is not members[-1]:
+            continue
+        if any(_packet(x) in _REDUCTIONS for x in members):
+            yield Launch(node, _GENERATED)
+        elif any(x in stored or _packet(x) in _STORES for x in members):
+            yield Launch(node, _GENERATED, elementwise=members)
 
 
 def _packet(node: Node) -> Any:
@@ -97,7 +102,7 @@ def _call(node: Node, card: Card) -> Launch:
     return Launch(node, name, plan.launches, is_ours=True)
 
 
-def _kinds(base: type[Op]) -> Iterator[type[Op]]:
+def _kinds(base: Any) -> Iterator[type[Op]]:
     for each in base.__subclasses__():
         yield each
         yield from _kinds(each)

@@ -25,6 +25,8 @@ class _Layer:
     passes_on: list[Slot | None] = field(default_factory=list)
     """For each result, the argument that can stand for it. Empty if the layer must run."""
     result_type: type = Tensor
+    hands_out: bool = False
+    """Whether a later layer reads a tensor that this one has made, and not just written to."""
 
 
 class LayerWatch(SkipWork):
@@ -54,9 +56,10 @@ class LayerWatch(SkipWork):
         given, made = tensors_in((args, kwargs)), tensors_in(result)
         layer.ops.append((op, *((each.shape, each.dtype) for each in given + made)))
         for tensor in given:
-            writer, _ = self._writers.get(tensor, (-1, None))
+            writer, by = self._writers.get(tensor, (-1, None))
             if writer not in (-1, self._index) and not any(tensor is x for x in self._passed):
                 layer.needs.add(writer)
+                self._layers[writer].hands_out |= by is None or not by._schema.is_mutable
         for tensor in made:
             behind = self._writers.get(given[0], (-1, None))[1] if op.is_view else op
             self._writers[tensor] = self._index, behind
@@ -86,16 +89,15 @@ class LayerWatch(SkipWork):
         """Make layers that repeat an earlier one pass their input on. For each, the one traced."""
         layers = self._layers
         before = [None, *(each.ending for each in layers)]
-        firsts: dict[Any, int] = {}
-        kinds = [(tuple(each.ops), before[i], i > 0) for i, each in enumerate(layers)]
-        traced_as = [firsts.setdefault(kind, index) for index, kind in enumerate(kinds)]
-        own = {*traced_as, *self._outside.needs}
-        own |= {index for index, each in enumerate(layers) if not each.passes_on}
+        kinds = [(tuple(x.ops), before[i], x.hands_out, i > 0) for i, x in enumerate(layers)]
+        own = {*self._outside.needs, *(i for i, each in enumerate(layers) if not each.passes_on)}
+        # One that later layers need runs anyway, so it stands for its kind.
+        needed = {index for each in layers for index in each.needs}
+        chosen: dict[Any, int] = {}
+        for index in sorted(range(len(layers)), key=lambda i: i not in needed):
+            chosen.setdefault(kinds[index], index)
+        own = set().union(*map(self._with_needs, {*own, *chosen.values()}))
         kept, previous = set(own), -1
-        for index in reversed(range(len(layers))):
-            if index in kept:
-                own |= layers[index].needs
-                kept |= layers[index].needs
         # A traced layer, and what follows the last, must come after the op that it really follows.
         for index in [*sorted(own), len(layers)]:
             if before[previous + 1] != before[index]:
@@ -104,7 +106,7 @@ class LayerWatch(SkipWork):
         for index, (module, layer) in enumerate(zip(self._modules, layers, strict=True)):
             if index not in kept:
                 _leave_out(module, layer)
-        return [index if index in own else first for index, first in enumerate(traced_as)]
+        return [index if index in own else chosen[kind] for index, kind in enumerate(kinds)]
 
     def _with_needs(self, index: int) -> set[int]:
         earlier = (each for each in self._layers[index].needs if each < index)
@@ -123,4 +125,9 @@ def _leave_out(module: nn.Module, layer: _Layer) -> None:
 
 def replace_forward(module: nn.Module, forward: Any) -> None:
     """In a subclass, so that the model still finds the module's attributes."""
-    module.__class__ = type(type(module).__name__, (type(module),), {"forward": forward})
+    own_class(module, forward=forward)
+
+
+def own_class(module: nn.Module, **members: Any) -> type:
+    module.__class__ = kind = type(type(module).__name__, (type(module),), members)
+    return kind

@@ -46,7 +46,9 @@ class Source:
     @property
     def quantisation(self) -> dict[str, Any]:
         configs = self.whole, self.whole.get_text_config()
-        found = next(filter(None, (getattr(x, "quantization_config", None) for x in configs)), {})
+        found: Any = next(
+            filter(None, (getattr(x, "quantization_config", None) for x in configs)), {}
+        )
         if not isinstance(found, dict):
             raise Failure(f"{self.name}: quantization_config must be an object, not {found!r}")
         return found
@@ -126,7 +128,7 @@ class Source:
         try:
             with torch.device("meta"):
                 if issubclass(builder, nn.Module):
-                    return builder._from_config(config, dtype=dtype).eval()  # type: ignore[attr-defined]
+                    return builder._from_config(config, dtype=dtype).eval()
                 return builder.from_config(
                     config, dtype=dtype, trust_remote_code=self.trusted
                 ).eval()

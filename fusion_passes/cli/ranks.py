@@ -58,7 +58,9 @@ class Rank:
                     each[name] = shares if is_list else shares[0]
         if "vocab_size" in settings:
             padded = -(-settings["vocab_size"] // _VOCABULARY_STEP) * _VOCABULARY_STEP
-            settings |= {"vocab_size": self._share("vocab_size", padded), "pad_token_id": None}
+            settings["vocab_size"] = self._share("vocab_size", padded)
+            if settings.get("pad_token_id"):  # It may lie in another rank's share.
+                settings["pad_token_id"] = 0
 
     def _share(self, name: str, size: int) -> int:
         if name == _REPEATED and self._ranks % size == 0:

@@ -1,5 +1,6 @@
 """The step of a model that gets compiled, for each kind of model."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -32,11 +33,15 @@ class Decode:
 
     def prepare(self, model: Any) -> None:
         """Run every layer once, and leave what the step starts from."""
-        self._requests = Requests(model, 2 * (_CONTEXT + self.tokens))
-        self._requests.step(model, random_ids(model, self.batch, _CONTEXT))
+        slots, ids = 2 * (_CONTEXT + self.tokens), random_ids(model, self.batch, _CONTEXT)
+        self._requests, self._given = Requests(model, slots), dict[str, Any]()
+        if hasattr(model.base_model, "build_alibi_tensor"):  # It sizes that by the mask.
+            self._given["attention_mask"] = ids.new_ones(self.batch, slots)
+        self._requests.step(functools.partial(model, **self._given), ids)
 
     def run(self, model: Any, forward: Callable[..., Any]) -> None:
-        self._requests.step(forward, random_ids(model, self.batch, self.tokens))
+        ids = random_ids(model, self.batch, self.tokens)
+        self._requests.step(functools.partial(forward, **self._given), ids)
 
 
 class DecodeAfterEncoder(Decode):

@@ -16,15 +16,15 @@ from fusion_kernels.cards.card import Card
 from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_passes.cli.hollow import SkipWork, hollow, tensors_in
-from fusion_passes.cli.launches import Launch, launches
-from fusion_passes.cli.layers import LayerWatch
+from fusion_passes.cli.launches import launches
+from fusion_passes.cli.layers import LayerWatch, own_class
 from fusion_passes.cli.models import Source, decoder_layers
 from fusion_passes.cli.outcome import progress
 from fusion_passes.cli.quantisation import Quantisation
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.cli.steps import Decode
 from fusion_passes.compile.dry_run import DryRunBackend, compile_afresh
-from fusion_passes.origins import module_path, source_frame
+from fusion_passes.origins import dotted, module_path, source_frame
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_patterns.graph.layout import is_view
@@ -90,7 +90,8 @@ class Survey(Pipeline):
         self.graphs = 0
         self.in_graph: Parts = {}
         """What the graph being compiled adds to `parts` each time that it runs."""
-        self._prefix, self._indices = "", dict[int, int]()
+        self._indices: dict[type, int] = {}
+        """By each layer's own class. A node's path would depend on where its graph begins."""
         self._quantisation: Quantisation | None = None
 
     def take(
@@ -102,8 +103,7 @@ class Survey(Pipeline):
         quantisation: Quantisation | None = None,
     ) -> None:
         model = source.build_as(step.builder, step.config, dtype)
-        self._prefix, layers = decoder_layers(model)
-        self._indices = {id(layer): index for index, layer in enumerate(layers)}
+        layers = decoder_layers(model)[1]
         self._quantisation, watch = quantisation, LayerWatch(layers)
         with contextlib.ExitStack() as stack, torch.no_grad():
             with source.running_unfused():
@@ -115,6 +115,12 @@ class Survey(Pipeline):
                 with watch.watching():
                     step.prepare(model)
             self.traced_as = watch.leave_out_repeats()
+            self._indices = {own_class(layer): index for index, layer in enumerate(layers)}
+            # After a graph break inside the layers, each of them compiles the same code anew.
+            most = 8 + len(layers)
+            stack.enter_context(
+                torch._dynamo.config.patch(recompile_limit=most, accumulated_recompile_limit=most)
+            )
             progress(f"Tracing {len({*self.traced_as})} of {len(layers)} layers")
             try:
                 step.run(model, compile_afresh(model, _HollowBackend(self)))
@@ -126,20 +132,25 @@ class Survey(Pipeline):
     def add(self, parts: Parts) -> None:
         """Count a graph that is about to run. After a graph break it may lie inside a layer."""
         frame: Any = sys._getframe()
-        while frame is not None and id(frame.f_locals.get("self")) not in self._indices:
+        while frame is not None and type(frame.f_locals.get("self")) not in self._indices:
             frame = frame.f_back
-        around = None if frame is None else self._indices[id(frame.f_locals["self"])]
+        around = None if frame is None else self._indices[type(frame.f_locals["self"])]
         for index, part in parts.items():
             whole = self.parts.setdefault(index if around is None else around, Part())
             for name, found in vars(part).items():
                 getattr(whole, name).extend(found)
 
+    def _layer_of(self, node: Node) -> tuple[int | None, str]:
+        """Its index, and the path to it."""
+        for path, kind in (node.meta.get("nn_module_stack") or {}).values():
+            if kind in self._indices:
+                return self._indices[kind], dotted(path)
+        return None, ""
+
     def _place(self, node: Node) -> tuple[Part, str]:
-        path, index = module_path(node), None
-        if self._prefix and f".{self._prefix}." in f".{path}":
-            number, _, inner = f".{path}".partition(f".{self._prefix}.")[2].partition(".")
-            index, path = (int(number), inner) if number.isdecimal() else (None, path)
-        return self.in_graph.setdefault(index, Part()), path
+        index, prefix = self._layer_of(node)
+        inner = module_path(node).removeprefix(prefix).lstrip(".")
+        return self.in_graph.setdefault(index, Part()), inner
 
     def note(self, name: str, node: Node, reason: str | None) -> None:
         (part, module), (file, line) = self._place(node), source_frame(node) or ("", 0)
@@ -179,9 +190,10 @@ class Survey(Pipeline):
             part, module = self._place(node)
             getattr(part, side).append(Step(behind[node][0], op, result, module, inputs))
         order = {node: index for index, node in enumerate(graph.nodes)}
-        found: list[Launch] = sorted(launches(graph, self.card), key=lambda x: order[x.node])
-        for each in found:
+        for each in sorted(launches(graph, self.card), key=lambda x: order[x.node]):
             part, module = self._place(each.node)
+            if len({self._layer_of(node)[0] for node in each.elementwise}) > 1:
+                part = self.in_graph.setdefault(None, Part())  # Such as a mask that layers share.
             getattr(part, f"work_{side}").append(Work(each.what, module, each.count, each.is_ours))
 
 
@@ -189,7 +201,8 @@ class _HollowBackend(DryRunBackend):
     pipeline: Survey
 
     def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
-        self.pipeline.in_graph = parts = {}
+        parts: Parts = {}
+        self.pipeline.in_graph = parts
         forward = super().compile(module, inputs, patches)
 
         def run(*args: Any) -> Any:

@@ -49,7 +49,7 @@ EXPERTS = {"model_type": "qwen3_moe", "num_experts": 2, "moe_intermediate_size":
         ({"vocab_size": 0}, "vocab_size is 0"),
         ({"vocab_size": None}, "vocab_size"),
         ({"num_hidden_layers": 1025}, "num_hidden_layers is 1025, and the limit is 1024"),
-        ({"head_dim": 63}, "odd"),
+        ({"head_dim": 63}, "rotary"),
         ({"num_key_value_heads": 0}, "num_key_value_heads is 0"),
         (EXPERTS | {"num_experts_per_tok": 3}, "(3) is more than the 2 experts"),
     ],
@@ -119,6 +119,24 @@ def test_bad_options_fail_before_any_work(config, tmp_path, command):
     )
     assert_one_line(command("explain", config(), "--html", tmp_path / "a/b"), 2, "cannot write")
     assert_one_line(command("bench", config(), "--plot", "plot.txt"), 2, "must end in one of")
+    assert_one_line(command("explain", config(), "--card", "A1000"), 2, "unknown card 'A1000'")
+    assert_one_line(command("bench", config(), "--tp", 2, "--host", "vllm"), 2, "only with --host")
+
+
+@pytest.mark.parametrize(
+    ("changes", "ranks", "words"),
+    [
+        ({}, 4, "num_attention_heads is 2"),
+        ({"model_type": "olmo2"}, 2, "q_norm is a norm over the channels of all ranks"),
+        ({"model_type": "opt"}, 2, "cannot split"),
+    ],
+)
+def test_a_model_that_ranks_cannot_share(changes, ranks, words, config, command):
+    assert_one_line(command("tune", config(**changes), "--tp", ranks), 2, words)
+
+
+def test_verify_needs_a_language_model(config, command):
+    assert_one_line(command("verify", config(model_type="vit")), 2, "not a causal language model")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has one")

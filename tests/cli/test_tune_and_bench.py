@@ -12,6 +12,7 @@ from fusion_kernels.linear.config import LinearConfig, LinearSizes
 from fusion_passes.cli import bench, plot, tune
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Failure
+from fusion_passes.cli.ranks import Rank
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.tuning import candidates
 from fusion_passes.tuning.search import Round
@@ -116,6 +117,17 @@ def test_the_problems_come_from_the_graph(config):
     ]
     assert layer == [LinearSizes(16, *each) for each in shapes]
     assert head == [LinearSizes(16, 96, 64, False, True)]
+
+
+@pytest.mark.slow
+@pytest.mark.oldest
+def test_the_problems_of_one_rank(config):
+    source = Source(str(config()))
+    groups = tune.groups_of(source, HOPPER, [1], Rank(source, 2, torch.bfloat16))
+    layer, head = sorted(groups, key=len, reverse=True)
+    # The one head of keys and values is repeated, and the vocabulary is padded to 128.
+    assert [(each.n, each.k) for each in layer] == [(192, 64), (64, 64), (48, 64), (64, 48)]
+    assert head == [LinearSizes(1, 64, 64, False, True)]
 
 
 def test_the_floor_counts_only_the_experts_in_use(config):
