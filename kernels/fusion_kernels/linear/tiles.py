@@ -5,6 +5,8 @@ is [tokens, N0 + N1 + N2]. A program takes `BLOCK_N` rows of one weight, and wit
 rows of the up projection. No sum uses atomics: the same call always gives the same bits.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -19,6 +21,18 @@ from fusion_kernels.runtime.device_functions import (
 
 RUN = tl.constexpr(16)
 """The 8-bit weights of one 16-byte load. They stay in one thread, and share a scale."""
+
+
+class Epilogue(NamedTuple):
+    """`EPILOGUE` in the kernels: the fields of a `Gate`, which `apply_gate` reads, and more."""
+
+    activation: str | None
+    limit: float | None
+    alpha: float
+    up_offset: float
+    gated: bool
+    """Whether the activation multiplies an up projection."""
+    scale: float
 
 
 @triton.jit
@@ -85,6 +99,33 @@ def load_weights(
 
 
 @triton.jit
+def scale_rows(
+    sibling: tl.tensor,
+    rows: tl.tensor,
+    s0: tl.tensor,
+    s1: tl.tensor,
+    s2: tl.tensor,
+    SCALE_BLOCK: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    N0: tl.constexpr,
+    GATED: tl.constexpr,
+) -> tl.tuple:
+    """Where the scales of `rows` start, and those of the same rows of the up projection."""
+    scales, up_scales = choose(sibling, s0, s1, s2, 0, GATED)
+    up_rows = rows + N0 if s1 is None else rows
+    if SCALE_BLOCK.rows > 1:
+        rows, up_rows = rows // SCALE_BLOCK.rows, up_rows // SCALE_BLOCK.rows
+    return scales + rows * SCALE_STRIDES[0], up_scales + up_rows * SCALE_STRIDES[0]
+
+
+@triton.jit
+def scales_at(
+    starts: tl.tensor, stride: tl.tensor, k: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    return tl.load(starts + k // GROUP * stride, k < K, 0.0).to(tl.float32)
+
+
+@triton.jit
 def load_runs(
     row: tl.tensor, stride: tl.tensor, start: tl.constexpr, K: tl.constexpr, BLOCK_K: tl.constexpr
 ) -> tl.tensor:
@@ -123,12 +164,15 @@ def write_total(
     token: tl.tensor,
     K: tl.constexpr,
     PDL: tl.constexpr,
+    lanes: tl.tensor = None,
 ) -> None:
+    """Write one token's `x + x_residual`. A Gluon kernel gives `lanes`, with their layout."""
     start_successor(PDL)
     wait_for_inputs(PDL)
     token = token.to(tl.int64)
-    for start in range(0, K, 4096):
-        k = start + tl.arange(0, 4096)
+    along = tl.arange(0, 4096) if lanes is None else lanes
+    for start in range(0, K, along.numel):
+        k = start + along
         values = load_input(x, x_residual, x_strides, x_residual_strides, token, k, k < K)
         store(total + token * K + k, values, k < K)
 
@@ -147,17 +191,19 @@ def finish(
     residual_strides: tl.tuple,
     out: tl.tensor,
     WIDTHS: tl.constexpr,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
 ) -> None:
-    """The epilogue, on a [rows, tokens] tile: bias, gate, residual, store."""
+    """The epilogue, on a [rows, tokens] tile: bias, activation, scale, residual, store."""
     rows, mask, column = place[1][:, None], place[2][:, None] & live, place[3][:, None].to(tl.int64)
     if b0 is not None:
-        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], GATE is not None)
+        bias, up_bias = choose(place[0], b0, b1, b2, WIDTHS[0], EPILOGUE.gated)
         result += tl.load(bias + rows).to(tl.float32)
-        if GATE is not None:
+        if EPILOGUE.gated:
             up += tl.load(up_bias + rows).to(tl.float32)
-    if GATE is not None:
-        result = apply_gate(result, up, GATE)
+    if EPILOGUE.activation is not None:
+        result = apply_gate(result, up if EPILOGUE.gated else 1.0, EPILOGUE)
+    if EPILOGUE.scale != 1:
+        result *= EPILOGUE.scale
     if residual is not None:
         result += load(residual + token * residual_strides[0] + column * residual_strides[1], mask)
     store(out + token * (WIDTHS[0] + WIDTHS[1] + WIDTHS[2]) + column, result, mask)
@@ -190,7 +236,7 @@ def sum_splits_kernel(
     residual: tl.tensor,
     out: tl.tensor,
     residual_strides: tl.tuple,
-    GATE: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
     N2: tl.constexpr,
@@ -200,7 +246,7 @@ def sum_splits_kernel(
 ) -> None:
     """Finish a product that was split along K. A program takes `BLOCK_N` outputs of one token."""
     WIDTHS: tl.constexpr = (N0, N1, N2)
-    COLUMNS: tl.constexpr = N0 + N1 + N2 if GATE is None else 2 * N0
+    COLUMNS: tl.constexpr = 2 * N0 if EPILOGUE.gated else N0 + N1 + N2
     BLOCKS: tl.constexpr = -(-N0 // BLOCK_N) - (-N1 // BLOCK_N) - (-N2 // BLOCK_N)
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
     place = locate(tl.program_id(0) % BLOCKS, WIDTHS, BLOCK_N)
@@ -211,8 +257,9 @@ def sum_splits_kernel(
     result, up = tl.zeros((BLOCK_N, 1), tl.float32), tl.zeros((BLOCK_N, 1), tl.float32)
     for split in tl.static_range(SPLITS):
         result += load(partial + split * COLUMNS, place[2][:, None])
-        if GATE is not None:
+        if EPILOGUE.gated:
             up += load(partial + split * COLUMNS + N0, place[2][:, None])
     finish(
-        result, up, token, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS, GATE
-    )
+        result, up, token, True, place, b0, b1, b2, residual, residual_strides, out, WIDTHS,
+        EPILOGUE,
+    )  # fmt: skip
