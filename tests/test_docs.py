@@ -1,11 +1,47 @@
-from tools import coverage
+import re
+
+from fusion_kernels.cards import sm_90
+from fusion_kernels.cards.card import MEASURED
+from fusion_kernels.cards.problem import Baseline, Finding
+from tools import coverage, defaults
 from tools.bench import tables
+from tools.pages import ROOT
 
 
 def test_the_benchmark_tables_are_those_of_the_results():
-    page = tables.PAGE.read_text()
+    page = "".join(path.read_text() for path in tables.PAGES)
     assert tables.render(page) == page
     assert all(f"<!-- table: {name} " in page for name in tables.TABLES)
+
+
+def test_the_defaults_are_those_of_the_cards():
+    page = defaults.PAGE.read_text()
+    assert defaults.render(page) == page, "run python -m tools.defaults"
+
+
+def test_a_new_finding_gets_rows_in_the_defaults(monkeypatch):
+    def loses(problem):
+        (head,) = problem.widths
+        pays = head == 128 and problem.dtype.itemsize == 2 and not problem.fp8
+        return None if pays and 3 <= problem.tokens.fixed <= 100 else "slower"
+
+    findings = {("new", Baseline.CUBLAS): Finding(loses)}
+    monkeypatch.setattr(sm_90, "MEASURED", sm_90.MEASURED._replace(findings=findings))
+    monkeypatch.setitem(MEASURED, "sm_90", sm_90.MEASURED)
+    header, _, *rows = defaults.tables()["defaults"]
+    assert header.endswith("| Case | sm_90 |") and rows == [
+        "| `new` | cuBLAS |  | 3 to 100, in 16 bits |",
+        "|  |  | with FP8 storage | off |",
+    ]
+
+
+def test_every_link_between_pages_leads_to_a_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for file, anchor in re.findall(r"\]\(([\w/-]+\.md)?(?:#([\w-]+))?\)", page.read_text()):
+            text = (page.parent / file if file else page).read_text()
+            titles = re.findall(r"^#+ (.*)", text.lower(), re.M)
+            anchors = {re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles}
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_the_tables_of_models_are_those_of_the_sweep():

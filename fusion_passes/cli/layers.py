@@ -120,14 +120,10 @@ def _leave_out(module: nn.Module, layer: _Layer) -> None:
         found = [args[each] if isinstance(each, int) else kwargs.get(each or "") for each in slots]
         return pack(found) if pack in (tuple, list) else found[0]
 
-    replace_forward(module, forward)
-
-
-def replace_forward(module: nn.Module, forward: Any) -> None:
-    """In a subclass, so that the model still finds the module's attributes."""
-    own_class(module, forward=forward)
+    own_class(module, __call__=forward)
 
 
 def own_class(module: nn.Module, **members: Any) -> type:
+    """Give it a subclass to itself, in which the model still finds all its attributes."""
     module.__class__ = kind = type(type(module).__name__, (type(module),), members)
     return kind

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -84,6 +85,7 @@ class Source:
         import transformers
 
         transformers.logging.set_verbosity_error()
+        logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # As torchao is imported.
         try:
             settings, _ = transformers.PretrainedConfig.get_config_dict(self.location)
             limits.check_settings(settings, self.name)

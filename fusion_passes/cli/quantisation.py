@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fusion_kernels.cards.card import Card
 from fusion_passes.cli.hollow import SkipWork, hollow
-from fusion_passes.cli.layers import replace_forward
+from fusion_passes.cli.layers import own_class
 from fusion_passes.cli.models import decoder_layers
 from fusion_passes.cli.outcome import Failure
 from fusion_passes.cli.stand_ins import quantised_layer
@@ -115,11 +115,11 @@ class Quantisation:
                 continue
             if self.method == "mxfp4":  # Its kernels take the router too, and no other layer.
                 if any(map(_holds_experts, module.children())):
-                    replace_forward(module, lambda self, x: (_experts(self, x), None))
+                    own_class(module, forward=lambda self, x: (_experts(self, x), None))
             elif _holds_experts(module) and id(module) in inside and self.method != "bitsandbytes":
-                replace_forward(module, _experts)
+                own_class(module, forward=_experts)
             elif isinstance(module, nn.Linear | Conv1D):
-                replace_forward(module, _linear)
+                own_class(module, forward=_linear)
         self.notes.append(
             f"The checkpoint is quantised, and {self.reason}. Each such layer stands here as one "
             "call, without any graph break that those kernels may cause."

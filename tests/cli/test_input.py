@@ -129,6 +129,11 @@ def test_bad_options_fail_before_any_work(config, tmp_path, command):
         ({}, 4, "num_attention_heads is 2"),
         ({"model_type": "olmo2"}, 2, "q_norm is a norm over the channels of all ranks"),
         ({"model_type": "opt"}, 2, "cannot split"),
+        (
+            {"model_type": "jamba", "num_experts": 2},
+            2,
+            "no setting that is known here splits mamba",
+        ),
     ],
 )
 def test_a_model_that_ranks_cannot_share(changes, ranks, words, config, command):

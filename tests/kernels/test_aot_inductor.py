@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.harness import indices, randn
+from fusion_passes import Pipeline
+from tests.harness import DEVICE, indices, randn
 from tests.kernels.op_calls import copied, every_call
 
 QUICKLY = {"aot_inductor.compile_wrapper_opt_level": "O0", "aot_inductor.precompile_headers": False}
@@ -51,3 +52,18 @@ def test_every_op_runs_in_a_package(tmp_path):
     ours, theirs = copied(tensors), copied(tensors)
     got, want = torch._inductor.aoti_load_package(package)(ours), model(theirs)
     torch.testing.assert_close((got, ours), (want, theirs), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_the_passes_run_on_an_exported_program(tmp_path):
+    layers = torch.nn.RMSNorm(32), torch.nn.Linear(32, 16, bias=False)
+    model, x = torch.nn.Sequential(*layers).to(DEVICE), torch.randn(3, 32, device=DEVICE)
+    passes = Pipeline(force=True)
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.export(model, (x,)),
+        package_path=str(tmp_path / "model.pt2"),
+        inductor_configs={"post_grad_custom_post_pass": passes, **QUICKLY},
+    )
+    assert passes.report.counts == {"fused_linear": 1}
+    torch.testing.assert_close(torch._inductor.aoti_load_package(package)(x), model(x))

@@ -2,7 +2,8 @@
 
 from fusion_passes.cli import plot
 from tools import models
-from tools.bench.tables import ROOT, load
+from tools.bench.tables import load
+from tools.pages import ROOT
 
 PLOT = ROOT / "docs/headline.svg"
 _STEPS = ("batch 1", "batch 8", "batch 32", "batch 256", "prefill 1024", "prefill 4096")

@@ -1,16 +1,16 @@
-"""`python -m tools.bench.tables`: rewrite the tables of docs/benchmarks.md from the results."""
+"""`python -m tools.bench.tables`: rewrite the manual's benchmark tables from the results."""
 
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
 
 from tools import models
 from tools.bench import jobs
+from tools.pages import ROOT, fill, markdown
 
-ROOT = Path(__file__).parents[2]
-RESULTS, PAGE = ROOT / "tools/results/nvidia-h200.jsonl", ROOT / "docs/benchmarks.md"
+RESULTS = ROOT / "tools/results/nvidia-h200.jsonl"
+PAGES = ROOT / "docs/benchmarks.md", ROOT / "docs/kernel-benchmarks.md"
 
 Results = dict[tuple[str, str], dict[str, float]]
 """By case and metric, each implementation's value."""
@@ -50,6 +50,8 @@ TABLES = {
     "overrides-eager": (r"eager ", "wall us", False),
     "lightning-bandwidth": (r"lightning ", "share of copy", True),
 }
+_GRIDS = r"vllm-(quantised-)?(gpu|wall)|transformers-(shapes|families|host)"
+"""The tables that have a cell for each model and step, instead of a row."""
 
 
 def _natural(key: tuple[str, str]) -> list[object]:
@@ -58,11 +60,6 @@ def _natural(key: tuple[str, str]) -> list[object]:
 
 def _number(value: float | None) -> str:
     return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _markdown(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    for cells in (header, ["---"] * len(header), *rows):
-        yield f"| {' | '.join(cells)} |"
 
 
 def comparison(results: Results, cases: str, metrics: str, more_is_better: bool) -> Iterator[str]:
@@ -90,7 +87,25 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
     if "rope_kv_cache" in cases and gains:
         mean = f"**{statistics.geometric_mean(gains):.2f}x**"
         rows.append(["geometric mean", *[""] * len(names), mean])
-    return _markdown(header, rows)
+    return markdown(header, rows)
+
+
+def grid(results: Results, cases: str, metric: str) -> Iterator[str]:
+    """The best baseline's time, ours and the gain, by model and step. The longer list goes down."""
+    cells: dict[tuple[str, str], str] = {}
+    for case, _ in [key for key in results if re.match(cases, key[0]) and key[1] == metric]:
+        values, label = results[case, metric], case.partition(" ")[2]
+        best, ours = min(x for name, x in values.items() if "ours" not in name), values["ours"]
+        floor = _share_of_floor(results, label, values) if metric == "GPU us" else ""
+        model, _, step = label.rpartition(", ")
+        cells[model, step] = f"{_number(best)} / {_number(ours)} **{best / ours:.2f}x**"
+        cells[model, step] += f" ({floor})" * bool(floor)
+    across, down = (
+        sorted({*axis}, key=lambda x: _natural((x, ""))) for axis in zip(*cells, strict=True)
+    )
+    if len(across) > len(down):
+        across, down, cells = down, across, {(y, x): cell for (x, y), cell in cells.items()}
+    return markdown(["", *across], [[y, *(cells.get((x, y), "") for x in across)] for y in down])
 
 
 def _share_of_floor(results: Results, label: str, values: dict[str, float]) -> str:
@@ -110,7 +125,7 @@ def compile_times(results: Results) -> Iterator[str]:
             rows.append(
                 [case.removeprefix("transformers "), *cells, f"{passes / whole['ours']:.1%}"]
             )
-    return _markdown(["", "inductor", "ours", "In our passes", "Share"], rows)
+    return markdown(["", "inductor", "ours", "In our passes", "Share"], rows)
 
 
 def scaled_matmuls(results: Results) -> Iterator[str]:
@@ -127,7 +142,7 @@ def scaled_matmuls(results: Results) -> Iterator[str]:
         ours, plain = zip(*pairs, strict=True)
         means = [f"{statistics.geometric_mean(each):.2f}x" for each in (ours, plain)]
         rows.append([label, f"**{means[0]}**", f"{min(ours):.2f}x", f"{max(ours):.2f}x", means[1]])
-    return _markdown(["", "Gain", "Lowest", "Highest", "Without PDL"], rows)
+    return markdown(["", "Gain", "Lowest", "Highest", "Without PDL"], rows)
 
 
 def overrides(results: Results) -> Iterator[str]:
@@ -139,7 +154,7 @@ def overrides(results: Results) -> Iterator[str]:
     columns = sorted({column for row in gains.values() for column in row})
     header = [f"{metric.removesuffix(' us')}, {tokens}" for metric, tokens in columns]
     rows = [[name, *(row.get(column, "") for column in columns)] for name, row in gains.items()]
-    return _markdown(["", *header], rows)
+    return markdown(["", *header], rows)
 
 
 _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overrides": overrides}
@@ -155,13 +170,14 @@ def load() -> Results:
 def render(page: str) -> str:
     results = load()
 
-    def fill(match: re.Match[str]) -> str:
-        name = match[2]
-        lines = comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
-        return "\n".join([match[1], *lines, "<!-- end -->"])
+    def table(name: str) -> Iterator[str]:
+        if re.fullmatch(_GRIDS, name):
+            return grid(results, *TABLES[name][:2])
+        return comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
 
-    return re.sub(r"(<!-- table: (\S+) -->).*?<!-- end -->", fill, page, flags=re.S)
+    return fill(page, table)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(render(PAGE.read_text()))
+    for path in PAGES:
+        path.write_text(render(path.read_text()))

@@ -4,7 +4,7 @@ import re
 
 from fusion_kernels.cards.card import Card
 
-_PRODUCTS = {
+PRODUCTS = {
     "sm_70": ("V100",),
     "sm_75": ("T4",),
     "sm_80": ("A100", "A800", "A30"),
@@ -27,11 +27,11 @@ def card_named(name: Card | str) -> Card:
         raise TypeError(f"a card is given by its name, such as 'sm_90' or 'H100', not as {name!r}")
     if re.fullmatch(r"sm_[1-9]\d{1,2}|gfx[\da-f]{3,4}|cpu", arch := name.strip().lower()):
         return Card(arch)
-    for arch, products in _PRODUCTS.items():
+    for arch, products in PRODUCTS.items():
         choices = "|".join(each.replace(" ", "[ _-]?") for each in products)
         if re.search(rf"\b({choices})\b", name, re.IGNORECASE):
             return Card(arch)
-    known = ", ".join(each for products in _PRODUCTS.values() for each in products)
+    known = ", ".join(each for products in PRODUCTS.values() for each in products)
     raise ValueError(
         f"unknown card {name!r}: give an architecture, such as sm_90 or gfx942, or one of {known}"
     )

@@ -1,4 +1,4 @@
-"""What pays on Hopper, as timed on an H100 and an H200. `docs/benchmarks.md` has the figures."""
+"""What pays on Hopper, as timed on an H100 and an H200. `docs/` has the benchmarks."""
 
 import torch
 
