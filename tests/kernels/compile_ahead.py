@@ -1,7 +1,7 @@
-"""`python -m tests.kernels.compile_ahead ARCH`: compile each kernel variant, without a GPU.
+"""`python -m tests.kernels.compile_ahead ARCH [CASE ...]`: compile each variant, without a GPU.
 
-Prints one JSON line for each launch. It is a program of its own because a process that runs
-Triton's interpreter cannot compile.
+Prints one JSON line for each launch, and fails on one that the card's shared memory cannot hold.
+It is a program of its own because a process that runs Triton's interpreter cannot compile.
 """
 
 import json
@@ -77,6 +77,7 @@ class CompilingPlan(Plan):
             ),
         }
         print(json.dumps(facts), flush=True)
+        assert facts["shared"] <= self.card.shared_memory, facts
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -119,7 +120,7 @@ def cases(card):
     yield "gemv by columns", call, columns_config(call.sizes, HOPPER)
     sliced = LinearConfig("gemm", 16, 64, num_stages=3, slices=4, inline_norm=True, prefetch=1024)
     yield "sliced gemm", FusedLinear.bind(x[:8], weights, biases, x[:8], **norm), sliced
-    split = LinearConfig("gemm", 64, 128, num_stages=4, splits=2)
+    split = LinearConfig("gemm", 64, 128, num_stages=4 if card.has_large_tiles else 2, splits=2)
     yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
     yield from neighbour_cases(x, weights, biases, vector, gemv)
     if card.has_large_tiles:
@@ -251,6 +252,8 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentDriver(card))
     triton.knobs.runtime.jit_post_compile_hook = lambda **facts: None  # As vLLM's monitor does.
     for name, call, config in cases(card):
+        if sys.argv[2:] and name not in sys.argv[2:]:
+            continue
         call.validate()
         plan = CompilingPlan([tensor for _, tensor in call.tensors()], card, pdl=True)
         plan.case = name

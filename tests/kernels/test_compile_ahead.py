@@ -8,8 +8,8 @@ import pytest
 from fusion_kernels.cards.card import Card
 from tests.kernels.compile_ahead import cases
 
-SHARED_MEMORY = {"sm_80": 99 * 1024, "sm_90": 227 * 1024, "sm_100": 99 * 1024, "gfx942": 64 * 1024}
-"""The least that a card which gets the same settings has."""
+TIGHTEST = ("masked latents", "split gemm", "block gemm")
+"""The cases that need the most shared memory, and one with FP8 on tensor cores."""
 MAY_READ_EARLY = (
     "gemv on constant weights",
     "few tokens on constant weights",
@@ -25,15 +25,17 @@ NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "arch",
+    ("arch", "only"),
     [
-        "sm_90",
-        *(pytest.param(arch, marks=pytest.mark.newest) for arch in ("sm_80", "sm_100", "gfx942")),
+        ("sm_90", ()),
+        # sm_86 gets the settings of sm_80, with less shared memory.
+        *(pytest.param(x, (), marks=pytest.mark.newest) for x in ("sm_86", "sm_100", "gfx942")),
+        *(pytest.param(x, TIGHTEST, marks=pytest.mark.oldest) for x in ("sm_89", "sm_120")),
     ],
 )
-def test_every_kernel_compiles(arch, pytestconfig):
+def test_every_kernel_compiles(arch, only, pytestconfig):
     done = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.compile_ahead", arch],
+        [sys.executable, "-m", "tests.kernels.compile_ahead", arch, *only],
         env={**os.environ, "TRITON_INTERPRET": "0"},
         cwd=pytestconfig.rootpath,
         capture_output=True,
@@ -41,16 +43,16 @@ def test_every_kernel_compiles(arch, pytestconfig):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     launches = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {launch["case"] for launch in launches} == {name for name, _, _ in cases(Card(arch))}
+    assert {launch["case"] for launch in launches} == (
+        {*only} or {name for name, _, _ in cases(Card(arch))}
+    )
     for launch in launches:
         assert launch["binary"] > 0
-        assert launch["waits"] == (arch in ("sm_90", "sm_100")), launch
+        assert launch["waits"] == Card(arch).has_pdl, launch
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
             assert launch["case"] not in MAY_READ_EARLY[:2] or launch["early"]
         if arch != "gfx942":
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
-        if launch["case"] != "split gemm":  # Its settings are given, and are Hopper's.
-            assert launch["shared"] <= SHARED_MEMORY[arch], launch
         if arch != "gfx942" and launch["case"] not in NARROW:
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"
