@@ -39,6 +39,7 @@ _NAMES = {
     "gated_activation": "`gated_activation` alone",
     "quantize": "`norm_quant` and `activation_quant` alone",
     "few_tokens": "The linear kernel for few tokens",
+    "skinny_linear": "A linear layer that vLLM has tuned on Blackwell",
     "attention": "`attention`, by query rows",
     "paged_attention": "`paged_attention`, by query rows",
     "mla_decode": "`mla_decode`, by query rows",

@@ -183,6 +183,10 @@ _FINDINGS = {
     ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
     ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
     ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),
+    # A layer for which vLLM has a kernel that beats cuBLAS, which it has only on Blackwell.
+    ("skinny_linear", Baseline.VLLM_LAYER): Finding(
+        lambda _: f"vLLM has tuned a kernel for this shape, untimed against ours{_FORCE}",
+        portable=True),
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),

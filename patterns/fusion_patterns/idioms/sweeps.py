@@ -13,6 +13,7 @@ from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope.complex import ComplexRopeIdiom
 from fusion_patterns.idioms.rope.real import RopeIdiom
 from fusion_patterns.idioms.rope.unread import UnreadRope
+from fusion_patterns.idioms.vllm_linear import VllmSkinnyLinear
 from fusion_patterns.idioms.vllm_ops import VllmGate, VllmNorm, VllmRope
 
 
@@ -37,4 +38,5 @@ def idiom_rules() -> list[Step]:
         VllmNorm(),
         VllmRope(),
         VllmGate(),
+        VllmSkinnyLinear(),
     ]

@@ -27,6 +27,7 @@ from fusion_patterns.idioms.linear_layers import (
     read_in_any_storage,
 )
 from fusion_patterns.idioms.norms import add_norm
+from fusion_patterns.idioms.vllm_linear import keep_baseline, loses_to_vllm
 from fusion_patterns.rule import Match, Rule
 from fusion_patterns.terms import named, optional
 
@@ -45,7 +46,9 @@ class FusedLinearPattern(Rule):
         match.group = LinearGroup(match.results[0], read_in_any_storage)
 
     def rewrite(self, match: Match) -> dict[Node, Node]:
-        return match.group.fuse(match.rewriter, FusedLinear, match.group.own_norm(match.normed))
+        replaced = match.group.fuse(match.rewriter, FusedLinear, match.group.own_norm(match.normed))
+        keep_baseline(match.rewriter.pending_op(), [each.product for each in match.group.layers])
+        return replaced
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         args, kwargs = map_arg((node.args, node.kwargs), value)
@@ -59,7 +62,7 @@ class FusedLinearPattern(Rule):
         else:
             buckets = list(TOKEN_BUCKETS)
         configs = [call.config_for(replace(sizes, tokens=size), target.card) for size in buckets]
-        return target.loses(
+        return loses_to_vllm(node, target) or target.loses(
             "fused_linear", Baseline.CUBLAS, tokens, dtype=call.dtype, widths=(int(n), int(k)),
             has_kernel=any(config != CUBLAS for config in configs),
         )  # fmt: skip

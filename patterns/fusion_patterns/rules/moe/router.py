@@ -21,6 +21,7 @@ from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, operand, shap
 from fusion_patterns.idioms.combinators import rows, widened
 from fusion_patterns.idioms.linear_layers import linear, read_linear
 from fusion_patterns.idioms.norms import Norm, add_norm
+from fusion_patterns.idioms.vllm_linear import keep_baseline, loses_to_vllm
 from fusion_patterns.rule import Match, Rule
 from fusion_patterns.terms import named, optional
 
@@ -62,6 +63,7 @@ class RouterLinearPattern(Rule):
             RouterLinear, weight=weight, bias=unwidened(layer.bias), out_dtype=dtype(product),
             constant_weights=all(map(rewriter.is_constant, read_early)), **options,
         )  # fmt: skip
+        keep_baseline(fused, [product])
         return {
             old: reshaped(rewriter, rewriter.item(fused, index), shape(old))
             for index, old in enumerate(results)
@@ -69,4 +71,5 @@ class RouterLinearPattern(Rule):
         }
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return target.loses("router_linear", Baseline.CUBLAS, shape(operand(node))[0])
+        tokens = shape(operand(node))[0]
+        return loses_to_vllm(node, target) or target.loses("router_linear", Baseline.CUBLAS, tokens)
