@@ -1,7 +1,9 @@
 """Reading the command line, and printing a subcommand's outcome or its one line of failure."""
 
 import argparse
+import atexit
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -10,7 +12,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from fusion_passes.cli.outcome import Exit, Failure, gist
+from fusion_passes.cli import limits
+from fusion_passes.cli.outcome import Exit, Failure, gist, is_out_of_memory
 
 JSON_VERSION = 1
 _EPILOG = "Exit codes: 0 done, 1 a check failed, 2 bad input, 3 no GPU, memory or package."
@@ -41,7 +44,14 @@ def parser() -> argparse.ArgumentParser:
 
     explain = command("explain", "what is fused in each layer, and what is not and why")
     explain.add_argument("--batch", type=_positive, default=1)
-    explain.add_argument("--tokens", type=_positive, default=1, help="new tokens of each request")
+    explain.add_argument(
+        "--tokens",
+        type=_positive,
+        help="new tokens of each request; default: 1, or 128 for an encoder",
+    )
+    explain.add_argument(
+        "--card", help="such as A100, 'RTX 4090' or sm_89; default: this machine's, or sm_90"
+    )
     explain.add_argument("--html", type=Path, metavar="FILE", help="also write a page with graphs")
     verify = command("verify", "compare fused and unfused results with a higher precision")
     verify.add_argument("--random", action="store_true", help="use random weights")
@@ -59,6 +69,10 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--passes", default="all", help="such as all,-attention,pkg.module:Class")
         each.add_argument("--force", action="store_true", help="also rewrite where it does not pay")
         each.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+    for each in (explain, bench, tune):
+        each.add_argument(
+            "--tp", type=_positive, default=1, metavar="N", help="take the shapes of one of N ranks"
+        )
     for each in (verify, bench):
         each.add_argument("--layers", type=_positive, help="keep only the first so many")
     return root
@@ -78,12 +92,24 @@ def _output_to_stderr() -> Iterator[None]:
         os.close(kept)
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Imports and tracing make millions of objects that live on. Each collection visits them."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # Python collects several times more as it exits.
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
 def _as_failure(error: Exception, has_layers: bool) -> Failure:
     if isinstance(error, Failure):
         return error
     if isinstance(error, ModuleNotFoundError):
         return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+    if is_out_of_memory(error):
         return Failure(
             "out of memory" + "; --layers makes the model smaller" * has_layers, Exit.UNAVAILABLE
         )
@@ -94,7 +120,10 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     header = {"version": JSON_VERSION, "command": options.command}
     try:
-        with _output_to_stderr(), warnings.catch_warnings():
+        limits.check_options(options)
+        # The other commands hold real weights, which must be freed promptly.
+        pace = _collecting_seldom if options.command == "explain" else contextlib.nullcontext
+        with _output_to_stderr(), pace(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             outcome = importlib.import_module(f"fusion_passes.cli.{options.command}").run(options)
     except KeyboardInterrupt:

@@ -4,15 +4,17 @@ import contextlib
 import copy
 import inspect
 import json
+import logging
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusion_passes.cli.outcome import Failure, gist
+from fusion_passes.cli import limits, sizes
+from fusion_passes.cli.outcome import Failure, gist, is_out_of_memory, progress
 from fusion_passes.selection import select
 
 UNQUANTISED = "The checkpoint is quantised; this is the model without its quantisation."
@@ -25,16 +27,37 @@ class Source:
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self.location, self.trusted = name, name, trust_remote_code
         self.has_weights = True
+        self.warnings: list[str] = []
         path = Path(name).expanduser()
         if path.exists():
             self._mirror(path / "config.json" if path.is_dir() else path)
         elif name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
             raise Failure(f"{name} does not exist")
-        self.config = self._read_config()
+        self.whole = self._read_config()
+        """With the configs of any towers for images or sound."""
+
+    @property
+    def config(self) -> Any:
+        """That of the causal language model, or of the part that may be one."""
+        from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+        whole = self.whole
+        is_causal = type(whole) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(whole, "auto_map")
+        return whole if is_causal else whole.get_text_config()
+
+    @property
+    def quantisation(self) -> dict[str, Any]:
+        configs = self.whole, self.whole.get_text_config()
+        found: Any = next(
+            filter(None, (getattr(x, "quantization_config", None) for x in configs)), {}
+        )
+        if not isinstance(found, dict):
+            raise Failure(f"{self.name}: quantization_config must be an object, not {found!r}")
+        return found
 
     @property
     def is_quantised(self) -> bool:
-        return bool(getattr(self.config, "quantization_config", None))
+        return bool(self.quantisation)
 
     def _mirror(self, file: Path) -> None:
         """transformers and vLLM want a folder with a `config.json` in plain UTF-8."""
@@ -42,10 +65,13 @@ class Source:
             settings = json.loads(file.read_bytes())
         except OSError as error:
             raise Failure(f"cannot read {file}: {error.strerror}") from None
+        except RecursionError:
+            raise Failure(f"{file} is nested too deeply") from None
         except ValueError as error:
             raise Failure(f"{file} is not JSON: {error}") from None
         if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
             raise Failure(f"{file} is no model's config: it has no model_type")
+        limits.check_settings(settings, self.name)
         self._folder = tempfile.TemporaryDirectory(prefix="fusion_passes_")
         self.location = self._folder.name
         Path(self.location, "config.json").write_text(json.dumps(settings))
@@ -60,25 +86,57 @@ class Source:
         import transformers
 
         transformers.logging.set_verbosity_error()
+        logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)  # As torchao is imported.
         try:
+            settings, _ = transformers.PretrainedConfig.get_config_dict(self.location)
+            limits.check_settings(settings, self.name)
+            sizes.check_given(settings, self.name)
             config = transformers.AutoConfig.from_pretrained(
                 self.location, trust_remote_code=self.trusted
             )
         except Exception as error:
             raise self._failure("read the config of", error) from None
-        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        return config if is_causal or hasattr(config, "auto_map") else config.get_text_config()
+        sizes.check_heads(config, self.name)
+        if warning := sizes.defaults_warning(settings, config):
+            self.warnings.append(warning)
+            progress(warning)
+        return config
 
-    def _failure(self, action: str, error: Exception) -> Exception:
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    def _failure(self, action: str, error: Exception, config: Any = None) -> Exception:
+        if isinstance(error, Failure) or is_out_of_memory(error):
             return error
         if "trust_remote_code" in str(error) and not self.trusted:
             return Failure(f"{self.name} has code of its own; --trust-remote-code runs it")
         if "Unrecognized configuration class" in str(error):
             return Failure(f"{self.name} is not a causal language model")
-        return Failure(
-            f"cannot {action} {self.name}: {gist(error).replace(self.location, self.name)}"
-        )
+        causes = [
+            None if config is None else sizes.suspect(config),
+            gist(error).replace(self.location, self.name),
+        ]
+        return Failure(f"cannot {action} {self.name}: {': '.join(filter(None, causes))}")
+
+    @contextlib.contextmanager
+    def running_unfused(self) -> Iterator[None]:
+        """What goes wrong while none of our code is in the model is the config's fault."""
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, ImportError):
+                raise
+            raise self._failure("run", error, self.config) from None
+
+    def build_as(self, builder: Any, config: Any, dtype: torch.dtype) -> Any:
+        """On the meta device. `builder` is one of transformers' auto classes, or a model's."""
+        config = copy.deepcopy(config)
+        try:
+            with torch.device("meta"):
+                if issubclass(builder, nn.Module):
+                    return builder._from_config(config, dtype=dtype).eval()
+                return builder.from_config(
+                    config, dtype=dtype, trust_remote_code=self.trusted
+                ).eval()
+        except Exception as error:
+            raise self._failure("build", error, config) from None
 
     def build(
         self, device: str, dtype: torch.dtype, layers: int | None = None, weights: bool = False
@@ -97,7 +155,7 @@ class Source:
             with torch.device(device):
                 return AutoModelForCausalLM.from_config(config, **options).eval()
         except Exception as error:
-            raise self._failure("load" if weights else "build", error) from None
+            raise self._failure("load" if weights else "build", error, config) from None
 
 
 def vary_vectors(model: Any) -> None:
