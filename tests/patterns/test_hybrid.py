@@ -11,6 +11,7 @@ from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing import RecordingBackend
 from fusion_patterns.graph.nodes import called_op
 from tests.harness import check, randn
+from tests.patterns.spellings import norm
 from tests.patterns.test_memory import generated
 
 pytestmark = pytest.mark.slow
@@ -244,6 +245,24 @@ def test_a_gate_before_the_norm(groups, weight):
     backend = check(function, *randn(2, 32, 32), randn(*weight), passes=PASS)
     (call,) = backend.calls(ops.gated_rms_norm.default)
     assert call.kwargs["gate_first"] and ("weight" in call.kwargs) == (len(weight) == 1)
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_an_mlp_with_a_norm_after_its_gate_is_left_to_its_linear_layers(force):
+    def function(x, gain, gate, up, down):
+        return F.linear(norm(F.silu(F.linear(x, gate)) * F.linear(x, up), gain), down)
+
+    backend = RecordingBackend(force=force, card=HOPPER)
+    check(function, randn(1, 32), randn(32), *randn(3, 32, 32, scale=0.2), backend=backend)
+    assert "linear_attention" not in backend.report.counts and not backend.report.skipped
+
+
+def test_a_clamped_gate_before_a_norm_is_no_near_miss():
+    def function(x, gate, weight):
+        return gate_first(x.clamp(-2, 2), gate.clamp(max=2), weight, 1)
+
+    backend = check(function, *randn(2, 3, 32), randn(32), passes=PASS)
+    assert not backend.report.counts and not backend.report.skipped
 
 
 def layer(x, weight, bias, conv_state, *others):

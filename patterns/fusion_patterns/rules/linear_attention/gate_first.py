@@ -8,15 +8,17 @@ from torch.fx import Node
 
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear_attention.gated_norm import GatedRmsNorm
-from fusion_patterns import terms
+from fusion_patterns import ir, terms
 from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.labelled import Labelled, axes_named, both_orders
+from fusion_patterns.graph.layout import storage_owner
 from fusion_patterns.graph.nodes import (
     MUL,
     dtype,
     is_call,
+    operand,
     same_shape,
     shape,
     sole_user,
@@ -24,8 +26,9 @@ from fusion_patterns.graph.nodes import (
     value,
     width,
 )
-from fusion_patterns.idioms.combinators import in_order
+from fusion_patterns.idioms.combinators import in_order, where
 from fusion_patterns.idioms.hybrid.states import followers, follows_recurrence, result_of
+from fusion_patterns.idioms.linear_layers import PRODUCTS
 from fusion_patterns.rule import Match, Rule
 
 
@@ -37,7 +40,7 @@ class GateFirstNormPattern(Rule):
         return [torch.randn(3, 8), torch.randn(3, 8), torch.randn(8)]
 
     def pattern(self, x: Any, gate: Any, weight: Any, eps: Any = 1e-6, offset: Any = 0.0) -> Any:
-        gated = terms.named(terms.gate(gate, x, "silu"), "gated")
+        gated = terms.named(where(terms.gate(gate, x, "silu"), _is_a_mixers), "gated")
         return terms.rms_norm(in_order(gated), weight, eps, offset)
 
     def check(self, match: Match) -> None:
@@ -68,6 +71,14 @@ class GateFirstNormPattern(Rule):
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=follows_recurrence(node))
+
+
+def _is_a_mixers(gated: Node) -> bool:
+    """Whether a gate is plain, and is not an MLP's, which its linear layers take with the norm."""
+    plain = {"limit": None, "alpha": 1, "up_offset": 0}
+    if not is_call(gated, ir.gate) or not plain.items() <= gated.kwargs.items():
+        return False
+    return not is_call(storage_owner(operand(gated, 1)), *PRODUCTS, ir.scaled_linear)
 
 
 def _later_weight(norm: Node, columns: int, rounding: torch.dtype) -> tuple[Node, Node] | None:
