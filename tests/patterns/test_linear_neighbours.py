@@ -103,6 +103,14 @@ def test_a_layer_norm_that_is_needed_anyway_stays():
     assert "norm" not in options
 
 
+def test_a_layer_norm_that_is_also_the_layers_residual_is_not_computed_twice():
+    def function(x, weight):
+        return F.linear(normed := F.layer_norm(x, (32,)), weight) + normed
+
+    (options,), _ = fused(function, randn(3, 32), *weights(32))
+    assert "residual" in options and "norm" not in options
+
+
 def test_a_gain_that_is_no_parameter_is_not_read_early():
     def function(x, gain, weight):
         return F.linear(F.layer_norm(x, (32,), gain), weight)
@@ -132,6 +140,21 @@ def test_a_sum_that_is_also_the_layers_residual_stays_outside():
 
     (options,), _ = fused(function, randn(3, 32), randn(3, 32), randn(32), *weights(32))
     assert "residual" in options and "x_eps" not in options
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reason"), [(torch.bfloat16, "is also added"), (torch.float32, "changes the dtype")]
+)
+def test_force_is_not_offered_for_a_sum_that_it_would_not_take(dtype, reason):
+    def function(x, residual, gain, weight):
+        total = residual + norm(x, gain).to(residual.dtype)
+        out = F.linear(total, weight)
+        return out + total if dtype == torch.bfloat16 else out
+
+    inputs = randn(1, 32, dtype=dtype), randn(1, 32), randn(32, dtype=dtype), *weights(32)
+    backend = RecordingBackend(["fused_linear"], force=False, card=HOPPER)
+    (skip,) = check(function, *inputs, backend=backend).report.skipped
+    assert reason in skip.reason
 
 
 def new_gelu(x):
@@ -220,7 +243,8 @@ def test_by_default_the_products_are_fused_and_their_untimed_neighbours_are_not(
     assert [call.kwargs for call in backend.calls(FUSED)] == [{"constant_weights": True}] * 2
     reasons = sorted(reason.split(" has not been timed")[0] for _, reason in backend.reasons)
     assert reasons == [
-        "a LayerNorm or a shared norm", "a constant factor", "an activation with no gate",
+        "a LayerNorm, a norm with a bias or a shared norm", "a constant factor",
+        "an activation with no gate",
     ]  # fmt: skip
 
 

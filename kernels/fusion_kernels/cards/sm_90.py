@@ -179,7 +179,8 @@ _FINDINGS = {
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
     # The kernel that the linear ops would take for 2 to 16 tokens, against their other settings.
     ("few_tokens", Baseline.CUBLAS): Finding(lambda _: "it has not been timed"),
-    ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour("a LayerNorm or a shared norm"),
+    ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour(
+        "a LayerNorm, a norm with a bias or a shared norm"),
     ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
     ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
     ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),

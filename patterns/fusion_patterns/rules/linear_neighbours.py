@@ -16,6 +16,7 @@ from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear.base import LinearOp
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
+from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows
@@ -93,10 +94,11 @@ class NormBeforeLinearPattern(_Neighbour):
 
 
 def _feeds_only_products(normed: Node) -> bool:
-    readers = list(consumers(normed))
-    return all(
-        x.target is FusedLinear.overload and same_rows(operand(x)) is normed for x in readers
-    )
+    def reads_only_as_x(op: Node) -> bool:
+        tensors = named_arguments(op) if op.target is FusedLinear.overload else {}
+        return [name for name, x in tensors.items() if same_rows(x) is normed] == ["x"]
+
+    return all(map(reads_only_as_x, consumers(normed)))
 
 
 class NormBeforeAddPattern(_Neighbour):
@@ -110,6 +112,14 @@ class NormBeforeAddPattern(_Neighbour):
     def pattern(self, x: Any, gain: Any, residual: Any, weight: Any) -> Any:
         normed = named(where(rms_norm(x, gain, ..., bias=None), _has_one_reader), "normed")
         return where(fused_layer_on_sum(rows(normed), residual, weight), self.takes(x_eps=None))
+
+    def check(self, match: Match) -> None:
+        added = named_arguments(match.op)["residual"]
+        if added and match.add and same_rows(added) is match.add:
+            raise Refusal("the sum of a norm and the residual is also added to the layer's result")
+        total = match.add or outputs_of(match.op).get(1)
+        if total and dtype(total) != torch.promote_types(dtype(match.x), dtype(match.residual)):
+            raise Refusal("the norm before the residual add changes the dtype of their sum")
 
     def rewrite(self, match: Match) -> dict[Node, Node]:
         sizes, norm = shape(operand(match.op)), match.normed.kwargs
