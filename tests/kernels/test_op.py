@@ -1,5 +1,8 @@
 """What all ops have in common: bad input, empty input, and PyTorch's own checks."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -153,3 +156,9 @@ def test_a_replay_notices_a_misaligned_pointer():
 def test_the_pdl_switch_returns_its_old_setting():
     before = fusion_kernels.set_pdl(False)
     assert fusion_kernels.set_pdl(before) is False
+
+
+@pytest.mark.slow
+def test_the_ops_import_without_gluon():
+    code = "import sys; sys.modules['triton.experimental.gluon'] = None; import fusion_kernels"
+    subprocess.run([sys.executable, "-c", code], check=True)

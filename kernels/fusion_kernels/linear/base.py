@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fusion_kernels.gate.gated_activation import Gate
 from fusion_kernels.linear.config import FEW_TOKENS, LinearConfig, LinearSizes, bucket
-from fusion_kernels.linear.few_tokens import few_tokens_kernel
 from fusion_kernels.linear.tiles import Epilogue, sum_splits_kernel
 from fusion_kernels.norm.add_rms_norm import launch_norm
 from fusion_kernels.norm.norm import Norm
@@ -185,6 +184,9 @@ class LinearOp(Op):
         self, plan: Plan, config: LinearConfig, total: Tensor | None, **scales: Any
     ) -> Tensor:
         """`scales` are the kernel's arguments for weights that have any."""
+        # Gluon is experimental, so the other kernels must import without it.
+        from fusion_kernels.linear.few_tokens import few_tokens_kernel
+
         tokens = len(self.x)
         assert tokens <= FEW_TOKENS
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
