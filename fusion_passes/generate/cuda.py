@@ -1,28 +1,70 @@
 """All that differs on a GPU: a graph is replayed, and results reach the host behind an event."""
 
-from collections.abc import Callable
+import contextlib
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
 
+CAPTURE_LOCK = threading.Lock()
+"""A process has one capture at a time. In PyTorch 2.11 no thread may draw numbers during it."""
 
-def capture(work: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """What repeats `work`, which has run before. Capturing does not run it."""
+
+def capture(work: Callable[[], object], device: torch.device) -> Callable[[], object] | None:
+    """What replays `work`, which has run before. Capturing does not run it. The CPU gets None."""
     if device.type != "cuda":
-        return work
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
+        return None
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with CAPTURE_LOCK, _without_collection():
+        try:
+            _record(graph, pool, work, device)
+        except BaseException:
+            _recover(graph, pool, device)
+            raise
+    return graph.replay
+
+
+def _record(graph: Any, pool: Any, work: Callable[[], object], device: torch.device) -> None:
+    stream = torch.cuda.Stream(device)
     # cuBLAS's workspace must lie in the graph's own memory: Inductor's graphs free all others.
     torch._C._cuda_clearCublasWorkspaces()
     try:
         # The outer context restores the caller's stream even if the capture fails.
         with (
             torch.cuda.stream(stream),
-            torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+            torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"),
         ):
             work()
     finally:
         torch._C._cuda_clearCublasWorkspaces()
-    return graph.replay
+
+
+def _recover(graph: Any, pool: Any, device: torch.device) -> None:
+    """After a capture that CUDA has rejected, PyTorch 2.11 takes it to be still under way.
+
+    Its allocator then cannot give memory back, and every draw of random numbers raises.
+    """
+    graph.reset()
+    with contextlib.suppress(RuntimeError):  # The allocator has already left the pool.
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+    # Only a capture that succeeds takes the generator out of capture mode.
+    _record(torch.cuda.CUDAGraph(), None, lambda: torch.zeros(1, device=device), device)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """The garbage collector could destroy another graph, which CUDA forbids during a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def finish(device: torch.device) -> None:

@@ -14,7 +14,7 @@ from fusion_passes.generate.cache import slots_for
 from fusion_passes.generate.chooser import Form
 from fusion_passes.generate.program import Program
 from fusion_passes.generate.progress import compile_progress
-from fusion_passes.generate.refusal import Declined, require
+from fusion_passes.generate.refusal import Declined, first_line, require
 from fusion_passes.generate.request import Request
 from fusion_passes.generate.settings import Settings
 from fusion_passes.generate.step import Start, State
@@ -45,7 +45,8 @@ class Decoder:
                 self.release()
                 raise Declined("there is no memory for the loop's buffers") from None
             if form.samples:
-                state.chooser.seed()
+                with cuda.CAPTURE_LOCK:
+                    state.chooser.seed()
             state.advance(start.logits, form)
             tokens, states = self._loop(start, steps, state, program)
         if request.shows_cache and len(tokens) > 1:
@@ -194,5 +195,4 @@ def _compare_with_stock(start: Start, state: State) -> None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, Declined):
         return str(error)
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"the step cannot be made one graph: {type(error).__name__}: {first_line}"
+    return f"the step cannot be made one graph: {first_line(error)}"

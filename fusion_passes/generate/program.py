@@ -20,7 +20,7 @@ from torch.fx import GraphModule
 
 from fusion_passes.generate import cuda
 from fusion_passes.generate.chooser import Form
-from fusion_passes.generate.refusal import Declined, require
+from fusion_passes.generate.refusal import Declined, first_line, require
 from fusion_passes.generate.step import State, step
 
 _PUT_BACK = ("G['__import_transformers_dot_utils", "G['__import_kernels_dot_")
@@ -31,7 +31,7 @@ _binding = threading.local()
 
 class Program:
     def __init__(self, backend: Any, form: Form, note: Callable[[str], None]) -> None:
-        self._form, self._note = form, note
+        self._form, self._note, self._can_capture = form, note, True
         # Dynamo limits the graphs of one code object, so each program has its own.
         own = types.FunctionType(step.__code__.replace(), step.__globals__)
         self._traced = torch.compile(
@@ -64,11 +64,15 @@ class Program:
             return
         assert self._work is not None
         self._work()
+        if not self._can_capture:
+            return
         try:
             self._replay = cuda.capture(self._work, self._device)
         except RuntimeError as error:
-            self._note(f"the step runs without a CUDA graph: {str(error).splitlines()[0]}")
-            self._replay = self._work
+            self._can_capture = False
+            # The end of a rejected capture says only that there was an earlier error.
+            cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+            self._note(f"the step runs without a CUDA graph: {first_line(cause)}")
 
     def _place(self, given: Any) -> Any:
         if not isinstance(given, Tensor):

@@ -8,3 +8,8 @@ class Declined(Exception):
 def require(condition: object, reason: str) -> None:
     if not condition:
         raise Declined(reason)
+
+
+def first_line(error: BaseException) -> str:
+    """`error` as the report quotes it."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
