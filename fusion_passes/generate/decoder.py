@@ -36,7 +36,7 @@ class Decoder:
         """If it raises `Declined`, no more than the prefill has happened."""
         model, steps = request.model, settings.max_new_tokens - 1
         request.prefilled = model._prefill(request.input_ids, request.config, request.arguments)
-        with _decoding(model):
+        with _decoding(model), self._borrowing_weights():
             start = Start.after_prefill(request, steps)
             form = Form.of(settings, start.logits.shape[1])
             try:
@@ -66,6 +66,14 @@ class Decoder:
         """Give back the buffers and CUDA graphs. Compiled code is kept."""
         self._unbind()
         self._state = None
+
+    @contextlib.contextmanager
+    def _borrowing_weights(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for program in self._programs.values():
+                program.drop_inputs()
 
     def _loop(
         self, start: Start, steps: int, state: State, program: Program

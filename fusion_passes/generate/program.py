@@ -44,6 +44,10 @@ class Program:
         self._work: Callable[[], object] | None = None
         self._replay: Callable[[], object] | None = None
 
+    def drop_inputs(self) -> None:
+        """Let the model free its weights. `bind` tells whether the graph's addresses still hold."""
+        self._work = None
+
     def bind(self, model: Any, state: State, on_traced: Callable[[], None] = lambda: None) -> None:
         """Compile if the guards say so. A captured graph is kept if no input has moved."""
         vars(_binding).update(state=state, on_traced=on_traced, call=None)
@@ -55,7 +59,8 @@ class Program:
             vars(_binding).clear()
         self._device = state.tokens.device
         if (key := (code, [self._place(each) for each in inputs])) != self._key:
-            self._replay, self._work, self._key = None, partial(code, *inputs), key
+            self._replay, self._key = None, key
+        self._work = partial(code, *inputs)
 
     def run(self) -> None:
         """Queue one step. The first after a new binding also loads and tunes the kernels."""

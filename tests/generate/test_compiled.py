@@ -114,8 +114,11 @@ def test_new_weights_are_used_and_restore_frees_the_buffers():
     fast = accelerated(model)
     graphs = count_graphs(fast)
     first = assert_same_tokens(model, fast, inputs, max_new_tokens=5)
+    replaced = weakref.ref(fast.lm_head.weight)
     for each in (model, fast):
         each.lm_head.weight = torch.nn.Parameter(-each.lm_head.weight)
+    gc.collect()
+    assert replaced() is None
     assert assert_same_tokens(model, fast, inputs, max_new_tokens=5).tolist() != first.tolist()
     assert len(graphs) == 1
     keys = weakref.ref(fast.generate.loop._decoders[fast]._state.cache.layers[0].keys)
