@@ -32,7 +32,7 @@ class DecodeLoop:
     def __init__(self, passes: str | Iterable[Any] = ("all",), force: bool = False) -> None:
         self._options = passes, force
         self._backend = backend(passes, force)
-        self._forward = stock.CompiledForward(self._backend)
+        self._forward = stock.CompiledForward(self._backend, partial(_note, self.report))
         self._decoders: weakref.WeakKeyDictionary[Any, Decoder] = weakref.WeakKeyDictionary()
         self._turn = threading.RLock()
         self._is_running = False
@@ -94,7 +94,7 @@ class DecodeLoop:
             return self._decoders[model].decode(request, settings)
         except Declined as declined:
             reason = str(declined)
-        if is_compileable and stock.can_compile(request):
+        if is_compileable and not self._forward.has_failed and stock.can_compile(request):
             self._decline(reason, "with our backend")
             return self._forward.run(request)
         self._decline(reason)

@@ -2,15 +2,19 @@
 
 import threading
 import types
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.exc import RestartAnalysis
+from torch.fx import GraphModule
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
 from fusion_passes.generate.cache import slots_for
+from fusion_passes.generate.refusal import first_line
 from fusion_passes.generate.request import Request
 
 _MOST_NEW_TOKENS = 4096
@@ -76,13 +80,36 @@ def _forward(model: Any, /, **inputs: Any) -> Any:
     return model(**inputs)
 
 
+class _OrUncompiled:
+    """A backend whose failure leaves a graph as it is: the caller may not have asked to compile."""
+
+    def __init__(self, backend: Any, note: Callable[[str], None]) -> None:
+        self._backend, self._note, self.reset = backend, note, backend.reset
+        self.has_failed = False
+
+    def __call__(self, module: GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        try:
+            return self._backend(module, inputs, **options)
+        except RestartAnalysis:
+            raise
+        except Exception as error:
+            self.has_failed = True
+            cause = getattr(error, "inner_exception", error)
+            self._note(f"the forward pass cannot be compiled: {first_line(cause)}")
+            return module.forward
+
+
 class CompiledForward:
     """transformers' sampling loop over a static cache. A cache that is returned keeps its type."""
 
-    def __init__(self, backend: Any) -> None:
-        self._backend = backend
+    def __init__(self, backend: Any, note: Callable[[str], None]) -> None:
+        self._backend = _OrUncompiled(backend, note)
         # Dynamo limits the graphs of one code object.
         self._forward = types.FunctionType(_forward.__code__.replace(), globals())
+
+    @property
+    def has_failed(self) -> bool:
+        return self._backend.has_failed
 
     def run(self, request: Request) -> Any:
         model, config, given = request.model, request.config, request.cache

@@ -169,6 +169,20 @@ def test_the_stock_loop_gets_our_backend():
     assert len(graphs) == 1 and reasons(fast)[0].endswith("with our backend")
 
 
+def test_the_stock_loop_runs_where_nothing_can_be_compiled():
+    def fail(module, inputs, patches):
+        raise RuntimeError("no C compiler")
+
+    model = model_of(num_hidden_layers=1)
+    inputs = prompts() | {"max_new_tokens": 6, "no_repeat_ngram_size": 2}
+    fast = accelerated(model)
+    fast.generate.loop._backend.compile = fail
+    for _ in range(2):
+        assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
+    _, failure, later = reasons(fast)
+    assert failure.endswith("no C compiler") and later.endswith("runs unchanged")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, SAMPLED, SAMPLED | {"top_k": 0}], ids=str)
 def test_each_token_is_one_replay_and_nothing_synchronises(options, monkeypatch):
