@@ -14,7 +14,7 @@ from fusion_passes.generate.cache import slots_for
 from fusion_passes.generate.chooser import Form
 from fusion_passes.generate.program import Program
 from fusion_passes.generate.progress import compile_progress
-from fusion_passes.generate.refusal import Declined, require
+from fusion_passes.generate.refusal import Declined, first_line, require
 from fusion_passes.generate.request import Request
 from fusion_passes.generate.settings import Settings
 from fusion_passes.generate.step import Start, State
@@ -36,7 +36,7 @@ class Decoder:
         """If it raises `Declined`, no more than the prefill has happened."""
         model, steps = request.model, settings.max_new_tokens - 1
         request.prefilled = model._prefill(request.input_ids, request.config, request.arguments)
-        with _decoding(model):
+        with _decoding(model), self._borrowing_weights():
             start = Start.after_prefill(request, steps)
             form = Form.of(settings, start.logits.shape[1])
             try:
@@ -45,7 +45,8 @@ class Decoder:
                 self.release()
                 raise Declined("there is no memory for the loop's buffers") from None
             if form.samples:
-                state.chooser.seed()
+                with cuda.CAPTURE_LOCK:
+                    state.chooser.seed()
             state.advance(start.logits, form)
             tokens, states = self._loop(start, steps, state, program)
         if request.shows_cache and len(tokens) > 1:
@@ -65,6 +66,14 @@ class Decoder:
         """Give back the buffers and CUDA graphs. Compiled code is kept."""
         self._unbind()
         self._state = None
+
+    @contextlib.contextmanager
+    def _borrowing_weights(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            for program in self._programs.values():
+                program.drop_inputs()
 
     def _loop(
         self, start: Start, steps: int, state: State, program: Program
@@ -194,5 +203,4 @@ def _compare_with_stock(start: Start, state: State) -> None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, Declined):
         return str(error)
-    first_line = next(iter(str(error).strip().splitlines()), "")
-    return f"the step cannot be made one graph: {type(error).__name__}: {first_line}"
+    return f"the step cannot be made one graph: {first_line(error)}"

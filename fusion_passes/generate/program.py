@@ -20,7 +20,7 @@ from torch.fx import GraphModule
 
 from fusion_passes.generate import cuda
 from fusion_passes.generate.chooser import Form
-from fusion_passes.generate.refusal import Declined, require
+from fusion_passes.generate.refusal import Declined, first_line, require
 from fusion_passes.generate.step import State, step
 
 _PUT_BACK = ("G['__import_transformers_dot_utils", "G['__import_kernels_dot_")
@@ -31,7 +31,7 @@ _binding = threading.local()
 
 class Program:
     def __init__(self, backend: Any, form: Form, note: Callable[[str], None]) -> None:
-        self._form, self._note = form, note
+        self._form, self._note, self._can_capture = form, note, True
         # Dynamo limits the graphs of one code object, so each program has its own.
         own = types.FunctionType(step.__code__.replace(), step.__globals__)
         self._traced = torch.compile(
@@ -44,6 +44,10 @@ class Program:
         self._work: Callable[[], object] | None = None
         self._replay: Callable[[], object] | None = None
 
+    def drop_inputs(self) -> None:
+        """Let the model free its weights. `bind` tells whether the graph's addresses still hold."""
+        self._work = None
+
     def bind(self, model: Any, state: State, on_traced: Callable[[], None] = lambda: None) -> None:
         """Compile if the guards say so. A captured graph is kept if no input has moved."""
         vars(_binding).update(state=state, on_traced=on_traced, call=None)
@@ -55,7 +59,8 @@ class Program:
             vars(_binding).clear()
         self._device = state.tokens.device
         if (key := (code, [self._place(each) for each in inputs])) != self._key:
-            self._replay, self._work, self._key = None, partial(code, *inputs), key
+            self._replay, self._key = None, key
+        self._work = partial(code, *inputs)
 
     def run(self) -> None:
         """Queue one step. The first after a new binding also loads and tunes the kernels."""
@@ -64,11 +69,15 @@ class Program:
             return
         assert self._work is not None
         self._work()
+        if not self._can_capture:
+            return
         try:
             self._replay = cuda.capture(self._work, self._device)
         except RuntimeError as error:
-            self._note(f"the step runs without a CUDA graph: {str(error).splitlines()[0]}")
-            self._replay = self._work
+            self._can_capture = False
+            # The end of a rejected capture says only that there was an earlier error.
+            cause = error.__context__ if isinstance(error.__context__, RuntimeError) else error
+            self._note(f"the step runs without a CUDA graph: {first_line(cause)}")
 
     def _place(self, given: Any) -> Any:
         if not isinstance(given, Tensor):

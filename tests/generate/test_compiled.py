@@ -114,8 +114,11 @@ def test_new_weights_are_used_and_restore_frees_the_buffers():
     fast = accelerated(model)
     graphs = count_graphs(fast)
     first = assert_same_tokens(model, fast, inputs, max_new_tokens=5)
+    replaced = weakref.ref(fast.lm_head.weight)
     for each in (model, fast):
         each.lm_head.weight = torch.nn.Parameter(-each.lm_head.weight)
+    gc.collect()
+    assert replaced() is None
     assert assert_same_tokens(model, fast, inputs, max_new_tokens=5).tolist() != first.tolist()
     assert len(graphs) == 1
     keys = weakref.ref(fast.generate.loop._decoders[fast]._state.cache.layers[0].keys)
@@ -164,6 +167,20 @@ def test_the_stock_loop_gets_our_backend():
     graphs = count_graphs(fast)
     assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
     assert len(graphs) == 1 and reasons(fast)[0].endswith("with our backend")
+
+
+def test_the_stock_loop_runs_where_nothing_can_be_compiled():
+    def fail(module, inputs, patches):
+        raise RuntimeError("no C compiler")
+
+    model = model_of(num_hidden_layers=1)
+    inputs = prompts() | {"max_new_tokens": 6, "no_repeat_ngram_size": 2}
+    fast = accelerated(model)
+    fast.generate.loop._backend.compile = fail
+    for _ in range(2):
+        assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
+    _, failure, later = reasons(fast)
+    assert failure.endswith("no C compiler") and later.endswith("runs unchanged")
 
 
 @pytest.mark.gpu
