@@ -135,6 +135,11 @@ def test_a_long_row_goes_round_the_loop():
     check(randn(64, 1088, dtype=FP16), layers, config, residual=randn(64, 16, dtype=FP16))
 
 
+def test_blocks_that_divide_only_the_sum_of_tiled_siblings():
+    layers = [layer(48, 64, "offsets", "machete", 64) for _ in range(2)]
+    check(randn(1, 64), layers, FourBitConfig(32, 2, 1))
+
+
 def test_reordered_activations():
     order, layers = (
         torch.randperm(128, device=DEVICE).int(),

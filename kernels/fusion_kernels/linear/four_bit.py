@@ -1,5 +1,6 @@
 """The part of `quant_matmul` that takes 4-bit weights: its arguments, checks and launch."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -98,6 +99,8 @@ class FourBitLinear(LinearOp):
         message = "4-bit weights need an NVIDIA card from sm_80, not {}"
         require(card.takes_ptx or card.is_interpreter, message, card.arch)
         config = config or four_bit_config(self.sizes, len(self.x), stored)
+        if stored.packing.is_tiled:  # Its blocks are whole in each sibling, not just in their sum.
+            config = replace(config, block_n=math.gcd(config.block_n, self.widths[0]))
         totals = self._total(plan.empty)
         call, total = self._as_words(plan), totals[0] if totals else None
         # As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it.
@@ -139,7 +142,6 @@ class FourBitLinear(LinearOp):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         strides = _strides(weight)
         if packing.is_tiled:
-            assert self.widths[0] % config.block_n == 0
             strides = 2 ** len(packing.tile) // 8, len(weight) * packing.size("k") // 8
         block_k, block_tokens = step_columns(stored), 8 if tokens <= 8 else FEW_TOKENS
         block = config.num_warps, config.block_n, block_k, block_tokens
