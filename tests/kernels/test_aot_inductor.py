@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.harness import indices, randn
+from tests.kernels.four_bit_cases import layer
 from tests.kernels.op_calls import copied, every_call
 
 QUICKLY = {"aot_inductor.compile_wrapper_opt_level": "O0", "aot_inductor.precompile_headers": False}
@@ -39,6 +40,7 @@ def test_every_op_runs_in_a_package(tmp_path):
         "norm_quant": {"dtype": torch.float8_e4m3fn},
     }
     calls = [*usual.items(), *((name, usual[name] | more) for name, more in variants.items())]
+    calls.append(("quant_matmul", {"x": randn(3, 32), **layer(8, 32, "zeros", group=32).arguments}))
     tensors = [{key: x for key, x in given.items() if holds_tensors(x)} for _, given in calls]
     model = Calls(
         [(name, {k: x for k, x in given.items() if not holds_tensors(x)}) for name, given in calls]
