@@ -144,6 +144,51 @@ def test_by_default_it_is_left_to_the_other_passes():
     assert "the kernel for 4-bit weights has not been timed" in str(backends[0].report)
 
 
+def test_force_is_not_recommended_where_it_would_not_help():
+    backend = RecordingBackend(["quant_matmul"], False, "sm_90")
+    check(lambda x, *w: F.linear(x, symmetric(*w)), randn(65, K), *in_bytes(16), backend=backend)
+    assert "of up to 64 tokens" in str(backend.report) and "force" not in str(backend.report)
+
+
+def test_without_its_pass_the_number_of_tokens_gets_no_guard():
+    backend, weights = RecordingBackend(["norm_quant"]), [*map(parameter, in_bytes(16))]
+    compiled = torch.compile(
+        lambda x, *w: F.linear(x, symmetric(*w)), backend=backend, dynamic=True
+    )
+    for tokens in (3, 70):
+        compiled(randn(tokens, K), *weights)
+    assert len(backend.after) == 1
+
+
+def test_8_bit_weights_are_not_taken_for_4_by_their_scales():
+    def function(x, w, s):
+        return F.linear(x, w.to(x.dtype) * ((s >> 4).to(x.dtype) / 1024))
+
+    backend = RecordingBackend(["quant_matmul"], False, "sm_90")
+    weights = integers(16, K, dtype=torch.int8), integers(16, 1, dtype=torch.uint8)
+    check(function, randn(1, K), *weights, backend=backend)
+    assert backend.report.counts == {"quant_matmul": 1} and not backend.reasons
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_8_bit_weights_are_reported_for_their_zero_points(rows):
+    backend = RecordingBackend(["quant_matmul"], False, "sm_90")
+    w, z = (integers(*size, dtype=torch.int8) for size in ((16, K), (rows, 1)))
+    inputs = randn(1, K), w, z, scales(rows, 1)
+    check(lambda x, w, z, s: F.linear(x, (w.to(s.dtype) - z) * s), *inputs, backend=backend)
+    ((_, reason),) = backend.reasons
+    assert reason.startswith("the weights are bytes with zero points")
+
+
+def test_an_activation_and_a_constant_factor_join_the_op():
+    def function(x, *w):
+        return F.gelu(F.linear(x, gptq(*w))) * 0.5
+
+    backend = check(function, randn(3, K), *SPELLINGS[gptq](16), passes=["quant_matmul"])
+    (call,) = backend.calls(quant_matmul)
+    assert call.kwargs["activation"] == "gelu" and call.kwargs["out_scale"] == 0.5
+
+
 @pytest.mark.parametrize(
     ("tokens", "card", "reason"),
     [(65, "sm_90", "of up to 64 tokens"), (1, "gfx942", "need an NVIDIA card from sm_80")],

@@ -100,12 +100,13 @@ class Run:
 
     def attempt(self, rule: Step, node: Node) -> None:
         rewriter = self.rewriter
-        if not rewriter.is_live(node):
+        is_asked_early = self._raising and rule.gives_way
+        if not rewriter.is_live(node) or (is_asked_early and rule.name not in self._selected):
             return
         try:
             if replaced := rule.replacement(rewriter, node):
                 selected = not self._raising and rule.name in self._selected
-                is_asked = selected or (self._raising and rule.gives_way)
+                is_asked = selected or is_asked_early
                 why_undone = self._why_undone(rule, replaced) if is_asked else None
                 if why_undone and rule.gives_way:
                     raise Refusal(why_undone)

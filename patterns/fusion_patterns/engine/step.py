@@ -22,7 +22,7 @@ class Step(ABC):
     gives_way: ClassVar[bool] = False
     """Whether a site that does not pay is left to later rules, not kept for them to absorb.
 
-    An idiom is asked whether it pays only if it sets this.
+    An idiom that sets this is asked whether it pays, and runs only if its pass is selected.
     """
     extends: ClassVar[bool] = False
     """Whether its site only adds to an earlier site of its pass, and so is not counted again."""

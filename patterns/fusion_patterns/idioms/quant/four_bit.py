@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline
-from fusion_kernels.quant.four_bit import values_in
+from fusion_kernels.quant.four_bit import UNPACKED, values_in
 from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns import ir
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
@@ -19,7 +19,11 @@ from fusion_patterns.graph.nodes import aten, dtype, operand, shape, value
 from fusion_patterns.idioms.linear_layers import PRODUCTS, as_bias
 from fusion_patterns.idioms.quant.operands import transposed
 from fusion_patterns.idioms.quant.quantisers import lacks_fp8
-from fusion_patterns.idioms.quant.unpacking import Read, read_formula, unpacks
+from fusion_patterns.idioms.quant.unpacking import Read, read_formula
+from fusion_patterns.idioms.quant.weight_only import has_byte_for_each, needs_unpacking
+
+_TOO_MANY = f"the kernel for 4-bit weights is for graphs of up to {DECODE_TOKENS} tokens"
+_BYTES = "the weights are bytes with zero points, which only the 4-bit kernel takes: {}"
 
 
 class FourBitIdiom(Step):
@@ -35,12 +39,14 @@ class FourBitIdiom(Step):
         return lacks_fp8(dtype(operand(op, 2)), target)
 
     def unprofitable(self, op: Node, target: Target) -> str | None:
-        return target.loses("four_bit_matmul", self.baseline, shape(op)[0], dtype=dtype(op))
+        tokens = shape(op)[0]
+        reason = target.loses("four_bit_matmul", self.baseline, tokens, dtype=dtype(op))
+        if reason and target.largest(tokens) > DECODE_TOKENS:  # Force would not help.
+            reason = _TOO_MANY
+        return _BYTES.format(reason) if reason and op.kwargs["weight_type"] == UNPACKED else reason
 
     def last_check(self, op: Node, target: Target) -> str | None:
-        if not target.is_at_most(shape(op)[0], DECODE_TOKENS):
-            return f"the kernel for 4-bit weights is for graphs of up to {DECODE_TOKENS} tokens"
-        return None
+        return None if target.is_at_most(shape(op)[0], DECODE_TOKENS) else _TOO_MANY
 
 
 class UnpackedMatmulIdiom(FourBitIdiom):
@@ -48,9 +54,18 @@ class UnpackedMatmulIdiom(FourBitIdiom):
     baseline = Baseline.INDUCTOR
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
-        if dtype(node) not in FLOATS or not unpacks(matrix):
+        matrix = operand(node, len(node.args) - 1)
+        if dtype(node) not in FLOATS or not needs_unpacking(matrix):
             return None
+        try:
+            return self._raised(rewriter, node)
+        except Refusal as refusal:
+            if has_byte_for_each(matrix):
+                raise Refusal(_BYTES.format(refusal)) from None
+            raise
+
+    def _raised(self, rewriter: Rewriter, node: Node) -> dict[Node, Node]:
+        *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
         if node.target is aten.bmm.default:
             raise Refusal("the product is batched, as it is when the rows of x are not contiguous")
         bias = as_bias(addend[0], node) if addend else None

@@ -59,7 +59,8 @@ class DequantisedMatmulIdiom(Step):
         *addend, x, matrix = (operand(node, i) for i in range(len(node.args)))
         if dtype(node) not in FLOATS or not (steps := _way_from_integers(matrix)):
             return None
-        if dtype(steps[0]).itemsize > 1 or unpacks(matrix):  # A mask, indices, or 4-bit weights.
+        is_mask_or_indices = dtype(steps[0]).itemsize > 1
+        if is_mask_or_indices or needs_unpacking(matrix):
             return None
         if node.target is aten.bmm.default:
             raise Refusal("the product is batched, as it is when the rows of x are not contiguous")
@@ -79,6 +80,20 @@ class DequantisedMatmulIdiom(Step):
         if scales is None:
             raise Refusal("the 8-bit weights have no scale by tensor, channel or block")
         return {root: emit_product(rewriter, x, None, weight, scales, bias, root, rounded_to)}
+
+
+def needs_unpacking(matrix: Node) -> bool:
+    """Whether it is for the 4-bit kernel. Bytes are not, if only their scales are masked."""
+    if not unpacks(matrix):
+        return False
+    has_zeros = any(is_call(step, *SUB) for step in _way_from_integers(matrix))
+    return has_zeros or not has_byte_for_each(matrix)
+
+
+def has_byte_for_each(matrix: Node) -> bool:
+    steps = _way_from_integers(matrix)
+    is_bytes = bool(steps) and dtype(steps[0]).itemsize == 1
+    return is_bytes and same_size(value(steps[0]).numel(), value(matrix).numel())
 
 
 def _way_from_integers(node: Node, depth: int = 10) -> list[Node]:
