@@ -43,6 +43,7 @@ DECISIONS = [
     ("linear_input_norm", "INDUCTOR", {}, (), []),
     ("linear_activation", "INDUCTOR", {}, (), []),
     ("linear_scale", "INDUCTOR", {}, (), []),
+    ("traced_layers", "VLLM_LAYER", {}, (), []),
     ("router_linear", "CUBLAS", tokens(16), FROM_80, [tokens(17), tokens(None)]),
     ("quant_matmul", "CUBLAS", WEIGHT | tokens(64), ONLY_90, [tokens(65), F32, widths(264)]),
     ("quant_matmul", "CUBLAS", WEIGHT | tokens(32) | {"scales": "tensor"}, ONLY_90, [tokens(33)]),

@@ -8,6 +8,7 @@ from fusion_passes.vllm import overrides, releases
 from fusion_passes.vllm.hooks import summary, workers
 from fusion_passes.vllm.hooks.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
+from fusion_passes.vllm.layers import engines
 from fusion_passes.vllm.table import PASSES
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 
@@ -67,13 +68,22 @@ class StartUp:
         if self.ours is None and not self.overriding:
             return
         self.compiles = self.ours is not None and not summary.why_not_compiled(self.config)
+        self.untraced: str | None = None
+        """Why the layers are not traced, if vLLM does not compile the model."""
+        self.traces = False
+        self.layers: list[Any] = []
         if self.ours is not None:
             cut_at_remote_writes(self.config)
-            names = [name for name in self.ours.selection.names if name in PASSES and self.compiles]
-            self.passes = [Installation(name, PASSES[name].takeovers) for name in names]
-        workers.around(wrapper, "load_model", lambda: self._reach(Stage.NO_MODEL), self._loaded)
+        workers.around(wrapper, "load_model", self._no_model, self._loaded)
         workers.around(wrapper, "compile_or_warm_up_model", self._ready, self._warm)
         workers.around(wrapper, "shutdown", self._undo_passes)
+
+    def _consider_tracing(self) -> None:
+        if self.ours is not None and not self.config.model_config.enforce_eager:
+            self.untraced = engines.why_not(
+                self.config, self.wrapper.worker.device, self.ours.force
+            )
+            self.traces = self.untraced is None
 
     def _reach(self, stage: Stage) -> overrides.Outcome:
         force = self.ours is not None and self.ours.force
@@ -82,25 +92,47 @@ class StartUp:
         captures = bool(self.config.compilation_config.cudagraph_mode)
         return overrides.advance(self.overriding, stage, False, self.config, captures)
 
+    def _no_model(self) -> None:
+        if not self.config.compilation_config.mode:
+            self._consider_tracing()
+        if self.ours is not None and (self.compiles or self.traces):
+            names = [name for name in self.ours.selection.names if name in PASSES]
+            self.passes = self.passes or [Installation(x, PASSES[x].takeovers) for x in names]
+        self._reach(Stage.NO_MODEL)
+
     def _loaded(self) -> None:
         from vllm.compilation.counter import compilation_counter
 
         if not compilation_counter.num_models_seen:  # vLLM does not compile this model.
-            self._undo_passes()
+            if self.compiles:
+                self._consider_tracing()
+            if not self.traces:
+                self._undo_passes()
         if self.ours is not None:
             self.ours.build(self.config)
         self._reach(Stage.LOADED)
 
     def _ready(self) -> None:
+        if self.traces and not engines.captured_sizes(self.config):
+            self.traces, self.untraced = False, "it captures no full CUDA graph for small batches"
+            self._undo_passes()
         self.outcome = self._reach(Stage.READY)
+        if self.traces and self.ours is not None:
+            from fusion_passes.vllm.layers.captured import CapturedLayers
+
+            model = self.wrapper.worker.get_model()
+            self.layers.append(CapturedLayers(model, self.config, self.ours))
         if self.compiles:
             releases.repair("warm_up")(self.wrapper.worker.model_runner, self.config)
 
     def _warm(self) -> None:
         overrides.undo(self.outcome.captured)
         speaks = workers.speaks(self.wrapper)
-        if self.ours is not None:
-            summary.summarise(self.config, self.ours, [x.report for x in self.passes], speaks)
+        reports = [each.report for each in self.passes]
+        if self.traces:
+            summary.summarise_layers(self.layers[-1].finish(), reports, speaks)
+        elif self.ours is not None:
+            summary.summarise(self.config, self.ours, reports, speaks, self.untraced)
         if self.overriding and speaks:
             logger.info("fusion-passes: %s", self.outcome)
 

@@ -57,7 +57,9 @@ def watch_compiles(pass_of: Callable[[Any], VllmPass | None], module: ModuleType
 
 
 @never_fatal()
-def summarise(config: Any, ours: VllmPass, takeovers: list[Report], speaks: bool) -> None:
+def summarise(
+    config: Any, ours: VllmPass, takeovers: list[Report], speaks: bool, untraced: str | None = None
+) -> None:
     pieces = list(_by_piece.values())
     _by_piece.clear()
     _by_compiled_graph.clear()
@@ -69,13 +71,12 @@ def summarise(config: Any, ours: VllmPass, takeovers: list[Report], speaks: bool
     from vllm.compilation.caching import aot_compile_hash_factors
     from vllm.compilation.counter import compilation_counter
 
-    if not releases.is_supported():
-        versions = releases.IN_WORDS, releases.installed()
-        logger.warning("fusion-passes is tested with vLLM %s, not %s", *versions)
+    _warn_of_release()
     folder = Path(envs.VLLM_CACHE_ROOT, "torch_compile_cache", "fusion_passes")
     kept = folder / f"{cache_key(aot_compile_hash_factors(config))}.json"
     has_overrides = getattr(config.compilation_config, "custom_overrides", None)
     hint = "" if has_overrides else '; custom_overrides=["all"] needs no compiler'
+    hint = f", and {untraced}{hint}" if untraced else hint
     if cause := why_not_compiled(config):
         logger.warning("fusion-passes: no pass ran, because %s%s", cause, hint)
     elif compilation_counter.num_aot_artifacts_loaded and not pieces:
@@ -93,6 +94,20 @@ def summarise(config: Any, ours: VllmPass, takeovers: list[Report], speaks: bool
         logger.warning(
             "fusion-passes: no pass ran, because vLLM does not compile this model%s", hint
         )
+
+
+@never_fatal()
+def summarise_layers(report: Report, takeovers: list[Report], speaks: bool) -> None:
+    """For a model whose decoder layers we have traced ourselves."""
+    if speaks:
+        _warn_of_release()
+        _log(report, *takeovers)
+
+
+def _warn_of_release() -> None:
+    if not releases.is_supported():
+        versions = releases.IN_WORDS, releases.installed()
+        logger.warning("fusion-passes is tested with vLLM %s, not %s", *versions)
 
 
 def why_not_compiled(config: Any) -> str | None:

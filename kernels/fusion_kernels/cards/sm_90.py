@@ -203,6 +203,9 @@ _FINDINGS = {
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
+    # The passes on the decoder layers of a model that vLLM does not compile.
+    ("traced_layers", Baseline.VLLM_LAYER): Finding(
+        lambda _: "tracing its layers is not yet timed (FUSION_PASSES_FORCE=1 turns it on)"),
     ("moe_align", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, 1024, "above {} choices vLLM's kernel is faster")),
 }
