@@ -1,10 +1,10 @@
 import importlib.util
 import os
-import subprocess
-from pathlib import Path
 
 import pytest
 import torch
+
+from tools import cpu_host
 
 collect_ignore_glob = [] if importlib.util.find_spec("vllm") else ["test_*.py"]
 
@@ -28,14 +28,8 @@ def host_environment(tmp_path_factory, pytestconfig):
     )  # It doubles the time that vLLM takes to start.
     paths = [str(pytestconfig.rootpath), *filter(None, [os.environ.get("PYTHONPATH")])]
     if not torch.cuda.is_available():
-        driver = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-        symbols = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
-        source = "".join(f"int {symbol}(void) {{ return 1; }}\n" for symbol in symbols)
-        command = ["gcc", "-shared", "-x", "c", "-", "-Wl,-soname,libcuda.so.1", "-o", driver]
-        subprocess.run(command, input=source, text=True, check=True)
-        # Without the latter, vLLM takes the lack of a Triton driver for a fault.
-        environment |= {"FUSION_TEST_DRIVER": str(driver), "CUDA_VISIBLE_DEVICES": ""}
-        paths.append(str(Path(__file__).with_name("host")))
+        environment |= cpu_host.variables(tmp_path_factory.mktemp("driver"))
+        paths.append(str(cpu_host.PLATFORM))
     return {**environment, "PYTHONPATH": os.pathsep.join(paths)}
 
 

@@ -15,6 +15,7 @@ from fusion_passes.testing import RecordingBackend
 from fusion_patterns.graph.layout import storage_owner
 from tests.harness import DEVICE, POINTWISE, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
+from tests.vllm import all_reduce
 
 
 def check(function, expected, counts, *inputs):
@@ -125,4 +126,6 @@ if __name__ == "__main__":
         rotation_of_a_packed_projection()
         rotation_by_a_float32_table()
         rotation_beside_a_latent()
+        all_reduce.the_linears_fuse(into_new=False)
+        all_reduce.the_linears_fuse(into_new=True)
     print("all agree")

@@ -20,9 +20,11 @@ from vllm.config import CUDAGraphMode
 from vllm.utils import multi_stream_utils as streams
 from vllm.utils.torch_utils import LayerNameType, _encode_layer_name, direct_register_custom_op
 
+from examples.relu_squared import ReluSquared
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.testing.accuracy import assert_accurate
 from fusion_passes.vllm import VllmPass
-from fusion_passes.vllm.layers import twins
+from fusion_passes.vllm.layers import engines, twins
 from fusion_passes.vllm.layers.captured import CapturedLayers
 from tests.harness import DEVICE
 
@@ -151,12 +153,43 @@ def layers_of_a_kind_share_a_graph():
     )
 
 
+def a_warm_start_runs_no_rule():
+    torch._dynamo.reset()
+    model = Model([nothing])
+    with mock.patch.object(VllmPass, "rewrite", side_effect=AssertionError):
+        model.warm_up(4)
+    assert model.capture(4) and model.summary() == "fused: add_rms_norm x1, fused_linear x2"
+
+
+def a_rule_of_ones_own():
+    model = Model([lambda layer, wide: wide.copy_(wide.relu().square())], ["all", ReluSquared()])
+    model.warm_up(4)
+    assert (
+        model.capture(4)
+        and model.summary() == "fused: add_rms_norm x1, fused_linear x2, relu_squared x1"
+    )
+
+
+def engines_that_are_declined():
+    def reason(force, world_size=1, lora_config=None, speculative_config=None):
+        parallel = Space(world_size=world_size, data_parallel_size=1)
+        config = Space(parallel_config=parallel, lora_config=lora_config)
+        config.speculative_config = speculative_config
+        with mock.patch.object(engines, "card_of", lambda device: HOPPER):
+            return engines.why_not(config, DEVICE, force)
+
+    assert reason(force=True) is None and "not yet timed" in reason(force=False)
+    assert reason(True, world_size=2).endswith("on more than one GPU")
+    assert reason(True, lora_config=Space()).endswith("with LoRA")
+    assert reason(True, speculative_config=Space()).endswith("with speculative decoding")
+
+
 def an_unknown_kernel_stays_and_branches_hold():
     def launch(layer, wide):
         factor = 3.0 if wide.shape[0] > 2 else -1.0
         scale_rows[lambda _: (wide.shape[0],)](wide[:, WIDTH:], wide.stride(0), factor, BLOCK=WIDTH)
 
-    model = Model([launch] * 2, ["all", "-add_rms_norm"], sizes=(2, 3, 4))
+    model = Model([launch] * 2, ["all", "-fused_linear"], sizes=(2, 3, 4))
     for tokens in (4, 3, 2):
         model.warm_up(tokens)
         assert model.capture(tokens)
@@ -165,7 +198,7 @@ def an_unknown_kernel_stays_and_branches_hold():
         layers[0].eps = 0.5
     assert not model.capture(4)
     assert model.summary() == (
-        "fused: fused_linear x4\n"
+        "fused: add_rms_norm x2\n"
         "skipped layer x1: at 4 tokens, its attributes changed after it was traced"
     )
 
@@ -184,18 +217,29 @@ def what_cannot_be_traced_runs_as_it_was():
     def counts(layer, wide):
         layer.calls = getattr(layer, "calls", 0) + 1
 
+    shared = {}
+
+    def hands_on(layer, wide):
+        shared["row"] = wide[0].clone()
+
+    def takes_over(layer, wide):
+        wide += shared["row"]
+
     def line(function, offset):
         return f"[layers.py:{inspect.getsourcelines(function)[1] + offset}]"
 
-    model = Model([reads_the_step, reads_a_value, asks_for_an_address, counts])
-    model.warm_up(4)
+    model = Model(
+        [reads_the_step, reads_a_value, asks_for_an_address, counts, hands_on, takes_over]
+    )
+    model.step(model.layers, 4), model.step(model.stock, 4)
     assert not model.capture(4) and model.layers[3].calls == 2
-    fused, step, value, address, counter = model.summary().splitlines()
+    fused, step, value, address, counter, giver, taker = model.summary().splitlines()
     assert fused == "fused: nothing"
     assert step == f"skipped layer x1: it reads the step's attn_metadata {line(reads_the_step, 2)}"
     assert "tracing it raised" in value and value.endswith(line(reads_a_value, 1))
     assert "tracing it raised" in address and address.endswith(line(asks_for_an_address, 1))
     assert counter == "skipped layer x1: it changes its own attributes as it runs"
+    assert "it keeps a tensor for later" in giver and "neither an argument nor an attr" in taker
 
 
 def the_check_fails_closed():
@@ -207,7 +251,7 @@ def the_check_fails_closed():
     assert not model.capture(4)
     assert model.summary().startswith("fused: nothing\nskipped layer x2: on random inputs")
 
-    model = Model([lambda layer, wide: layer.kv_cache.add_(wide[0, :WIDTH])])
+    model = Model([lambda layer, wide: scale_rows[(1,)](layer.kv_cache, 0, 2.0, BLOCK=WIDTH)])
     model.warm_up(4)
     assert not model.capture(4)
     assert "skipped layer x1: it writes to a buffer of its own" in model.summary()
@@ -215,6 +259,9 @@ def the_check_fails_closed():
 
 if __name__ == "__main__":
     layers_of_a_kind_share_a_graph()
+    a_warm_start_runs_no_rule()
+    a_rule_of_ones_own()
+    engines_that_are_declined()
     an_unknown_kernel_stays_and_branches_hold()
     what_cannot_be_traced_runs_as_it_was()
     the_check_fails_closed()

@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib
+import itertools
 import zlib
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 
 
 def random_weights():
@@ -76,3 +78,56 @@ def indexer_scores():
     if not indexer.has_deep_gemm():
         indexer.has_deep_gemm = lambda: True
         indexer.fp8_fp4_mqa_logits, indexer.fp8_fp4_paged_mqa_logits = of_prefills, of_decodes
+
+
+def qwen3_5_as_on_cuda():
+    """The classes that vLLM takes on CUDA and does not compile, with their fused Triton kernels."""
+    from vllm import ModelRegistry
+    from vllm.models.qwen3_5.nvidia import model
+
+    for name in ("Qwen3_5ForCausalLM", "Qwen3_5MoeForCausalLM"):
+        ModelRegistry.register_model(name, getattr(model, name))
+
+    class Attention(model.Qwen3NextAttention):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.use_fused_qk_norm_rope_gate = self.supports_fused_qk_norm_rope_gate
+
+    model.Qwen3NextAttention = Attention
+
+
+def gated_delta_rule():
+    """The convolution and the recurrence, on vLLM's state. Its kernels cannot be interpreted."""
+    from vllm.forward_context import get_forward_context
+    from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
+
+    def one_token(layer, qkv, b, a, past, state):
+        window = torch.cat((past, qkv[:, None]), 1)
+        past.copy_(window[:, 1:])
+        mixed = F.silu((window.float() * layer.conv1d.weight[:, 0].float()).sum(1))
+        q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim])
+        q, k = (x.view(layer.num_k_heads, -1) for x in (q, k))
+        q, k = (x * torch.rsqrt(x.square().sum(1, keepdim=True) + 1e-6) for x in (q, k))
+        q, k = (x.repeat_interleave(len(state) // len(x), 0)[:, None] for x in (q, k))
+        decay = torch.exp(-layer.A_log.float().exp() * F.softplus(a.float() + layer.dt_bias))
+        kept = state.float() * decay[:, None, None]  # [heads, values, keys]
+        change = (v.view(len(state), -1) - (kept * k).sum(2)) * b.float().sigmoid()[:, None]
+        state.copy_(kept := kept + change[..., None] * k)
+        return (kept * q).sum(2) * layer.head_k_dim**-0.5
+
+    def core(layer, mixed_qkv, b, a, core_attn_out):
+        core_attn_out.zero_()
+        if (batch := (get_forward_context().attn_metadata or {}).get(layer.prefix)) is None:
+            return
+        pasts, states = layer.kv_cache[:2]
+        pasts = pasts if gdn.is_conv_state_dim_first() else pasts.transpose(1, 2)
+        bounds = itertools.pairwise(batch.non_spec_query_start_loc.tolist())
+        for request, (first, end) in enumerate(bounds):
+            slot = int(batch.non_spec_state_indices_tensor[request])
+            if batch.has_initial_state is not None and not batch.has_initial_state[request]:
+                pasts[slot], states[slot] = 0, 0
+            for t in range(first, end):
+                given = mixed_qkv[t], b[t], a[t], pasts[slot], states[slot]
+                core_attn_out[t] = one_token(layer, *given)
+
+    gdn.QwenGatedDeltaNetAttention._forward_core = core

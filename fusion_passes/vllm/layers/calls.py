@@ -1,12 +1,16 @@
 """One call of a decoder layer, and the attributes that the layer has at that time."""
 
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from fusion_passes.vllm.known import is_ours
+
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
+_DEPTH = 3
 TOKENS = -1
 """In a shape: the number of tokens."""
 
@@ -64,20 +68,42 @@ class Call:
 
 
 class Attributes:
-    """A trace has these baked in. It looks one level into a module's lists and dictionaries."""
+    """A trace has these baked in: those of the layer's modules, and of the objects that they hold."""
 
     def __init__(self, layer: nn.Module) -> None:
-        spaces = [vars(module) for module in layer.modules()]
-        inner = [x for space in spaces for x in space.values() if isinstance(x, dict | list)]
-        self._kept: list[tuple[Any, Any]] = [(x, x.copy()) for x in spaces + inner]
+        spaces: dict[int, Any] = {}
+        level: list[Any] = list(layer.modules())
+        for _ in range(_DEPTH):
+            found = {id(x): x for x in map(_contents, level) if x is not None}
+            level = [y for key, x in found.items() if key not in spaces for y in _values(x)]
+            spaces |= found
+        self._kept = [(x, x.copy()) for x in spaces.values()]
+        self._addresses = [(x, x.data_ptr()) for x in layer.parameters()]
+
+    def include(self, x: Tensor) -> bool:
+        return any(x is each for _, then in self._kept for each in _values(then))
 
     def have_changed(self) -> bool:
-        return not all(_is_same(now, then) for now, then in self._kept if now or then)
+        has_moved = any(x.data_ptr() != address for x, address in self._addresses)
+        return has_moved or not all(_is_same(now, then) for now, then in self._kept if now or then)
 
     def restore(self) -> None:
         for now, then in self._kept:
-            now.clear()
-            (now.update if isinstance(now, dict) else now.extend)(then)
+            if not _is_same(now, then):
+                now.clear()
+                (now.update if isinstance(now, dict) else now.extend)(then)
+
+
+def _contents(x: Any) -> Any:
+    """The list or the dictionary in which `x` keeps what may change."""
+    if isinstance(x, dict | list):
+        return x
+    is_opaque = isinstance(x, (*PLAIN, Tensor, type, ModuleType, FunctionType, MethodType))
+    return None if is_opaque or is_ours(x) else getattr(x, "__dict__", None)
+
+
+def _values(space: Any) -> Any:
+    return space.values() if isinstance(space, dict) else space
 
 
 def _is_same(now: Any, then: Any) -> bool:

@@ -19,10 +19,10 @@ from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
 from fusion_passes.vllm.known import replaced_method
 from fusion_passes.vllm.layers.calls import Attributes, Call, Declined
-from fusion_passes.vllm.layers.checking import check
+from fusion_passes.vllm.layers.checking import check, run_idle
 from fusion_passes.vllm.layers.compiling import compile_layer
 from fusion_passes.vllm.layers.engines import captured_sizes
-from fusion_passes.vllm.layers.tracing import Trace, in_words, trace
+from fusion_passes.vllm.layers.tracing import Leaked, Trace, in_words, trace
 from fusion_passes.vllm.takeovers import takeover
 
 NAME = "layer"
@@ -58,7 +58,7 @@ class Kinds:
         self.compiled: dict[str, list[_Kind | Declined]] = {}
 
     def of(self, traced: Trace, key: str, tokens: int, again: Callable[[], Trace]) -> _Kind:
-        """`again` makes a trace like `traced`, since a compile uses one up."""
+        """`again` traces anew at `tokens`, so that the guards of another compile hold there."""
         known = self.compiled.setdefault(key, [])
         for kind in known:
             if isinstance(kind, Declined):
@@ -131,7 +131,11 @@ class Forward:
         traces = self._traces.setdefault(signature, [])
         found = next((each for each in traces if each[0].holds_for(call.tokens)), None)
         if found is None:
-            traces.append(found := (new := trace(self.layer, call), new.kind()))
+            try:
+                traces.append(found := (new := trace(self.layer, call), new.kind()))
+            except Leaked:
+                run_idle(self.layer, call)
+                raise
         traced, key = found
         kind = self.kinds.of(traced, key, call.tokens, lambda: trace(self.layer, call))
         run = functools.partial(_run, kind.run, traced.own, traced.results)

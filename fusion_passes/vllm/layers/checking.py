@@ -5,6 +5,7 @@ Attention and its like do not run: what they are given is compared, and they ret
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -56,7 +57,7 @@ class _Stateless(TorchDispatchMode):
         return None
 
 
-def _observe(forward: Callable[..., Any], call: Call, trace: Trace, seed: int) -> list[Any]:
+def _observe(forward: Callable[..., Any], call: Call, donated: set[int], seed: int) -> list[Any]:
     """All that the rest of the model could see of one call."""
     generator, step = torch.Generator().manual_seed(seed), forward_context.get_forward_context()
     tensors = [_randomise(layout.empty(call.tokens), generator) for layout in call.layouts]
@@ -67,8 +68,16 @@ def _observe(forward: Callable[..., Any], call: Call, trace: Trace, seed: int) -
         _Stateless(step.no_compile_layers, generator) as stand_in,
     ):
         results = forward(tensors)
-    kept = [x for index, x in enumerate(tensors) if index not in trace.donated]
+    kept = [x for index, x in enumerate(tensors) if index not in donated]
     return [*stand_in.seen, *pytree.tree_leaves(results), *kept]
+
+
+def _original(layer: nn.Module, call: Call) -> Callable[..., Any]:
+    return functools.partial(call.on, type(layer).forward.__get__(layer))
+
+
+def run_idle(layer: nn.Module, call: Call) -> None:
+    _observe(_original(layer, call), call, set(), 0)
 
 
 def _agreeing_rows(found: list[Any], expected: list[Any], tokens: int) -> Tensor:
@@ -91,12 +100,9 @@ def check(layer: nn.Module, call: Call, trace: Trace, rewritten: Callable[..., A
         raise Declined("its buffers are too large to be kept safe during a check")
     saved = [(x, x.clone()) for x in buffers]
 
-    def original(tensors: list[Tensor]) -> Any:
-        return call.on(type(layer).forward.__get__(layer), tensors)
-
     def observe(forward: Callable[..., Any], seed: int) -> list[Any]:
         try:
-            return _observe(forward, call, trace, seed)
+            return _observe(forward, call, trace.donated, seed)
         finally:
             if written := [(x, was) for x, was in saved if not _is_intact(x, was)]:
                 for x, was in written:
@@ -105,7 +111,7 @@ def check(layer: nn.Module, call: Call, trace: Trace, rewritten: Callable[..., A
 
     has_agreed = torch.zeros(call.tokens, dtype=torch.bool, device="cpu")
     for seed in range(_DRAWS):
-        expected = observe(original, seed)
+        expected = observe(_original(layer, call), seed)
         has_agreed |= _agreeing_rows(observe(rewritten, seed), expected, call.tokens)
         if has_agreed.all():
             return

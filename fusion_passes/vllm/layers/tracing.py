@@ -5,7 +5,9 @@ buffers and the names of vLLM's opaque layers. So layers of one kind give the sa
 """
 
 import contextlib
+import gc
 import traceback
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -20,12 +22,17 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from vllm import forward_context, ir
 from vllm.utils.torch_utils import LayerName
 
 from fusion_passes.vllm.layers import launches, twins
 from fusion_passes.vllm.layers.calls import PLAIN, Attributes, Call, Declined
 from fusion_patterns.graph.nodes import aten
+
+
+class Leaked(Declined):
+    """The layer has stored a fake tensor somewhere, and must run again to replace it."""
 
 
 @dataclass
@@ -73,12 +80,19 @@ def trace(layer: nn.Module, call: Call) -> Trace:
     attributes = Attributes(layer)
     try:
         with without_autograd():
-            traced = _trace(layer, call)
+            traced = _trace(layer, call, ops := _Ops())
         if attributes.have_changed():
             raise Declined("it changes its own attributes as it runs")
+        if ops.have_leaked():
+            raise Leaked("it keeps a tensor for later, outside its results")
+        buffers = [
+            x for x in traced.own if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
+        ]
+        if not all(map(attributes.include, buffers)):
+            raise Declined("it reads a tensor that is neither an argument nor an attribute")
     except Declined as stop:
         attributes.restore()
-        raise Declined(stop.reason, stop.source or _line(stop)) from None
+        raise type(stop)(stop.reason, stop.source or _line(stop)) from None
     except Exception as error:
         attributes.restore()
         raise Declined(f"tracing it raised {in_words(error)}", _line(error)) from error
@@ -110,6 +124,38 @@ class _NoStep:
         raise Declined(f"it sets the step's {name}")
 
 
+class _Ops(TorchDispatchMode):
+    """Sees each op that the layer calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.aliases: dict[int, Tensor] = {}
+        self.results: list[weakref.ref[Tensor]] = []
+
+    def have_leaked(self) -> bool:
+        if any(each() is not None for each in self.results):
+            gc.collect()
+        return any(each() is not None for each in self.results)
+
+    def plain(self, x: nn.Parameter) -> Tensor:
+        """A fake tensor cannot be made of vLLM's subclasses of `Parameter`, only of an alias."""
+        is_wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
+        if type(x) is nn.Parameter or is_wrapper:
+            return x
+        if id(x) not in self.aliases:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                self.aliases[id(x)] = nn.Parameter(x.data, requires_grad=False)
+        return self.aliases[id(x)]
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(nn.Parameter, self.plain, (args, kwargs or {}))
+        result = op(*args, **kwargs)
+        self.results += [
+            weakref.ref(x) for x in pytree.tree_leaves(result) if isinstance(x, Tensor)
+        ]
+        return result
+
+
 def _no_streams(*args: Any, **kwargs: Any) -> NoReturn:
     raise Declined("it orders work between streams")
 
@@ -120,15 +166,15 @@ def _surroundings() -> Iterator[None]:
         mock.patch.object(forward_context, "_forward_context", _NoStep()),
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
         mock.patch.object(torch.cuda, "set_stream", _no_streams),
-        mock.patch.object(torch.cuda.Event, "record", _no_streams),
-        mock.patch.object(torch.cuda.Event, "wait", _no_streams),
+        mock.patch.object(torch.cuda.Event, "record", _no_streams, create=True),
+        mock.patch.object(torch.cuda.Event, "wait", _no_streams, create=True),
         ir.enable_torch_wrap(False),  # The graph gets the kernels that vLLM would run.
         launches.recorded(),
     ):
         yield
 
 
-def _trace(layer: nn.Module, call: Call) -> Trace:
+def _trace(layer: nn.Module, call: Call, ops: _Ops) -> Trace:
     # Without values, `item()` raises. So does a library that asks for a tensor's address.
     sizes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
@@ -143,10 +189,12 @@ def _trace(layer: nn.Module, call: Call) -> Trace:
         tokens = sizes.create_symintnode(symbol, hint=tokens, source=source)
     with mode:
         arguments = [layout.empty(tokens) for layout in call.layouts]
+    ops.results += map(weakref.ref, arguments)
     found: dict[str, Any] = {}
 
     def run(*tensors: Tensor) -> list[Any]:
-        results = call.on(type(layer).forward.__get__(layer), tensors)
+        with ops:
+            results = call.on(type(layer).forward.__get__(layer), tensors)
         found["results"], found["structure"] = pytree.tree_flatten(results)
         if strange := [x for x in found["results"] if not isinstance(x, (Tensor, *PLAIN))]:
             raise Declined(f"it returns a {type(strange[0]).__name__}, which a trace cannot follow")
@@ -155,7 +203,7 @@ def _trace(layer: nn.Module, call: Call) -> Trace:
     eagerly = torch.compiler.set_stance("force_eager")
     with eagerly, twins.in_place() as norms, _surroundings(), mode:
         module = make_fx(run, record_stack_traces=True)(*arguments)
-        donated = _donate(module, arguments, norms, found["results"])
+        donated = _donate(module, arguments, norms, found.pop("results"))
     own = _lift(module, mode)
     module.recompile()
     return Trace(module, mode, tokens, own, found["structure"], donated)

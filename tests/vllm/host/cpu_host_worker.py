@@ -7,6 +7,7 @@ import torch
 
 importlib.import_module("vllm.v1.worker.cpu.shm")  # It stubs out streams, events and pinning.
 
+from cpu_host_graphs import Graphs  # noqa: E402
 from vllm.distributed.device_communicators import base_device_communicator  # noqa: E402
 from vllm.v1.worker import gpu_worker, worker_base  # noqa: E402
 from vllm.v1.worker.cpu import buffer_utils  # noqa: E402
@@ -38,6 +39,8 @@ class Communicator(base_device_communicator.DeviceCommunicatorBase):
 
 
 class Worker(gpu_worker.Worker):
+    graphs = None
+
     def init_device(self):
         if path := os.environ.get("FUSION_TEST_SNAPSHOTS"):
             record_snapshots(path)
@@ -61,7 +64,18 @@ class Worker(gpu_worker.Worker):
         self.model_runner.warming_up_model()  # This is what compiles.
         return 2**22 * (4 if self.model_config.is_hybrid else 1)
 
+    def initialize_from_config(self, *args, **kwargs):
+        super().initialize_from_config(*args, **kwargs)
+        if sizes := os.environ.get("FUSION_TEST_CAPTURES"):
+            self.graphs = Graphs(self, [int(size) for size in sizes.split()])
+
+    def execute_model(self, scheduled, *args, **kwargs):
+        with self.graphs.replay(scheduled) if self.graphs and scheduled else nullcontext():
+            return super().execute_model(scheduled, *args, **kwargs)
+
     def compile_or_warm_up_model(self):
+        if self.graphs:
+            self.graphs.capture()
         return worker_base.CompilationTimes(language_model=0.0, encoder=0.0)
 
     def _maybe_get_memory_pool_context(self, *args, **kwargs):
