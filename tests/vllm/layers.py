@@ -127,7 +127,7 @@ class Model:
         return not norm.called
 
     def kinds(self):
-        return sum(map(len, self.captured.kinds.compiled.values()))
+        return len(self.captured.kinds.known)
 
     def summary(self):
         report = self.captured.finish()
@@ -151,6 +151,14 @@ def layers_of_a_kind_share_a_graph():
         "skipped layer x3: at 8 tokens, vLLM captured it without a warm-up, in which it would be "
         "checked"
     )
+
+
+def a_constant_makes_another_kind():
+    model = Model([nothing] * 3)
+    for layers in (model.layers, model.stock):
+        layers[1].eps = 0.5
+    model.warm_up(4)
+    assert model.capture(4) and model.kinds() == 2
 
 
 def a_warm_start_runs_no_rule():
@@ -259,6 +267,7 @@ def the_check_fails_closed():
 
 if __name__ == "__main__":
     layers_of_a_kind_share_a_graph()
+    a_constant_makes_another_kind()
     a_warm_start_runs_no_rule()
     a_rule_of_ones_own()
     engines_that_are_declined()

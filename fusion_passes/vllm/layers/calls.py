@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from fusion_passes.vllm.known import is_ours
@@ -55,7 +56,7 @@ class Call:
         others = [Tensor if isinstance(x, Tensor) else x for x in self._leaves]
         if strange := [x for x in others if x is not Tensor and not isinstance(x, PLAIN)]:
             raise Declined(f"it takes a {type(strange[0]).__name__}, which a trace cannot follow")
-        if len({x.untyped_storage().data_ptr() for x in self.tensors}) < len(self.tensors):
+        if len({StorageWeakRef(x.untyped_storage()) for x in self.tensors}) < len(self.tensors):
             raise Declined("two of its arguments share their memory")
         return repr((self._structure, others, self.layouts))
 
@@ -68,7 +69,7 @@ class Call:
 
 
 class Attributes:
-    """A trace has these baked in: those of the layer's modules, and of the objects that they hold."""
+    """A trace has these baked in: those of the layer's modules, and of the objects in them."""
 
     def __init__(self, layer: nn.Module) -> None:
         spaces: dict[int, Any] = {}

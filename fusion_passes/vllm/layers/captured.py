@@ -5,24 +5,21 @@ then traced, compiled and checked. The capture records the rewritten layer's ker
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 from vllm import forward_context
 
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
 from fusion_passes.vllm.known import replaced_method
 from fusion_passes.vllm.layers.calls import Attributes, Call, Declined
-from fusion_passes.vllm.layers.checking import check, run_idle
-from fusion_passes.vllm.layers.compiling import compile_layer
 from fusion_passes.vllm.layers.engines import captured_sizes
-from fusion_passes.vllm.layers.tracing import Leaked, Trace, in_words, trace
+from fusion_passes.vllm.layers.kinds import Kinds, Member
+from fusion_passes.vllm.layers.tracing import in_words
 from fusion_passes.vllm.takeovers import takeover
 
 NAME = "layer"
@@ -39,42 +36,6 @@ def decoder_layers(module: nn.Module, config: Any) -> Iterator[nn.Module]:
             yield from decoder_layers(child, config)
 
 
-@dataclass
-class _Kind:
-    """The layers that have the same graph."""
-
-    trace: Trace
-    run: Callable[..., Any]
-    report: Report
-    verdicts: dict[int, Declined | None] = field(default_factory=dict)
-    """The outcome of the check, by the number of tokens."""
-
-
-class Kinds:
-    """Compiles each kind once. CUDA graphs use the kernels and constants that it keeps alive."""
-
-    def __init__(self, ours: VllmPass, settings: dict[str, Any]) -> None:
-        self.ours, self.settings = ours, settings
-        self.compiled: dict[str, list[_Kind | Declined]] = {}
-
-    def of(self, traced: Trace, key: str, tokens: int, again: Callable[[], Trace]) -> _Kind:
-        """`again` traces anew at `tokens`, so that the guards of another compile hold there."""
-        known = self.compiled.setdefault(key, [])
-        for kind in known:
-            if isinstance(kind, Declined):
-                raise kind
-            if kind.trace.holds_for(tokens):
-                return kind
-        traced = again() if known else traced
-        try:
-            known.append(kind := _Kind(traced, *compile_layer(traced, self.ours, self.settings)))
-        except Exception as error:
-            logger.debug("fusion-passes could not compile a layer", exc_info=True)
-            known.append(stop := Declined(f"compiling it raised {in_words(error)}"))
-            raise stop from error
-        return kind
-
-
 class Forward:
     """In place of one layer's `forward`."""
 
@@ -83,7 +44,8 @@ class Forward:
         self.captured: dict[int, Report] = {}
         """What each CUDA graph got, by its number of tokens."""
         self._attributes: Attributes | None = None
-        self._traces: dict[str, list[tuple[Trace, str]]] = {}
+        self._members: list[Member] = []
+        self._untraced: dict[str, Declined] = {}
         self._ready: dict[tuple[str, int], tuple[Callable[..., Any], Report] | Declined] = {}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,7 +76,7 @@ class Forward:
 
     def _prepare(self, call: Call) -> None:
         if self._attributes is not None and self._attributes.have_changed():
-            self._traces.clear()
+            self._members.clear()
             self._ready.clear()
         with contextlib.suppress(Declined):  # The capture asks again, and notes the reason.
             if (key := (call.signature(), call.tokens)) not in self._ready:
@@ -128,30 +90,17 @@ class Forward:
         self._attributes = Attributes(self.layer)
 
     def _rewrite(self, call: Call, signature: str) -> tuple[Callable[..., Any], Report]:
-        traces = self._traces.setdefault(signature, [])
-        found = next((each for each in traces if each[0].holds_for(call.tokens)), None)
-        if found is None:
+        member = next((x for x in self._members if x.kind.serves(signature, call.tokens)), None)
+        if member is None:
+            if signature in self._untraced:
+                raise self._untraced[signature]
             try:
-                traces.append(found := (new := trace(self.layer, call), new.kind()))
-            except Leaked:
-                run_idle(self.layer, call)
-                raise
-        traced, key = found
-        kind = self.kinds.of(traced, key, call.tokens, lambda: trace(self.layer, call))
-        run = functools.partial(_run, kind.run, traced.own, traced.results)
-        if kind.report.counts and call.tokens not in kind.verdicts:
-            try:
-                check(self.layer, call, traced, run)
-                kind.verdicts[call.tokens] = None
+                self._members.append(member := self.kinds.join(self.layer, call))
             except Declined as stop:
-                kind.verdicts[call.tokens] = stop
-        if verdict := kind.verdicts.get(call.tokens):
-            raise verdict
-        return run, kind.report
-
-
-def _run(graph: Any, own: list[Any], results: pytree.TreeSpec, tensors: list[Tensor]) -> Any:
-    return pytree.tree_unflatten(graph(*tensors, *own), results)
+                self._untraced[signature] = Declined(stop.reason, stop.source)
+                raise
+        member.check(call)
+        return member.run, member.kind.report
 
 
 def _is_whole_step() -> bool:

@@ -17,7 +17,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from vllm import forward_context
 
 from fusion_passes.vllm.layers.calls import Call, Declined
-from fusion_passes.vllm.layers.tracing import Trace
 
 _DRAWS = 8
 """A near tie in a router changes a whole row. A row is wrong if it differs in every draw."""
@@ -93,16 +92,18 @@ def _agreeing_rows(found: list[Any], expected: list[Any], tokens: int) -> Tensor
     return agree
 
 
-def check(layer: nn.Module, call: Call, trace: Trace, rewritten: Callable[..., Any]) -> None:
+def check(
+    layer: nn.Module, call: Call, own: list[Any], donated: set[int], rewritten: Callable[..., Any]
+) -> None:
     """Raises `Declined` unless `rewritten`, a function of the call's tensors, does as the layer."""
-    buffers = [x for x in trace.own if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
+    buffers = [x for x in own if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)]
     if sum(x.nbytes for x in buffers) > _LARGEST_BUFFER:
         raise Declined("its buffers are too large to be kept safe during a check")
     saved = [(x, x.clone()) for x in buffers]
 
     def observe(forward: Callable[..., Any], seed: int) -> list[Any]:
         try:
-            return _observe(forward, call, trace.donated, seed)
+            return _observe(forward, call, donated, seed)
         finally:
             if written := [(x, was) for x, was in saved if not _is_intact(x, was)]:
                 for x, was in written:

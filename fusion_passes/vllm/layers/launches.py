@@ -7,8 +7,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 from triton.runtime.jit import KernelInterface
 
@@ -40,7 +39,7 @@ def launch_of(node: Node) -> Launch | None:
     return node.meta.get("launch")
 
 
-def _record(kernel: Any, grid: Any) -> Callable[..., None]:
+def _record(found: list[Launch], kernel: Any, grid: Any) -> Callable[..., None]:
     def launch(*args: Any, **kwargs: Any) -> None:
         named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
         # A grid that needs what an autotuner chooses raises here, and so stops the trace.
@@ -51,9 +50,7 @@ def _record(kernel: Any, grid: Any) -> Callable[..., None]:
         kinds = torch.Tensor, torch.SymInt
         torch.ops.fusion_tracing.launch(*([x for x in leaves if isinstance(x, k)] for k in kinds))
         blanks = [next((k for k in kinds if isinstance(x, k)), x) for x in leaves]
-        nodes = reversed(get_proxy_mode().tracer.graph.nodes)  # type: ignore[union-attr]
-        node = next(x for x in nodes if x.target is torch.ops.fusion_tracing.launch.default)
-        node.meta["launch"] = Launch(kernel, blanks, structure)
+        found.append(Launch(kernel, blanks, structure))
 
     return launch
 
@@ -66,6 +63,13 @@ def _settled(x: Any) -> Any:
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[None]:
-    with mock.patch.object(KernelInterface, "__getitem__", _record):
-        yield
+def recorded() -> Iterator[list[Launch]]:
+    found: list[Launch] = []
+    with mock.patch.object(KernelInterface, "__getitem__", lambda *x: _record(found, *x)):
+        yield found
+
+
+def attach(graph: Graph, found: list[Launch]) -> None:
+    nodes = graph.find_nodes(op="call_function", target=torch.ops.fusion_tracing.launch.default)
+    for node, launch in zip(nodes, found, strict=True):
+        node.meta["launch"] = launch

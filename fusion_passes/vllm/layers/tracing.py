@@ -5,30 +5,34 @@ buffers and the names of vLLM's opaque layers. So layers of one kind give the sa
 """
 
 import contextlib
-import gc
+import functools
+import operator
 import traceback
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
+from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import LocalSource
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.fx.node import map_aggregate
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from vllm import forward_context, ir
 from vllm.utils.torch_utils import LayerName
 
 from fusion_passes.vllm.layers import launches, twins
 from fusion_passes.vllm.layers.calls import PLAIN, Attributes, Call, Declined
+from fusion_passes.vllm.layers.script import Script, key_of
 from fusion_patterns.graph.nodes import aten
+
+T = TypeVar("T")
 
 
 class Leaked(Declined):
@@ -48,24 +52,12 @@ class Trace:
     """The arguments that the layer uses as scratch space, and that the graph does not write."""
 
     def holds_for(self, tokens: int) -> bool:
-        """Whether each branch on the number of tokens, in the trace or a compile, goes as it did."""
+        """Whether each branch on the token count, in the trace or a compile, goes as it did."""
         if isinstance(self.tokens, int):
             return tokens == self.tokens
         sizes: Any = self.mode.shape_env
         guards = sizes.produce_guards_expression([self.tokens], ignore_static=False)
         return tokens > 1 and (not guards or sizes.evaluate_guards_expression(guards, [tokens]))
-
-    def kind(self) -> str:
-        """The same for two traces only if they compute the same from their inputs."""
-        numbers = {node: f"%{index}" for index, node in enumerate(self.module.graph.nodes)}
-        lines: list[Any] = [self.results, [type(each) for each in self.own]]
-        for node in numbers:
-            if node.op != "placeholder":
-                given = torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
-                lines.append((node.target, given, launches.launch_of(node)))
-            elif isinstance(x := node.meta["val"], Tensor):
-                lines.append((x.shape, x.stride(), x.storage_offset(), x.dtype, x.device))
-        return repr(lines)
 
 
 @contextlib.contextmanager
@@ -77,18 +69,35 @@ def without_autograd() -> Iterator[None]:
 
 def trace(layer: nn.Module, call: Call) -> Trace:
     """Raises `Declined`, with the line that stopped it. The layer is left as it was."""
+    return _guarded(layer, lambda: _trace(layer, call))
+
+
+def rehearse(layer: nn.Module, call: Call, other: Trace, expected: list[str] | None) -> Script:
+    """Run the layer on the sizes of `other`, whose guards get the layer's branches.
+
+    This builds no graph, and so costs a fraction of a trace.
+    """
+
+    def follow() -> tuple[Script, Script]:
+        with other.mode, enable_python_dispatcher():
+            run = _Run(layer, call, other.tokens, expected)
+            run(*run.arguments)
+        return run.script, run.script
+
+    return _guarded(layer, follow)
+
+
+def _guarded(layer: nn.Module, run: Callable[[], tuple[T, Script]]) -> T:
     attributes = Attributes(layer)
     try:
-        with without_autograd():
-            traced = _trace(layer, call, ops := _Ops())
+        with without_autograd(), torch.compiler.set_stance("force_eager"):
+            result, script = run()
         if attributes.have_changed():
             raise Declined("it changes its own attributes as it runs")
-        if ops.have_leaked():
+        if script.has_leaked():
             raise Leaked("it keeps a tensor for later, outside its results")
-        buffers = [
-            x for x in traced.own if isinstance(x, Tensor) and not isinstance(x, nn.Parameter)
-        ]
-        if not all(map(attributes.include, buffers)):
+        tensors = [x for x in script.own if isinstance(x, Tensor)]
+        if not all(isinstance(x, nn.Parameter) or attributes.include(x) for x in tensors):
             raise Declined("it reads a tensor that is neither an argument nor an attribute")
     except Declined as stop:
         attributes.restore()
@@ -96,7 +105,7 @@ def trace(layer: nn.Module, call: Call) -> Trace:
     except Exception as error:
         attributes.restore()
         raise Declined(f"tracing it raised {in_words(error)}", _line(error)) from error
-    return traced
+    return result
 
 
 def in_words(error: BaseException) -> str:
@@ -124,38 +133,6 @@ class _NoStep:
         raise Declined(f"it sets the step's {name}")
 
 
-class _Ops(TorchDispatchMode):
-    """Sees each op that the layer calls."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.aliases: dict[int, Tensor] = {}
-        self.results: list[weakref.ref[Tensor]] = []
-
-    def have_leaked(self) -> bool:
-        if any(each() is not None for each in self.results):
-            gc.collect()
-        return any(each() is not None for each in self.results)
-
-    def plain(self, x: nn.Parameter) -> Tensor:
-        """A fake tensor cannot be made of vLLM's subclasses of `Parameter`, only of an alias."""
-        is_wrapper = type(x).__torch_dispatch__ is not Tensor.__torch_dispatch__
-        if type(x) is nn.Parameter or is_wrapper:
-            return x
-        if id(x) not in self.aliases:
-            with _disable_current_modes(), torch._C.DisableTorchFunction():
-                self.aliases[id(x)] = nn.Parameter(x.data, requires_grad=False)
-        return self.aliases[id(x)]
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = pytree.tree_map_only(nn.Parameter, self.plain, (args, kwargs or {}))
-        result = op(*args, **kwargs)
-        self.results += [
-            weakref.ref(x) for x in pytree.tree_leaves(result) if isinstance(x, Tensor)
-        ]
-        return result
-
-
 def _no_streams(*args: Any, **kwargs: Any) -> NoReturn:
     raise Declined("it orders work between streams")
 
@@ -169,12 +146,32 @@ def _surroundings() -> Iterator[None]:
         mock.patch.object(torch.cuda.Event, "record", _no_streams, create=True),
         mock.patch.object(torch.cuda.Event, "wait", _no_streams, create=True),
         ir.enable_torch_wrap(False),  # The graph gets the kernels that vLLM would run.
-        launches.recorded(),
     ):
         yield
 
 
-def _trace(layer: nn.Module, call: Call, ops: _Ops) -> Trace:
+class _Run:
+    """One run of a layer's Python on fake tensors."""
+
+    def __init__(
+        self, layer: nn.Module, call: Call, tokens: Any, expected: list[str] | None = None
+    ) -> None:
+        self.forward = functools.partial(call.on, type(layer).forward.__get__(layer))
+        self.arguments = [layout.empty(tokens) for layout in call.layouts]
+        self.script = Script(self.arguments, expected)
+
+    def __call__(self, *tensors: Tensor) -> list[Any]:
+        with twins.in_place() as norms, launches.recorded() as self.launches, _surroundings():
+            with self.script:
+                self.results, self.structure = pytree.tree_flatten(self.forward(tensors))
+            self.norms = list(norms)
+        if strange := [x for x in self.results if not isinstance(x, (Tensor, *PLAIN))]:
+            raise Declined(f"it returns a {type(strange[0]).__name__}, which a trace cannot follow")
+        self.script.write(self.results, repr((self.structure, self.launches)), self.norms)
+        return self.results
+
+
+def _trace(layer: nn.Module, call: Call) -> tuple[Trace, Script]:
     # Without values, `item()` raises. So does a library that asks for a tensor's address.
     sizes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
@@ -188,25 +185,13 @@ def _trace(layer: nn.Module, call: Call, ops: _Ops) -> Trace:
         symbol = sizes.create_symbol(tokens, source, DimDynamic.DYNAMIC)
         tokens = sizes.create_symintnode(symbol, hint=tokens, source=source)
     with mode:
-        arguments = [layout.empty(tokens) for layout in call.layouts]
-    ops.results += map(weakref.ref, arguments)
-    found: dict[str, Any] = {}
-
-    def run(*tensors: Tensor) -> list[Any]:
-        with ops:
-            results = call.on(type(layer).forward.__get__(layer), tensors)
-        found["results"], found["structure"] = pytree.tree_flatten(results)
-        if strange := [x for x in found["results"] if not isinstance(x, (Tensor, *PLAIN))]:
-            raise Declined(f"it returns a {type(strange[0]).__name__}, which a trace cannot follow")
-        return found["results"]
-
-    eagerly = torch.compiler.set_stance("force_eager")
-    with eagerly, twins.in_place() as norms, _surroundings(), mode:
-        module = make_fx(run, record_stack_traces=True)(*arguments)
-        donated = _donate(module, arguments, norms, found.pop("results"))
-    own = _lift(module, mode)
+        run = _Run(layer, call, tokens)
+        module = make_fx(lambda *tensors: run(*tensors), record_stack_traces=True)(*run.arguments)
+    launches.attach(module.graph, run.launches)
+    donated = _donate(module, run.arguments, run.norms, run.results)
+    _lift(module, mode, own := run.script.own)
     module.recompile()
-    return Trace(module, mode, tokens, own, found["structure"], donated)
+    return Trace(module, mode, tokens, own, run.structure, donated), run.script
 
 
 def _donate(
@@ -232,34 +217,22 @@ def _donate(
     return donated
 
 
-def _lift(module: GraphModule, mode: FakeTensorMode) -> list[Any]:
-    """Turn the graph's tensors and layer names into inputs, and return them."""
-    graph, own = module.graph, list[Any]()
-    lifted: dict[Any, Node] = {}
-    first = next(node for node in graph.nodes if node.op != "placeholder")
+def _lift(module: GraphModule, mode: FakeTensorMode, own: list[Any]) -> None:
+    """Make inputs of the graph's tensors and layer names."""
+    graph, lifted = module.graph, dict[Any, Node]()
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        for index, x in enumerate(own):
+            lifted[key_of(x)] = node = graph.placeholder(f"own_{index}")
+            node.meta["val"] = mode.from_tensor(x) if isinstance(x, Tensor) else x
 
     def as_input(x: Any) -> Any:
-        if not isinstance(x, Tensor | LayerName):
-            return x
-        if isinstance(x, FakeTensor):
-            raise Declined("it computes a tensor in a way that a trace cannot follow")
-        if (key := id(x) if isinstance(x, Tensor) else x.value) not in lifted:
-            with graph.inserting_before(first):
-                lifted[key] = graph.placeholder(f"own_{len(own)}")
-            lifted[key].meta["val"] = mode.from_tensor(x) if isinstance(x, Tensor) else x
-            own.append(x)
-        return lifted[key]
+        return lifted[key_of(x)] if isinstance(x, Tensor | LayerName) else x
 
-    attributes = graph.find_nodes(op="get_attr")
+    if graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
+        raise Declined("it makes a tensor from Python's values at each step")
     for node in list(graph.nodes):
-        if node.target is aten.lift_fresh_copy.default:
-            raise Declined("it makes a tensor from Python's values at each step")
         if node.op == "get_attr":
-            node.replace_all_uses_with(
-                as_input(torch.fx.graph_module._get_attr(module, node.target))
-            )
-        elif node.op == "call_function":
-            node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), as_input)
-    for node in attributes:
-        graph.erase_node(node)
-    return own
+            node.replace_all_uses_with(as_input(operator.attrgetter(node.target)(module)))
+            graph.erase_node(node)
+        else:
+            node.args, node.kwargs = map_aggregate((node.args, node.kwargs), as_input)
