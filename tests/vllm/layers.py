@@ -246,7 +246,7 @@ def what_cannot_be_traced_runs_as_it_was():
     assert step == f"skipped layer x1: it reads the step's attn_metadata {line(reads_the_step, 2)}"
     assert "tracing it raised" in value and value.endswith(line(reads_a_value, 1))
     assert "tracing it raised" in address and address.endswith(line(asks_for_an_address, 1))
-    assert counter == "skipped layer x1: it changes its own attributes as it runs"
+    assert counter == "skipped layer x1: it sets calls as it runs"
     assert "it keeps a tensor for later" in giver and "neither an argument nor an attr" in taker
 
 

@@ -88,6 +88,13 @@ class Attributes:
         has_moved = any(x.data_ptr() != address for x, address in self._addresses)
         return has_moved or not all(_is_same(now, then) for now, then in self._kept if now or then)
 
+    def changed_name(self) -> str:
+        for now, then in self._kept:
+            for name in now if isinstance(now, dict) else ():
+                if name not in then or not _is_same([now[name]], [then[name]]):
+                    return str(name)
+        return "an attribute"
+
     def restore(self) -> None:
         for now, then in self._kept:
             if not _is_same(now, then):
@@ -100,6 +107,8 @@ def _contents(x: Any) -> Any:
     if isinstance(x, dict | list):
         return x
     is_opaque = isinstance(x, (*PLAIN, Tensor, type, ModuleType, FunctionType, MethodType))
+    # PyTorch's ops fill in their attributes when they are first used.
+    is_opaque |= type(x).__module__.startswith("torch.") and not isinstance(x, nn.Module)
     return None if is_opaque or is_ours(x) else getattr(x, "__dict__", None)
 
 

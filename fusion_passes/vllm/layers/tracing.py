@@ -93,7 +93,7 @@ def _guarded(layer: nn.Module, run: Callable[[], tuple[T, Script]]) -> T:
         with without_autograd(), torch.compiler.set_stance("force_eager"):
             result, script = run()
         if attributes.have_changed():
-            raise Declined("it changes its own attributes as it runs")
+            raise Declined(f"it sets {attributes.changed_name()} as it runs")
         if script.has_leaked():
             raise Leaked("it keeps a tensor for later, outside its results")
         tensors = [x for x in script.own if isinstance(x, Tensor)]

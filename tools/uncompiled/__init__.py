@@ -1,0 +1,1 @@
+"""The sweep over the architectures that vLLM does not compile."""
