@@ -24,12 +24,13 @@ QWEN3_5 |= {"linear_num_value_heads": 4}
 QWEN3_5 |= {"rope_parameters": ROPE | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}}
 
 
-def fused_in_decodes(folder, environment, model, stand_ins=()):
+def fused_in_decodes(folder, environment, model, **compilation):
     """The summary, once the tokens and their scores have been found to be transformers'."""
     model.save_pretrained(folder)
     environment |= {"FUSION_TEST_CAPTURES": "2", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    compilation = {"mode": 0, "custom_passes": ["all"], "custom_overrides": ["rms_norm"]}
+    compilation |= {"custom_passes": ["all"], "custom_overrides": ["rms_norm"]}
     options = {**ON_CPU, "dtype": "float16", "compilation_config": compilation}
+    stand_ins = ["qwen3_5_as_on_cuda", "gated_delta_rule"]
     run = start(folder, "job", environment, PROMPTS, NEW_TOKENS, options, stand_ins=stand_ins)()
     assert run.log.count("replaying the graph for 2 tokens") == NEW_TOKENS - 1
     assert run.overrides == "replaced: rms_norm"
@@ -49,8 +50,7 @@ def qwen3_5(family, layer_types, **changes):
 @pytest.mark.newest
 def test_qwen3_5(tmp_path, environment):
     model = qwen3_5("qwen3_5_text", ["linear_attention", "full_attention", "full_attention"])
-    stand_ins = ["qwen3_5_as_on_cuda", "gated_delta_rule"]
-    assert fused_in_decodes(tmp_path, environment, model, stand_ins) == (
+    assert fused_in_decodes(tmp_path, environment, model, mode=0) == (
         "fused: qk_norm_rope x2, rope_kv_cache x2, add_rms_norm x5, gated_activation x3, "
         "fused_linear x12, attention x2, linear_attention x1"
     )
@@ -58,11 +58,11 @@ def test_qwen3_5(tmp_path, environment):
 
 @pytest.mark.newest
 def test_a_mixture(tmp_path, environment):
+    """Compilation is on, but the model has no decorator."""
     sizes = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
     sizes |= {"shared_expert_intermediate_size": 32}
     model = qwen3_5("qwen3_5_moe_text", ["full_attention", "linear_attention"], **sizes)
-    stand_ins = ["qwen3_5_as_on_cuda", "gated_delta_rule"]
-    assert fused_in_decodes(tmp_path, environment, model, stand_ins) == (
+    assert fused_in_decodes(tmp_path, environment, model, mode=3) == (
         "fused: qk_norm_rope x1, rope_kv_cache x1, add_rms_norm x3, fused_linear x4, "
         "attention x1, linear_attention x1, moe x6"
     )

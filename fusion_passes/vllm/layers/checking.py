@@ -43,7 +43,7 @@ class _Stateless(TorchDispatchMode):
         kwargs, parameters = kwargs or {}, op._schema.arguments
         given = dict(zip((each.name for each in parameters), args, strict=False)) | kwargs
         name = getattr(given.get("layer_name"), "value", given.get("layer_name"))
-        has_state = hasattr(self.layers.get(name), "kv_cache")  # type: ignore[arg-type]
+        has_state = hasattr(self.layers.get(name), "kv_cache")
         if not has_state or not op._schema.is_mutable or op._schema.returns:
             return op(*args, **kwargs)
         self.seen.append((op.name(), name))
