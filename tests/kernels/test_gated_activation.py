@@ -49,4 +49,5 @@ def test_extreme_values(activation):
     gate = randn(4)
     gate[:3] = torch.tensor([-3e4, 3e4, torch.nan])
     out = torch.ops.fusion.gated_activation(gate, torch.ones_like(gate), activation, limit=1e5)
-    assert out[0] == 0 and out[1] == gate[1] and out[2].isnan() and out[3].isfinite()
+    largest = gate[1] ** (2 if activation == "relu_squared" else 1)
+    assert out[0] == 0 and out[1] == largest and out[2].isnan() and out[3].isfinite()

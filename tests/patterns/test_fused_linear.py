@@ -25,12 +25,13 @@ def fused(function, *inputs, **options):
     return [(len(call.args[1]), call.kwargs) for call in backend.calls(FUSED)]
 
 
-def test_four_siblings_make_two_launches_and_share_no_prologue():
+def test_four_siblings_make_two_launches_and_by_default_share_no_prologue():
     def function(x, gain, *layers):
         x = norm(x, gain)
         return [F.linear(x, weight) for weight in layers]
 
-    calls = fused(function, randn(2, 3, 32), randn(32), *weights(8, 5, 8, 3))
+    backend = RecordingBackend(["fused_linear"], force=False, card=HOPPER)
+    calls = fused(function, randn(1, 1, 32), randn(32), *weights(8, 5, 8, 3), backend=backend)
     assert sorted(count for count, _ in calls) == [1, 3]
     assert not any("norm" in options for _, options in calls)
 

@@ -12,12 +12,13 @@ from fusion_kernels.linear.base import LinearOp, by_sibling
 from fusion_kernels.linear.config import FEW_TOKENS
 from fusion_kernels.linear.four_bit_config import (
     FourBitConfig,
+    Grid,
+    Meaning,
     Places,
     four_bit_config,
     fragments,
     step_columns,
 )
-from fusion_kernels.linear.four_bit_kernel import Grid, Meaning, four_bit_kernel
 from fusion_kernels.quant.four_bit import FourBitFormat, Stored, values_in
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
@@ -138,6 +139,9 @@ class FourBitLinear(LinearOp):
     def _launch_words(
         self, plan: Plan, config: FourBitConfig, stored: FourBitFormat, total: Tensor | None
     ) -> Tensor:
+        # Gluon is experimental, so the other kernels must import without it.
+        from fusion_kernels.linear.four_bit_kernel import four_bit_kernel
+
         (tokens, k), packing, weight = self.x.shape, stored.packing, self.weights[0]
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         strides = _strides(weight)

@@ -133,3 +133,27 @@ def fragments(
 
 def _bits(axis: str, size: int) -> list[Bit]:
     return [(axis, 2**index) for index in range(size.bit_length() - 1)]
+
+
+class Grid(NamedTuple):
+    """Where the values lie that a weight has one of for each row and group."""
+
+    rows: Places
+    group_stride: int
+
+
+class Meaning(NamedTuple):
+    """`FORMAT` in the kernel: what it needs of a `FourBitFormat`."""
+
+    weight_type: str
+    zero: float
+    group: int
+    scale_code: str
+    factor_unit: float
+    scales: Grid
+    shifts: Grid | None
+    """Of the zero points, or the offsets."""
+    has_offsets: bool
+    zero_nibbles: Places | None
+    """For packed zero points, the bit of its word at which a row's starts."""
+    biases: Places

@@ -5,13 +5,10 @@ Words go from memory into registers, and from there into the operands of `mma`, 
 each weight. A program takes `BLOCK_TOKENS` tokens; programs that share weights are neighbours.
 """
 
-from typing import NamedTuple
-
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
 from fusion_kernels.linear.few_tokens import load_inputs
-from fusion_kernels.linear.four_bit_config import Places
 from fusion_kernels.linear.tiles import choose, finish, locate_lanes, write_total
 from fusion_kernels.norm.norm import norm_gain, norm_scale
 from fusion_kernels.quant.nibbles import floats, integers, scale_values, whole_bytes
@@ -22,30 +19,6 @@ from fusion_kernels.runtime.device_functions import (
     wait_for_inputs,
 )
 from fusion_kernels.runtime.layouts import axis, constant, jit, laid_out, lanes, mma, renamed, zeros
-
-
-class Grid(NamedTuple):
-    """Where the values lie that a weight has one of for each row and group."""
-
-    rows: Places
-    group_stride: int
-
-
-class Meaning(NamedTuple):
-    """`FORMAT` in the kernel: what it needs of a `FourBitFormat`."""
-
-    weight_type: str
-    zero: float
-    group: int
-    scale_code: str
-    factor_unit: float
-    scales: Grid
-    shifts: Grid | None
-    """Of the zero points, or the offsets."""
-    has_offsets: bool
-    zero_nibbles: Places | None
-    """For packed zero points, the bit of its word at which a row's starts."""
-    biases: Places
 
 
 @jit
