@@ -14,15 +14,7 @@ from fusion_kernels.quant.kernel import quantize_kernel, row_config
 from fusion_kernels.quant.quantiser import SCHEMA, Scheme, rounded
 from fusion_kernels.runtime import rows
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import (
-    FP8,
-    Empty,
-    Op,
-    register,
-    require,
-    require_float,
-    widen,
-)
+from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import RowConfig
 
 RESULT_SCHEMA = f"ScalarType? dtype=None, {SCHEMA}, bool column_major=False, int row_multiple=1"

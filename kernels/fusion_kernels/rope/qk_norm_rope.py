@@ -11,14 +11,7 @@ from fusion_kernels.rope.kernel import NO_CACHE, RopeConfig, rope_config, rope_k
 from fusion_kernels.runtime.device_functions import ASSERTING
 from fusion_kernels.runtime.kv_cache import INDEX_DTYPES, check_range
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
-from fusion_kernels.runtime.op import (
-    Empty,
-    Op,
-    register,
-    require,
-    require_float,
-    widen,
-)
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
 
 NORMS = ("none", "head", "all_heads")

@@ -16,13 +16,7 @@ from fusion_patterns.engine.matching import REWRITER, Bindings, Term, combinator
 from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.graph.layout import storage_owner, unreshaped
-from fusion_patterns.graph.nodes import (
-    named_arguments,
-    operand,
-    same_size,
-    shape,
-    value,
-)
+from fusion_patterns.graph.nodes import named_arguments, operand, same_size, shape, value
 from fusion_patterns.idioms.attention.mask_ranges import WAS
 from fusion_patterns.idioms.combinators import in_order, where
 from fusion_patterns.idioms.gate import fused_gate

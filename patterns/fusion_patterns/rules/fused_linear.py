@@ -8,24 +8,13 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from fusion_kernels.cards.problem import Baseline
-from fusion_kernels.linear.config import (
-    CUBLAS,
-    TOKEN_BUCKETS,
-    LinearSizes,
-    bucket,
-)
+from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearSizes, bucket
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_patterns.engine.target import Target
-from fusion_patterns.graph.nodes import (
-    static,
-    value,
-)
+from fusion_patterns.graph.nodes import static, value
 from fusion_patterns.idioms.combinators import rows
 from fusion_patterns.idioms.linear_groups import LinearGroup
-from fusion_patterns.idioms.linear_layers import (
-    linear,
-    read_in_any_storage,
-)
+from fusion_patterns.idioms.linear_layers import linear, read_in_any_storage
 from fusion_patterns.idioms.norms import add_norm
 from fusion_patterns.idioms.vllm_linear import keep_baseline, loses_to_vllm
 from fusion_patterns.rule import Match, Rule

@@ -10,12 +10,7 @@ from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.quant.ops import NormQuant
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.nodes import (
-    dtype,
-    operand,
-    shape,
-    value,
-)
+from fusion_patterns.graph.nodes import dtype, operand, shape, value
 from fusion_patterns.idioms.combinators import in_order
 from fusion_patterns.idioms.norms import Norm, add_norm
 from fusion_patterns.idioms.quant.quantise import quantised

@@ -14,18 +14,8 @@ from fusion_kernels.runtime.op import FP8
 from fusion_patterns.engine.rewriter import Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.layout import (
-    same_rows,
-)
-from fusion_patterns.graph.nodes import (
-    dtype,
-    is_call,
-    operand,
-    outputs_of,
-    same_size,
-    shape,
-    value,
-)
+from fusion_patterns.graph.layout import same_rows
+from fusion_patterns.graph.nodes import dtype, is_call, operand, outputs_of, same_size, shape, value
 from fusion_patterns.idioms.combinators import either, rows
 from fusion_patterns.idioms.linear_groups import LinearGroup
 from fusion_patterns.idioms.linear_layers import Linear

@@ -12,14 +12,7 @@ from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers, same_rows, unreshaped
-from fusion_patterns.graph.nodes import (
-    describe,
-    is_call,
-    operand,
-    outputs_of,
-    shape,
-    width,
-)
+from fusion_patterns.graph.nodes import describe, is_call, operand, outputs_of, shape, width
 
 
 def lacks_fp8(steps: torch.dtype, target: Target) -> str | None:

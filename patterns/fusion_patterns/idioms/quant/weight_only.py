@@ -12,13 +12,7 @@ from fusion_kernels.runtime.op import FLOATS
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
 from fusion_patterns.engine.step import Step
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.layout import (
-    COPIES,
-    PERMUTE,
-    is_view,
-    long_axes,
-    unreshaped,
-)
+from fusion_patterns.graph.layout import COPIES, PERMUTE, is_view, long_axes, unreshaped
 from fusion_patterns.graph.nodes import (
     ADD,
     CAST,
