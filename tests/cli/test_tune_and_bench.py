@@ -83,6 +83,13 @@ def test_shared_memory_is_that_of_the_files_card():
         settings.parse_table(text, Card("sm_86"))
 
 
+def test_settings_that_fit_because_x_is_not_staged_are_read():
+    sizes = LinearSizes(64, 4096, 2056, gated=False, norm=True)
+    config = LinearConfig("gemm", 32, 128, 2, 4, slices=2)  # Triton takes 81920 bytes for it.
+    text = settings.format_table({sizes: config}, "a card")
+    assert settings.parse_table(text, Card("sm_86")) == {sizes: config}
+
+
 def test_whatever_the_search_may_store_can_be_read():
     rng = random.Random(0)
     for sizes in [*settings.shipped_table("sm_90"), PROBLEM, replace(PROBLEM, k=1100)]:

@@ -225,7 +225,9 @@ def _excess(sizes: LinearSizes, config: LinearConfig, card: Card) -> str | None:
     stages = config.num_stages - (not (is_grouped and card.capability == 90))
     if sizes.k % 8 or tiles <= config.splits:
         stages = 1
-    needed = max(stages, 1) * 2 * step * (config.block_n * (1 + sizes.gated) + tokens)
+    # This must be a lower bound, or it would refuse a file that `tune` has written.
+    staged_tokens = 0 if sizes.k % 16 or config.inline_norm else tokens
+    needed = max(stages, 1) * 2 * step * (config.block_n * (1 + sizes.gated) + staged_tokens)
     if needed > card.shared_memory:
         return f"it needs {needed} bytes of shared memory, and {card.arch} has {card.shared_memory}"
     return None
