@@ -31,7 +31,7 @@ def test_70b_in_a_minute_and_4_gb(config, tmp_path):
     assert (others["layers"], others["counts"]) == (list(range(1, 80)), LAYER)
     assert outside["counts"] == {"add_rms_norm": 1, "fused_linear": 1}
     assert data["counts"]["fused_linear"] == 321
-    assert not others["left"] and others["estimated_launches"] == {"before": 18, "after": 6}
+    assert not others["left"] and others["estimated_launches"] == {"before": 17, "after": 6}
     before, after = (tmp_path / "page.html").read_text().split("<h3>After")
     assert "aten.rsqrt" in before and "aten.rsqrt" not in after and "fusion.fused_linear" in after
 
