@@ -10,6 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from fusion_kernels.cards.tuning_file import verdicts_in_force
 from fusion_kernels.linear.config import users_tables
 from fusion_passes.selection import Unbuilt
 
@@ -51,4 +52,5 @@ def identify(own: Any) -> str:
 
 
 def cache_key(*options: Any) -> str:
-    return hashlib.sha256(repr((source_digest(), users_tables(), options)).encode()).hexdigest()
+    tuning = users_tables(), verdicts_in_force()
+    return hashlib.sha256(repr((source_digest(), tuning, options)).encode()).hexdigest()

@@ -1,15 +1,18 @@
 """`fusion-passes bench`: a decode step's GPU time, beside the baseline and the memory floor."""
 
+import contextlib
 import functools
 import json
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 import fusion_passes
 from fusion_passes.cli import plot
@@ -118,16 +121,29 @@ def _in_transformers(source: Source, batches: list[int], options: Any) -> list[l
 @torch.no_grad()
 def _time_step(model: Any, backend: Any, batch: int, context: int) -> float:
     progress(f"Batch {batch}: compiling with {getattr(backend, '__name__', backend)}")
+    step, ids = compiled_step(model, backend, batch, context), random_ids(model, batch, 1)
+    for _ in range(3):  # A length that is kept in Python compiles it once more.
+        step(ids)
+    return step_time(step, ids)
+
+
+def prefilled(model: Any, batch: int, context: int) -> Requests:
     requests, ids = Requests(model, context + 2 * _SAMPLES), random_ids(model, batch, context)
     _choose_experts(model, "grouped_mm")
     for piece in ids.split(_PIECE, 1):
         requests.step(model, piece)
     _choose_experts(model, "batched_mm" if batch == 1 else "grouped_mm")
+    return requests
+
+
+def compiled_step(model: Any, backend: Any, batch: int, context: int) -> Callable[[Tensor], Tensor]:
+    requests = prefilled(model, batch, context)
     torch.compiler.reset()  # Or the batch size would become dynamic.
-    step = functools.partial(requests.step, compile_afresh(model, backend, None), ids[:, :1])
-    for _ in range(3):  # A length that is kept in Python compiles it once more.
-        step()
-    return gpu_time(capture(step).replay, _SAMPLES).us
+    return functools.partial(requests.step, compile_afresh(model, backend, None))
+
+
+def step_time(step: Callable[[Tensor], Tensor], ids: Tensor) -> float:
+    return gpu_time(capture(lambda: step(ids)).replay, _SAMPLES).us
 
 
 def _choose_experts(model: Any, implementation: str) -> None:
@@ -135,9 +151,12 @@ def _choose_experts(model: Any, implementation: str) -> None:
         model.set_experts_implementation(implementation)
 
 
-def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[float]]:
-    """Each engine has a process of its own, which gives its memory back."""
-    config, times = with_depth(source.config, options.layers), []
+@contextlib.contextmanager
+def as_checkpoint(source: Source, layers: int | None) -> Iterator[str]:
+    """A folder with the config of the model's first layers, and any code of its own."""
+    config = with_depth(source.config, layers)
+    if source.is_quantised:  # A vision-language model has it outside its language model's config.
+        config.quantization_config = source.quantisation
     with tempfile.TemporaryDirectory(prefix="fusion_passes_") as folder:
         config.architectures = config.architectures or [
             type(source.build("meta", torch.bfloat16, 1)).__name__
@@ -146,6 +165,13 @@ def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[floa
         for code in Path(source.location).glob("*.py"):
             if not Path(folder, code.name).exists():
                 Path(folder, code.name).symlink_to(code.resolve())
+        yield folder
+
+
+def _in_vllm(source: Source, batches: list[int], options: Any) -> list[list[float]]:
+    """Each engine has a process of its own, which gives its memory back."""
+    times = []
+    with as_checkpoint(source, options.layers) as folder:
         environment = {**os.environ, **({"FUSION_PASSES_FORCE": "1"} if options.force else {})}
         for passes in (list[str](), options.passes.split(",")):
             progress(f"Starting vLLM {'with' if passes else 'without'} the passes")

@@ -1,4 +1,4 @@
-"""The process in which `fusion-passes bench` times one vLLM engine."""
+"""The process in which `fusion-passes bench` or `tune` times one vLLM engine."""
 
 import json
 import os
@@ -29,28 +29,39 @@ def limit_cache(requests: int) -> dict[str, Any]:
     return {"kv_cache_memory_bytes": 2**30, "gpu_memory_utilization": 0.01}  # Nothing is profiled.
 
 
-def measure(given: dict[str, Any], passes: list[str], batches: list[int], context: int) -> Any:
-    os.environ.update(ENVIRONMENT)
-    from vllm import LLM
+class Engine:
+    """One with random weights, in this process."""
 
-    randomise_weights()
-    # Requests start one after another if their prompts do not fit into one step.
-    new_tokens = _STEPS + batches[-1] * context // 8192
-    length = context + new_tokens + 1
-    compilation = {"custom_passes": passes, "cudagraph_capture_sizes": batches}
-    llm = LLM(
-        **given, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
-        max_model_len=length, max_num_seqs=batches[-1], max_num_batched_tokens=8192,
-        compilation_config=compilation, **limit_cache(batches[-1]),
-    )  # fmt: skip
-    (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
-    generate, times = generator(llm, llm.model_config.get_vocab_size()), []
-    for batch in batches:
-        generate(batch, context, 3)
-        timer.start(head_start=16_000_000)
-        generate(batch, context, new_tokens)
-        times.append(timer.gpu_time(batch).us)
-    return times
+    def __init__(
+        self, given: dict[str, Any], passes: list[str], batches: list[int], context: int
+    ) -> None:
+        os.environ.update(ENVIRONMENT)
+        from vllm import LLM
+
+        randomise_weights()
+        # Requests start one after another if their prompts do not fit into one step.
+        self._context, self._new_tokens = context, _STEPS + batches[-1] * context // 8192
+        length = context + self._new_tokens + 1
+        compilation = {"custom_passes": passes, "cudagraph_capture_sizes": batches}
+        self.llm = LLM(
+            **given, load_format="dummy", skip_tokenizer_init=True, enable_prefix_caching=False,
+            max_model_len=length, max_num_seqs=batches[-1], max_num_batched_tokens=8192,
+            compilation_config=compilation, **limit_cache(batches[-1]),
+        )  # fmt: skip
+        (self._timer,) = self.llm.collective_rpc(lambda worker: StepTimer(worker))
+
+    def step_time(self, batch: int) -> float:
+        generate = generator(self.llm, self.llm.model_config.get_vocab_size())
+        generate(batch, self._context, 3)
+        self._timer.start(head_start=16_000_000)
+        generate(batch, self._context, self._new_tokens)
+        us = self._timer.gpu_time(batch).us
+        self._timer.start()
+        return us
+
+
+def measure(given: dict[str, Any], passes: list[str], batches: list[int], context: int) -> Any:
+    return [*map(Engine(given, passes, batches, context).step_time, batches)]
 
 
 if __name__ == "__main__":

@@ -87,10 +87,14 @@ def _vllm() -> Finding:
 
 
 def _tuning() -> Finding:
+    from fusion_kernels.cards import tuning_file
     from fusion_kernels.linear import config
 
-    files = [f"{file} ({len(config.read_table(file))} entries)" for file in config.users_files()]
-    return "ok", ", ".join(files) or f"no file in {config.users_folder()}"
+    files = []
+    for file in tuning_file.users_files():
+        entries, verdicts = config.read_table(file), tuning_file.parse(file.read_bytes())[1]
+        files.append(f"{file} ({len(entries)} entries, {len(verdicts)} verdicts)")
+    return "ok", ", ".join(files) or f"no file in {tuning_file.users_folder()}"
 
 
 def _switches() -> Finding:

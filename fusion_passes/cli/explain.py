@@ -8,6 +8,7 @@ import torch
 
 from fusion_kernels.cards.card import HOPPER, Card, card_of
 from fusion_kernels.cards.names import card_named
+from fusion_kernels.cards.tuning_file import users_verdicts
 from fusion_passes.cli.groups import Group, groups_of, in_words
 from fusion_passes.cli.models import Source, chosen_passes
 from fusion_passes.cli.outcome import Answer, Failure, progress, require_writable
@@ -44,7 +45,9 @@ def run(options: Any) -> Answer:
             f"This is one of {options.tp} ranks, split as vLLM would split it, with an all-reduce "
             "after each block."
         )
-    if not card.is_measured:
+    if verdicts := users_verdicts().get(card.arch):
+        notes.append(f"Your tuning file for {card.arch} applies, with {len(verdicts)} verdicts.")
+    elif not card.is_measured:
         notes.append(f"No kernel has been timed on {card.arch}.")
     if survey.graphs > 1:
         notes.append(

@@ -56,23 +56,26 @@ def parser() -> argparse.ArgumentParser:
     verify = command("verify", "compare fused and unfused results with a higher precision")
     verify.add_argument("--random", action="store_true", help="use random weights")
     bench = command("bench", "time a decode step beside the baseline, with random weights")
-    bench.add_argument("--host", choices=("transformers", "vllm"), default="transformers")
     bench.add_argument("--batch", type=_positive, nargs="+", default=[1, 8, 32])
     bench.add_argument("--context", type=_positive, default=128, help="tokens before the step")
     bench.add_argument("--plot", type=Path, default=Path("fusion-passes-bench.svg"), metavar="FILE")
-    tune = command("tune", "find launch settings and crossovers for this GPU")
-    tune.add_argument("--seconds", type=_positive, default=300, help="when to stop searching")
+    tune = command("tune", "find launch settings for this GPU, and which ops pay on it")
+    tune.add_argument("--seconds", type=_positive, default=300, help="when to start no more")
+    tune.add_argument("--layers", type=_positive, default=6, help="time only the first so many")
     tune.add_argument("--tokens", type=int, nargs="+", choices=(1, 16, 32, 64), help="default: all")
     command("doctor", "versions, the GPU, and whether both hosts are hooked", takes_model=False)
 
     for each in (explain, verify, bench):
         each.add_argument("--passes", default="all", help="such as all,-attention,pkg.module:Class")
         each.add_argument("--force", action="store_true", help="also rewrite where it does not pay")
+    for each in (explain, verify, bench, tune):
         each.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     for each in (explain, bench, tune):
         each.add_argument(
             "--tp", type=_positive, default=1, metavar="N", help="take the shapes of one of N ranks"
         )
+    for each in (bench, tune):
+        each.add_argument("--host", choices=("transformers", "vllm"), default="transformers")
     for each in (verify, bench):
         each.add_argument("--layers", type=_positive, help="keep only the first so many")
     return root

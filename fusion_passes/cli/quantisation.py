@@ -71,17 +71,10 @@ class Quantisation:
         )
 
     def _apply_torchao(self, model: Any, stack: contextlib.ExitStack) -> None:
-        from torchao.quantization import FqnToConfig, quantize_
-
-        quantiser = self._quantiser()
-        config = quantiser.quantization_config.get_apply_tensor_subclass()
-        by_name = isinstance(config, FqnToConfig)
-        parts = list(filter(None, config.fqn_to_config.values())) if by_name else [config]
+        parts = _parts(self._quantiser().quantization_config.get_apply_tensor_subclass())
         if any("Int4" in type(each).__name__ for each in parts):  # Only a GPU can pack them.
             self.reason = "the 4-bit weights are left to torchao's kernels"
             return self._hide_layers(model)
-        for each in parts:
-            each.set_inductor_config = False
         # torchao asks this machine what to run, and the answer must be that of the card.
         answers: dict[str, Any] = {
             "torchao.quantization.quant_api._check_hardware_support": self._require_fp8,
@@ -89,15 +82,24 @@ class Quantisation:
         }
         for name, answer in answers.items():
             stack.enter_context(mock.patch(name, answer, create=True))
+        with SkipWork():
+            self.quantise_with_torchao(model)
+        self.notes.append(f"The checkpoint's torchao quantisation is applied: {_names(parts)}.")
+
+    def quantise_with_torchao(self, model: Any) -> None:
+        from torchao.quantization import FqnToConfig, quantize_
+
+        quantiser = self._quantiser()
+        config = quantiser.quantization_config.get_apply_tensor_subclass()
+        for each in _parts(config):
+            each.set_inductor_config = False
         quantiser.preprocess_model(model, dtype=model.dtype)
 
         def is_quantised(module: nn.Module, name: str) -> bool:
             has_weight = isinstance(module, nn.Linear | nn.Embedding)
             return has_weight and quantiser.param_needs_quantization(model, f"{name}.weight")
 
-        with SkipWork():
-            quantize_(model, config, None if by_name else is_quantised)
-        self.notes.append(f"The checkpoint's torchao quantisation is applied: {_names(parts)}.")
+        quantize_(model, config, None if isinstance(config, FqnToConfig) else is_quantised)
 
     def _require_fp8(self, granularity: Any) -> None:
         if self._card.capability and not self._card.has_fp8:
@@ -140,6 +142,13 @@ class Quantisation:
             f"generate() does not compile {self.method} checkpoints, so no pass runs there. "
             "What follows holds only for torch.compile(model)."
         )
+
+
+def _parts(config: Any) -> list[Any]:
+    from torchao.quantization import FqnToConfig
+
+    by_name = isinstance(config, FqnToConfig)
+    return list(filter(None, config.fqn_to_config.values())) if by_name else [config]
 
 
 def _names(configs: list[Any]) -> str:

@@ -1,13 +1,17 @@
-"""`fusion-passes tune`: launch settings for a model's linear layers, and where cuBLAS is better."""
+"""`fusion-passes tune`: launch settings for a model's linear layers, then verdicts on its ops."""
 
 import os
+import time
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from fusion_kernels.cards import tuning_file
 from fusion_kernels.cards.card import Card, card_of
+from fusion_kernels.cards.verdicts import Verdict, updated
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
 from fusion_passes.cli.models import Source
@@ -15,22 +19,46 @@ from fusion_passes.cli.outcome import Answer, Failure, columns, progress, requir
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.cli.steps import step_of
 from fusion_passes.cli.survey import Survey
+from fusion_passes.cli.tune_ops import settle_ops
 from fusion_passes.tuning.search import Heads, climb
+
+_SEARCH_SHARE = 1 / 3
 
 
 def run(options: Any) -> Answer:
+    deadline = time.monotonic() + options.seconds
     source = Source(options.model, options.trust_remote_code)
+    if options.tp > 1 and options.host == "vllm":  # As for `bench`.
+        raise Failure("--tp times one rank's shapes only with --host transformers")
     rank = Rank(source, options.tp, torch.bfloat16) if options.tp > 1 else None
     require_gpu("tune")
     card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
     path = settings.users_folder() / f"{card.arch}.json"
-    save(path, {}, name)  # Whatever is wrong with the file shows before the search.
+    stored = save(path, {}, name)  # Whatever is wrong with the file shows before the search.
     groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS, rank)
     if not groups:
         raise Failure(f"{source.name} has no linear layer that fused_linear takes")
+    found = _search(source, groups, card, name, path, _SEARCH_SHARE * options.seconds)
+
+    def keep(verdicts: list[Verdict]) -> None:
+        save(path, {}, name, verdicts)
+
+    ops = settle_ops(source, card, options, stored, keep, deadline)
+    data = {"file": str(path), "card": name, **found.data, **ops.data}
+    return Answer("\n\n".join([found.text, ops.text, f"Saved in {path}"]), data, ops.code)
+
+
+def _search(
+    source: Source,
+    groups: list[list[LinearSizes]],
+    card: Card,
+    name: str,
+    path: Path,
+    seconds: float,
+) -> Answer:
     best, tuned = dict(settings.table(card.arch)), dict[LinearSizes, LinearConfig]()
-    progress(f"Searching for {options.seconds} s. Each round is saved, so you may stop early")
-    for done in climb([(_heads(source.config), each) for each in groups], best, options.seconds):
+    progress(f"Searching for {seconds:.0f} s. Each round is saved, so you may stop early")
+    for done in climb([(_heads(source.config), each) for each in groups], best, seconds):
         tuned |= {problem: best[problem] for problem in done.problems}
         save(path, tuned, name)
         part = f"{len(done.problems)} linear layers, {done.problems[0].tokens} tokens"
@@ -44,11 +72,11 @@ def run(options: Any) -> Answer:
         )
         by_layer.setdefault(layer, ([], []))[config == CUBLAS].append(str(problem.tokens))
     rows += [[layer, *(", ".join(each) for each in sides)] for layer, sides in by_layer.items()]
-    lines = [columns(rows), f"Saved in {path}"]
+    lines = [columns(rows)]
     if left := len({problem for group in groups for problem in group} - tuned.keys()):
         lines.append(f"Cases not reached: {left}; give it more --seconds")
     entries = [{"problem": asdict(p), "config": asdict(c)} for p, c in tuned.items()]
-    return Answer("\n".join(lines), {"file": str(path), "card": name, "entries": entries})
+    return Answer("\n".join(lines), {"entries": entries})
 
 
 def groups_of(
@@ -76,23 +104,34 @@ def _heads(config: Any) -> Heads:
     return (query, shared, size) if query and shared and size in (64, 128, 256) else (16, 8, 128)
 
 
-def save(path: Path, entries: dict[LinearSizes, LinearConfig], card_name: str) -> None:
-    """Add to what the file holds. It is replaced in one step, and never if it cannot be read."""
+def save(
+    path: Path,
+    entries: dict[LinearSizes, LinearConfig],
+    card_name: str,
+    verdicts: Sequence[Verdict] = (),
+) -> list[Verdict]:
+    """Add to what the file holds, and return all its verdicts.
+
+    It is replaced in one step, and never if it cannot be read.
+    """
     try:
         stored = settings.read_table(path) if path.exists() else {}
+        earlier = tuning_file.parse(path.read_bytes())[1] if path.exists() else []
     except ValueError as error:
         raise Failure(f"{error}; it is left as it is, so move it away to tune again") from None
+    judged = updated(earlier, verdicts)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with draft.open("w", encoding="utf-8") as file:
-                file.write(settings.format_table(stored | entries, card_name))
+                file.write(settings.format_table(stored | entries, card_name, judged))
                 file.flush()
                 os.fsync(file.fileno())
-            if entries:
+            if entries or verdicts:
                 draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}") from None
+    return judged

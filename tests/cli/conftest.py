@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 
+from fusion_kernels.cards import tuning_file
+from fusion_kernels.linear import config as settings
 from fusion_passes.cli.main import main
 
 TINY = {
@@ -47,3 +49,17 @@ def config(tmp_path):
         return path
 
     return write
+
+
+def new_process():
+    settings.table.cache_clear()
+    settings.users_tables.cache_clear()
+    tuning_file.users_verdicts.cache_clear()
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("FUSION_PASSES_TUNING", str(tmp_path / "tuning"))
+    new_process()
+    yield tmp_path / "tuning" / "sm_90.json"
+    new_process()

@@ -11,26 +11,14 @@ from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import LinearConfig, LinearSizes
 from fusion_passes.cli import bench, plot, tune
 from fusion_passes.cli.models import Source
-from fusion_passes.cli.outcome import Failure
+from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.tuning import candidates
 from fusion_passes.tuning.search import Round
+from tests.cli.conftest import new_process
 
 PROBLEM, CONFIG = LinearSizes(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
-
-
-def new_process():
-    settings.table.cache_clear()
-    settings.users_tables.cache_clear()
-
-
-@pytest.fixture
-def file(tmp_path, monkeypatch):
-    monkeypatch.setenv("FUSION_PASSES_TUNING", str(tmp_path / "tuning"))
-    new_process()
-    yield tmp_path / "tuning" / "sm_90.json"
-    new_process()
 
 
 def test_settings_add_up_take_effect_and_change_the_cache_key(file):
@@ -51,7 +39,7 @@ def test_settings_add_up_take_effect_and_change_the_cache_key(file):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('"version": 1', '"version": 2', "cannot read version 2"),
+        ('"version": 1', '"version": 3', "cannot read version 3"),
         ("]}", "", "Expecting"),
         ('"entries"', '"rows"', "not a launch table"),
         ('"block_n": 64', '"block_n": 48', "entry 1 has settings that no kernel takes"),
@@ -181,6 +169,7 @@ def test_what_tune_makes_of_its_search(imagined_gpu, config, file, command, monk
     problems = [replace(PROBLEM, tokens=tokens) for tokens in (16, 32, 64)]
     monkeypatch.setattr(tune, "groups_of", lambda *args: [[each] for each in problems])
     monkeypatch.setattr(tune, "climb", climb)
+    monkeypatch.setattr(tune, "settle_ops", lambda *args: Answer("", {}))
     result = command("tune", config())
     assert " ".join(result.out.splitlines()[1].split()) == "1000 x 2000 after a norm 16 32"
     assert result.code == 0 and "more --seconds" in result.out
@@ -201,9 +190,13 @@ def test_bench(host, config, tmp_path, command, capfd):
 
 
 @pytest.mark.gpu
-def test_tune(config, file, command):
+@pytest.mark.parametrize("host", ["transformers", "vllm"])
+def test_tune(host, config, file, command, capfd):
+    pytest.importorskip(host)
+    capfd.readouterr()
     path = config(hidden_size=1024, intermediate_size=2048)
-    result = command("tune", path, "--seconds", 60, "--tokens", 1, "--json")
+    result = command("tune", path, "--host", host, "--seconds", 180, "--tokens", 1, "--json")
     assert result.code == 0 and len(result.data["entries"]) >= 4
+    assert result.data["gains"]["fused_linear"]["1"] > 0.9
     with open(result.data["file"]) as stored:
         assert len(json.load(stored)["entries"]) == len(result.data["entries"])

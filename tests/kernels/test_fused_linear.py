@@ -160,8 +160,8 @@ def test_the_table_format():
     assert entries
     text = settings.format_table(entries, "a card")
     assert settings.parse_table(text) == entries
-    with pytest.raises(ValueError, match="version 2"):
-        settings.parse_table(text.replace('"version": 1', '"version": 2'))
+    with pytest.raises(ValueError, match="version 3"):
+        settings.parse_table(text.replace('"version": 1', '"version": 3'))
 
 
 def layer_norm(k, dtype=torch.bfloat16):

@@ -105,7 +105,7 @@ def other_batches_stay_with_vllm():
 
 def what_is_left_is_named():
     cases = [
-        (delta_net(), False, "force=True fuses it anyway"),
+        (delta_net(), False, "FUSION_PASSES_FORCE=1 fuses it anyway"),
         (delta_net(use_replayssm=True), True, "as with ReplaySSM"),
         (delta_net(activation="gelu"), True, "not SiLU"),
         (delta_net(_forward_core=print), True, "set on the instance"),

@@ -13,7 +13,7 @@ def why_not(config: Any, device: torch.device, force: bool) -> str | None:
     """Why no layer of this engine is rewritten."""
     card = card_of(device)
     if not force and (reason := card.loses("traced_layers", against=Baseline.VLLM_LAYER)):
-        return reason if card.is_measured else f"tracing its layers is not yet timed on {card.arch}"
+        return reason if card.is_measured else f"tracing its layers is off: {reason}"
     parallel = config.parallel_config
     declined = {
         "on more than one GPU": parallel.world_size * parallel.data_parallel_size > 1,

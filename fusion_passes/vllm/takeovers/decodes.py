@@ -146,5 +146,7 @@ def _unprofitable(
 ) -> str | None:
     impl, fp8 = layer.impl, layer.kv_cache_dtype in FP8_CACHES
     rows, heads = Count(queries * impl.num_queries_per_kv), requests * impl.num_kv_heads
-    problem = Problem(rows, layer.dtype, (impl.head_size,), heads, fp8=fp8)
+    problem = Problem(
+        rows, layer.dtype, (impl.head_size,), heads, fp8=fp8, requests=Count(requests)
+    )
     return card_of(device).loses("paged_attention", problem, against=Baseline.FLASH_ATTENTION)

@@ -13,7 +13,7 @@ from torch import Tensor
 from vllm import envs
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.cards.problem import Baseline, Problem
+from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.moe.config import unsorted_tokens
 from fusion_kernels.moe.experts import MoeExperts
 from fusion_passes.vllm.known import known_name, replaced_method, unknown_signature
@@ -81,7 +81,7 @@ class MoePart(Takeover):
     def unprofitable(self, place: Place) -> str | None:
         sizes = place.layer.routed_experts.moe_config
         widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
-        problem = Problem(dtype=sizes.in_dtype, widths=widths)
+        problem = Problem(Count(1), sizes.in_dtype, widths)
         return card_of(place.device).loses("moe_experts", problem, against=Baseline.VLLM_LAYER)
 
 

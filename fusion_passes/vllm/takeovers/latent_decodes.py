@@ -7,7 +7,7 @@ from torch import Tensor
 from vllm import envs
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.cards.problem import Baseline, Count, Problem
+from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
@@ -153,6 +153,7 @@ def unsupported_latents(place: Place) -> str | None:
 
 def _unprofitable(layer: Any, device: torch.device, queries: int) -> str | None:
     rows, widths = Count(queries * layer.num_heads), (layer.kv_lora_rank, layer.qk_rope_head_dim)
-    problem = Problem(rows, layer.W_UV.dtype, widths, fp8=layer.kv_cache_dtype in FP8_CACHES)
+    fp8 = layer.kv_cache_dtype in FP8_CACHES
+    problem = Problem(rows, layer.W_UV.dtype, widths, fp8=fp8, requests=UNCOUNTED)
     against = Baseline.FLASH_ATTENTION if _name_of(layer.impl) in _VENDORS else Baseline.VLLM_LAYER
     return card_of(device).loses("mla_decode", problem, against=against)

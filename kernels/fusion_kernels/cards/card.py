@@ -6,13 +6,16 @@ from dataclasses import dataclass
 import torch
 
 from fusion_kernels.cards import sm_90
-from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem
+from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem, Untimed
+from fusion_kernels.cards.tuning_file import trials, verdicts_in_force
+from fusion_kernels.cards.verdicts import case_of, judge
 
 MEASURED = {"sm_90": sm_90.MEASURED}
 _OLDEST = 80
 """No rewrite is known to pay below this capability, or on a card that is not NVIDIA's."""
 _ONLY_ON_HOPPER = "only known to be faster on Hopper, not"
 _ANY = Problem()
+_IN_BOTH_HOSTS = Baseline.INDUCTOR, Baseline.CUBLAS, Baseline.SDPA
 _SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
 _SHARED_KB |= {"gfx942": 64}
 
@@ -27,9 +30,23 @@ class Card:
     def loses(self, op: str, problem: Problem = _ANY, *, against: Baseline) -> str | None:
         """Why `op` does not pay for `problem` here, or `None` if it does.
 
-        Where the op was never timed, Hopper's finding holds if it is portable, and otherwise the
-        baseline stays.
+        The user's verdicts decide, unless the op is known to lose even on Hopper.
         """
+        reason = self._finding(op, problem, against)
+        trial, stored = trials.get(self.arch), verdicts_in_force().get(self.arch, ())
+        if (trial or stored) and _is_open(reason):
+            case = case_of(problem, against)
+            verdicts = [each for each in stored if each.holds_for(op, case)]
+            if (trial or verdicts) and _is_open(_on_hopper(op, problem, against)):
+                reason = judge(verdicts, problem, reason)
+                if trial:
+                    trial.asked.add((op, case, reason is None))
+        if isinstance(reason, Untimed):
+            return f"{reason} ({self._remedies(op, problem, against)})"
+        return reason
+
+    def _finding(self, op: str, problem: Problem, against: Baseline) -> str | None:
+        """Where the op was never timed, Hopper's finding holds if it is portable."""
         own = MEASURED.get(self.arch)
         if own and (finding := own.findings.get((op, against))):
             return finding.loses(problem)
@@ -37,7 +54,22 @@ class Card:
         if finding.portable and self.capability >= _OLDEST:
             return finding.loses(problem)
         known = "not known to be faster" if finding.portable else _ONLY_ON_HOPPER
-        return f"{known} on {self.arch} (force=True fuses it anyway)"
+        return Untimed(f"{known} on {self.arch}")
+
+    def _remedies(self, op: str, problem: Problem, against: Baseline) -> str:
+        in_vllm = problem.captured or against not in _IN_BOTH_HOSTS
+        force = f"{'FUSION_PASSES_FORCE=1' if in_vllm else 'force=True'} fuses it anyway"
+        tokens = problem.tokens.fixed or 1  # A symbolic count must not be guarded for a message.
+        batch = (problem.requests and problem.requests.fixed) or 1
+        is_tuned = (
+            (self.capability or self.arch.startswith("gfx"))
+            and against is not Baseline.VLLM_OP
+            and max(tokens, batch) <= DECODE_TOKENS
+            and _is_open(_on_hopper(op, problem._replace(tokens=Count(tokens)), against))
+        )
+        dtype = str(problem.dtype).removeprefix("torch.")
+        flags = " --host vllm" * in_vllm + f" --dtype {dtype}" * (dtype in ("float16", "float32"))
+        return f"`fusion-passes tune MODEL{flags}` times it in a decode; " * bool(is_tuned) + force
 
     def most_tokens(self, op: str, problem: Problem = _ANY, *, against: Baseline) -> int:
         """The largest decode batch up to which `op` pays, for a caller that sees many batches."""
@@ -102,6 +134,14 @@ class Card:
 
 
 HOPPER = Card("sm_90")
+
+
+def _on_hopper(op: str, problem: Problem, against: Baseline) -> str | None:
+    return sm_90.MEASURED.findings[op, against].loses(problem)
+
+
+def _is_open(reason: str | None) -> bool:
+    return reason is None or isinstance(reason, Untimed)
 
 
 @functools.cache

@@ -41,10 +41,14 @@ class Count:
         return self.fixed is None or self.fixed <= limit
 
 
+UNCOUNTED = Count(1)
+"""For a question that is asked once for all batches."""
+
+
 class Problem(NamedTuple):
     """The sizes and facts that a pay decision is about. Each op reads only some."""
 
-    tokens: Count = Count(1)
+    tokens: Count = UNCOUNTED
     """For attention, the query rows that share their keys. For `moe_align`, the choices."""
     dtype: torch.dtype = torch.bfloat16
     """Of the activations."""
@@ -69,6 +73,12 @@ class Problem(NamedTuple):
     """From the launch settings of `fused_linear`: false if they would only call cuBLAS."""
     unsorted_tokens: int = 0
     """From the launch settings of `moe_experts`: the most tokens that it takes without sorting."""
+    requests: Count | None = None
+    """The batch, where `tokens` counts within one request."""
+
+
+class Untimed(str):
+    """A reason that only a measurement is missing, so that `fusion-passes tune` can lift it."""
 
 
 class Finding(NamedTuple):

@@ -10,13 +10,13 @@ from fusion_kernels.cards.problem import (
     Finding,
     Measured,
     Problem,
+    Untimed,
 )
 
 _SMS = 132
 _ALONE = "alone it saves no launch, and its call costs the host more than Inductor's does"
 _FLOAT32 = "the kernels are tuned for bfloat16 and float16, not float32"
 _MANY_HEADS = "vLLM's kernel is faster for so many heads"
-_FORCE = " (force=True fuses it anyway)"
 _HEADS = (
     "only known to be faster on Hopper, in 16 bits, for head sizes from 64 that are multiples of 16"
 )
@@ -69,7 +69,7 @@ def _has_timed_heads(problem: Problem) -> bool:
 
 def _attention(problem: Problem) -> str | None:
     if not _has_timed_heads(problem):
-        return _HEADS + _FORCE
+        return Untimed(_HEADS)
     reason = "the kernel is slow where a head's channels do not lie side by side"
     return reason if problem.strided else None
 
@@ -106,7 +106,7 @@ def _has_timed_latents(problem: Problem) -> bool:
 def _mla_attention(problem: Problem) -> str | None:
     """Here `tokens` counts queries, not query rows."""
     if not _has_timed_latents(problem):
-        return _LATENTS + _FORCE
+        return Untimed(_LATENTS)
     return _up_to(problem, 16, "above {} queries, the latents are expanded to keys and values")
 
 
@@ -156,9 +156,12 @@ def _norm_and_router(problem: Problem) -> str | None:
     return _up_to(problem, DECODE_TOKENS, reason) or _untimed_experts(problem)
 
 
+def _untimed(reason: str, portable: bool = False) -> Finding:
+    return Finding(lambda _: Untimed(reason), portable)
+
+
 def _untimed_neighbour(what: str) -> Finding:
-    reason = f"{what} has not been timed inside the product's kernel{_FORCE}"
-    return Finding(lambda _: reason, portable=True)
+    return _untimed(f"{what} has not been timed inside the product's kernel", portable=True)
 
 
 def _captured(problem: Problem) -> str | None:
@@ -166,9 +169,7 @@ def _captured(problem: Problem) -> str | None:
     return None if problem.captured else reason
 
 
-_UNTIMED_FOUR_BITS = Finding(
-    lambda _: f"the kernel for 4-bit weights has not been timed{_FORCE}", portable=True
-)
+_UNTIMED_FOUR_BITS = _untimed("the kernel for 4-bit weights has not been timed", portable=True)
 
 # fmt: off
 _FINDINGS = {
@@ -182,16 +183,15 @@ _FINDINGS = {
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
     # The kernel that the linear ops would take for 2 to 16 tokens, against their other settings.
-    ("few_tokens", Baseline.CUBLAS): Finding(lambda _: "it has not been timed"),
+    ("few_tokens", Baseline.CUBLAS): _untimed("it has not been timed"),
     ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour(
         "a LayerNorm, a norm with a bias or a shared norm"),
     ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
     ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
     ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),
     # A layer for which vLLM has a kernel that beats cuBLAS, which it has only on Blackwell.
-    ("skinny_linear", Baseline.VLLM_LAYER): Finding(
-        lambda _: f"vLLM has tuned a kernel for this shape, untimed against ours{_FORCE}",
-        portable=True),
+    ("skinny_linear", Baseline.VLLM_LAYER): _untimed(
+        "vLLM has tuned a kernel for this shape, untimed against ours", portable=True),
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
@@ -207,12 +207,12 @@ _FINDINGS = {
     ("mla_sparse", Baseline.VLLM_LAYER): Finding(
         lambda _: "vLLM's kernels for sparse attention and top-k are faster"),
     ("lightning_attention", Baseline.VLLM_LAYER): Finding(_lightning),
-    ("gated_recurrence", Baseline.INDUCTOR): Finding(
-        lambda _: "the recurrence's kernel is not yet timed on a GPU" + _FORCE),
-    ("short_conv", Baseline.INDUCTOR): Finding(
-        lambda _: "the short convolution's kernel is not yet timed on a GPU" + _FORCE),
-    ("gated_recurrence", Baseline.VLLM_LAYER): Finding(
-        lambda _: "the kernels for a delta net's decodes are not yet timed on a GPU" + _FORCE),
+    ("gated_recurrence", Baseline.INDUCTOR): _untimed(
+        "the recurrence's kernel is not yet timed on a GPU"),
+    ("short_conv", Baseline.INDUCTOR): _untimed(
+        "the short convolution's kernel is not yet timed on a GPU"),
+    ("gated_recurrence", Baseline.VLLM_LAYER): _untimed(
+        "the kernels for a delta net's decodes are not yet timed on a GPU"),
     ("moe_experts", Baseline.INDUCTOR): Finding(_experts),
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.
@@ -221,8 +221,7 @@ _FINDINGS = {
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
     # The passes on the decoder layers of a model that vLLM does not compile.
-    ("traced_layers", Baseline.VLLM_LAYER): Finding(
-        lambda _: "tracing its layers is not yet timed (FUSION_PASSES_FORCE=1 turns it on)"),
+    ("traced_layers", Baseline.VLLM_LAYER): _untimed("tracing its layers is not yet timed"),
     ("moe_align", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, 1024, "above {} choices vLLM's kernel is faster")),
 }

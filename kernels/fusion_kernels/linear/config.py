@@ -3,17 +3,22 @@
 import functools
 import json
 import logging
-import os
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from fusion_kernels.cards import tuning_file
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem
+from fusion_kernels.cards.tuning_file import users_files
+from fusion_kernels.cards.tuning_file import users_folder as users_folder
+from fusion_kernels.cards.verdicts import Verdict
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 TABLE_VERSION = 1
+"""That of a file with launch settings alone, which every release can read."""
 FEW_TOKENS = 16
 TOKEN_BUCKETS = (1, FEW_TOKENS, 32, DECODE_TOKENS)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
@@ -138,11 +143,6 @@ def shipped_table(arch: str) -> dict[LinearSizes, LinearConfig]:
     return parse_table(file.read_bytes(), Card(arch)) if file.is_file() else {}
 
 
-def users_folder() -> Path:
-    home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-    return Path(os.environ.get("FUSION_PASSES_TUNING") or Path(home, "fusion_passes"))
-
-
 @functools.cache
 def users_tables() -> dict[str, dict[LinearSizes, LinearConfig]]:
     """What `fusion-passes tune` has found, by architecture. A process reads it once."""
@@ -151,15 +151,10 @@ def users_tables() -> dict[str, dict[LinearSizes, LinearConfig]]:
         try:
             found[file.stem] = read_table(file)
         except ValueError as error:
-            logging.getLogger("fusion_passes").warning("%s; it is ignored and left as it is", error)
+            kept = ", but for its verdicts," * bool(tuning_file.users_verdicts().get(file.stem))
+            message = "%s; it is ignored%s and left as it is"
+            logging.getLogger("fusion_passes").warning(message, error, kept)
     return found
-
-
-def users_files() -> list[Path]:
-    try:
-        return sorted(x for name in ("sm_*.json", "gfx*.json") for x in users_folder().glob(name))
-    except OSError:  # Such as another user's home, in a container.
-        return []
 
 
 def read_table(file: Path) -> dict[LinearSizes, LinearConfig]:
@@ -170,17 +165,9 @@ def read_table(file: Path) -> dict[LinearSizes, LinearConfig]:
 
 
 def parse_table(text: str | bytes, card: Card = HOPPER) -> dict[LinearSizes, LinearConfig]:
+    entries, _ = tuning_file.parse(text)
     try:
-        stored = json.loads(text)
-        if stored["version"] != TABLE_VERSION:
-            raise ValueError(
-                f"cannot read version {stored['version']!r} of the launch table format"
-            )
-        rows = [
-            (LinearSizes(**r["problem"]), LinearConfig(**r["config"])) for r in stored["entries"]
-        ]
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        rows = [(LinearSizes(**r["problem"]), LinearConfig(**r["config"])) for r in entries]
     except (KeyError, TypeError) as error:
         raise ValueError(f"it is not a launch table ({error!r})") from None
     for index, (sizes, config) in enumerate(rows):
@@ -233,11 +220,16 @@ def _excess(sizes: LinearSizes, config: LinearConfig, card: Card) -> str | None:
     return None
 
 
-def format_table(entries: dict[LinearSizes, LinearConfig], card_name: str) -> str:
+def format_table(
+    entries: dict[LinearSizes, LinearConfig], card_name: str, verdicts: Sequence[Verdict] = ()
+) -> str:
     """JSON with one entry a line, in a fixed order, so that a retune gives a readable diff."""
     rows: list[dict[str, Any]] = [
         {"problem": asdict(sizes), "config": asdict(entries[sizes])}
         for sizes in sorted(entries, key=lambda p: (p.k, p.n, p.gated, p.norm, p.tokens))
     ]
-    header = json.dumps({"version": TABLE_VERSION, "card": card_name})[:-1]
+    version = tuning_file.VERSIONS[-1] if verdicts else TABLE_VERSION
+    header = json.dumps({"version": version, "card": card_name})[:-1]
+    if verdicts:
+        header += f', "verdicts": [\n{tuning_file.format_verdicts(verdicts)}\n]'
     return header + ', "entries": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}\n"

@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.cards.problem import Baseline, Count, Problem
+from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 from fusion_patterns.graph.nodes import static
 
 
@@ -20,10 +20,14 @@ class Target:
     token_range: range | None = None
     """The token counts that the graph will serve, in a host that drops Dynamo's guards."""
 
-    def loses(self, op: str, against: Baseline, tokens: Any = 1, **facts: Any) -> str | None:
-        """`Card.loses` for a token count that may be symbolic. `facts` are fields of `Problem`."""
+    def loses(
+        self, op: str, against: Baseline, tokens: Any = None, requests: Any = None, **facts: Any
+    ) -> str | None:
+        """`Card.loses` for counts that may be symbolic. `facts` are fields of `Problem`."""
+        count = UNCOUNTED if tokens is None else _Traced(self, tokens)
+        facts["requests"] = None if requests is None else _Traced(self, requests)
         # vLLM, which gives a token range, replays its small batches as CUDA graphs.
-        problem = Problem(_Traced(self, tokens), captured=self.token_range is not None, **facts)
+        problem = Problem(count, captured=self.token_range is not None, **facts)
         return self.card.loses(op, problem, against=against)
 
     def may_be_at_most(self, tokens: Any, limit: int) -> bool:

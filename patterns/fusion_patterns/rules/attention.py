@@ -47,6 +47,7 @@ class AttentionFusionPattern(Rule):
             "attention",
             Baseline.SDPA if was_library_call else Baseline.INDUCTOR,
             call.q.shape[1] * (call.q.shape[2] // call.k.shape[1]),
+            requests=call.q.shape[0],
             dtype=call.q.dtype,
             widths=tuple(int(x.shape[3]) if may_guard(x.shape[3]) else 0 for x in (call.q, call.v)),
             strided=not all(same_size(x.stride(3), 1) for x in (call.q, call.k, call.v)),

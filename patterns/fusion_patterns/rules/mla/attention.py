@@ -95,4 +95,4 @@ class MlaAttentionPattern(Rule):
         attention = storage_owner(operand(node))
         q, q_rope = operand(attention), operand(attention, 1)
         facts = {"dtype": dtype(q), "widths": (width(q) or 0, width(q_rope) or 0)}
-        return target.loses("mla_attention", Baseline.INDUCTOR, shape(q)[1], **facts)
+        return target.loses("mla_attention", Baseline.INDUCTOR, shape(q)[1], shape(q)[0], **facts)
