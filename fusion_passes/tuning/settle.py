@@ -109,6 +109,9 @@ class Settling:
             if fault := self.fault(on):
                 self.tried[op] = fault = f"with it, {fault}"
                 losses = dict.fromkeys(off.us, fault)
+            elif (op, True) not in on.answers:
+                self.tried[op] = "one graph serves these batches and others, which were not timed"
+                continue
             else:
                 self.tried[op] = gains = on.gains_over(off)
                 losses = _losses(gains, was_on=(op, True) in now.answers)

@@ -228,6 +228,18 @@ def test_a_card_on_which_nothing_is_on_gets_there_in_rounds():
     assert model.settle().now.us[64] == 900 and model.rounds[0] == ["any_rewrite"]
 
 
+def test_an_op_that_the_trial_could_not_turn_on_gets_no_verdict(monkeypatch):
+    def for_many_batches(target, batch):
+        return target.card.loses("four_bit_matmul", Problem(Count(None)), against=Baseline.INDUCTOR)
+
+    monkeypatch.setitem(QUESTIONS, "four_bit_matmul", for_many_batches)
+    settling = ImaginedModel(saving()).settle()
+    assert (
+        "four_bit_matmul" not in batches_of(settling)
+        and "not timed" in settling.tried["four_bit_matmul"]
+    )
+
+
 def test_runs_add_up():
     model, verdicts = ImaginedModel(lambda ops, batch: 50 * len(ops)), []
     for _ in range(2):
