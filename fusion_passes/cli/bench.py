@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import json
 import os
 import subprocess
@@ -124,14 +125,15 @@ def _time_step(model: Any, backend: Any, batch: int, context: int) -> float:
     step, ids = compiled_step(model, backend, batch, context), random_ids(model, batch, 1)
     for _ in range(3):  # A length that is kept in Python compiles it once more.
         step(ids)
-    return step_time(step, ids)
+    return step_timer(step, ids)(_SAMPLES)
 
 
 def prefilled(model: Any, batch: int, context: int) -> Requests:
     requests, ids = Requests(model, context + 2 * _SAMPLES), random_ids(model, batch, context)
     _choose_experts(model, "grouped_mm")
+    takes = inspect.signature(model.forward).parameters
     for piece in ids.split(_PIECE, 1):
-        requests.step(model, piece)
+        requests.step(model, piece, **{"logits_to_keep": 1} if "logits_to_keep" in takes else {})
     _choose_experts(model, "batched_mm" if batch == 1 else "grouped_mm")
     return requests
 
@@ -142,8 +144,10 @@ def compiled_step(model: Any, backend: Any, batch: int, context: int) -> Callabl
     return functools.partial(requests.step, compile_afresh(model, backend, None))
 
 
-def step_time(step: Callable[[Tensor], Tensor], ids: Tensor) -> float:
-    return gpu_time(capture(lambda: step(ids)).replay, _SAMPLES).us
+def step_timer(step: Callable[[Tensor], Tensor], ids: Tensor) -> Callable[[int], float]:
+    """It takes a number of samples. The cache has room for about twice the usual number."""
+    graph = capture(lambda: step(ids))
+    return lambda samples: gpu_time(graph.replay, samples).us
 
 
 def _choose_experts(model: Any, implementation: str) -> None:

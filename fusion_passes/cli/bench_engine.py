@@ -30,15 +30,20 @@ def limit_cache(requests: int) -> dict[str, Any]:
 
 
 class Engine:
-    """One with random weights, in this process."""
+    """One with random weights, in this process. `telling` is that of `randomise_weights`."""
 
     def __init__(
-        self, given: dict[str, Any], passes: list[str], batches: list[int], context: int
+        self,
+        given: dict[str, Any],
+        passes: list[str],
+        batches: list[int],
+        context: int,
+        telling: bool = False,
     ) -> None:
         os.environ.update(ENVIRONMENT)
         from vllm import LLM
 
-        randomise_weights()
+        randomise_weights(telling)
         # Requests start one after another if their prompts do not fit into one step.
         self._context, self._new_tokens = context, _STEPS + batches[-1] * context // 8192
         length = context + self._new_tokens + 1

@@ -182,6 +182,8 @@ def with_depth(config: Any, layers: int | None) -> Any:
         for name, setting in vars(text).items():
             if isinstance(setting, list | tuple) and len(setting) == depth and "token" not in name:
                 vars(text)[name] = setting[:layers]
+        if shared := getattr(text, "num_kv_shared_layers", 0):  # They are the last ones.
+            text.num_kv_shared_layers = max(shared - (depth - layers), 0)
         with contextlib.suppress(AttributeError, NotImplementedError):  # It may be such a length.
             text.num_hidden_layers = layers
     return config
@@ -224,9 +226,9 @@ class Requests:
         taken = inspect.signature(model.forward).parameters  # Another name may be ignored.
         self.name = next((n for n in ("cache", "cache_params") if n in taken), "past_key_values")
 
-    def step(self, forward: Callable[..., Any], ids: Tensor) -> Tensor:
-        cache = {} if self.cache is None else {self.name: self.cache}
-        result = forward(ids.clone(memory_format=torch.contiguous_format), use_cache=True, **cache)
+    def step(self, forward: Callable[..., Any], ids: Tensor, **options: Any) -> Tensor:
+        options |= {"use_cache": True} | ({} if self.cache is None else {self.name: self.cache})
+        result = forward(ids.clone(memory_format=torch.contiguous_format), **options)
         self.cache = getattr(result, self.name, None)
         return result.logits
 

@@ -76,12 +76,16 @@ def require_gpu(what: str) -> None:
         raise Failure(f"{what} needs a GPU, and PyTorch finds none", Exit.UNAVAILABLE)
 
 
-def require_host_memory(needed: int) -> None:
-    """Linux hands out more memory than it has, and then kills the process without a word."""
+def host_memory() -> int:
     limit = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with contextlib.suppress(OSError, ValueError):  # Only a container has a number there.
         limit = min(limit, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    if needed > limit:
+    return limit
+
+
+def require_host_memory(needed: int) -> None:
+    """Linux hands out more memory than it has, and then kills the process without a word."""
+    if needed > (limit := host_memory()):
         raise Failure(
             f"out of memory: the weights need {needed / 1e9:.0f} GB, and the host has "
             f"{limit / 1e9:.0f}; --layers makes the model smaller",

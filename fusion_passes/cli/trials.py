@@ -14,23 +14,28 @@ from fusion_kernels.cards import tuning_file
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.verdicts import Verdict
 from fusion_passes.cli import bench_engine
-from fusion_passes.cli.bench import compiled_step, prefilled, step_time
+from fusion_passes.cli.bench import as_checkpoint, compiled_step, prefilled, step_timer
 from fusion_passes.cli.models import Source, random_ids
-from fusion_passes.cli.outcome import gist
+from fusion_passes.cli.outcome import gist, is_out_of_memory
 from fusion_passes.cli.quantisation import Quantisation
+from fusion_passes.cli.ranks import Rank
 from fusion_passes.tuning.processes import Turn
 from fusion_passes.tuning.settle import Steps
 
 CONTEXT = 128
 _CHECKED_STEPS = 5
 _CHECKED_COLUMNS = 2048
+_TURNS = 3
+"""The processes alternate, so that none is timed only while the clocks rise."""
+_SAMPLES = 7
 
 
 @dataclass
 class Job:
-    folder: str
-    """It has the config of the model's first layers."""
+    model: str
     trusted: bool
+    layers: int
+    ranks: int
     host: str
     dtype: str
     batches: list[int]
@@ -47,16 +52,25 @@ class Job:
         os.environ.pop("FUSION_PASSES_FORCE", None)
         torch._inductor.config.fx_graph_cache = False
         torch._functorch.config.enable_autograd_cache = False
+        torch._inductor.config.compile_threads = 1  # The other processes have the other cores.
         try:
-            (self._in_vllm if self.host == "vllm" else self._in_transformers)(steps, turn)
+            source = Source(self.model, self.trusted)
+            if self.host == "vllm":
+                with as_checkpoint(source, self.layers) as folder:
+                    self._in_vllm(folder, steps, turn)
+            else:
+                self._in_transformers(source, steps, turn)
         except Exception as error:  # What was asked until then says which op to try without.
             steps.failure = f"{type(error).__name__}: {gist(error)}"
+            steps.lacks_memory = is_out_of_memory(error)
         return steps
 
     @torch.no_grad()
-    def _in_transformers(self, steps: Steps, turn: Turn) -> None:
-        source = Source(self.folder, self.trusted)
-        model = source.build(self.device, getattr(torch, self.dtype))
+    def _in_transformers(self, source: Source, steps: Steps, turn: Turn) -> None:
+        dtype = getattr(torch, self.dtype)
+        if self.ranks > 1:
+            Rank(source, self.ranks, dtype)
+        model = source.build(self.device, dtype, self.layers)
         if (quantisation := Quantisation(source.quantisation, self.card)).method == "torchao":
             quantisation.quantise_with_torchao(model)
         backend = "inductor" if self.verdicts is None else fusion_passes.backend()
@@ -68,31 +82,34 @@ class Job:
             step = compiled_step(model, backend, batch, CONTEXT)
             steps.logits[batch] = logits(step, batch)
             ids = random_ids(model, batch, 1)
-            with turn():
-                steps.us[batch] = step_time(step, ids)
+            steps.us[batch] = _in_turns(turn, functools.partial(step_timer(step, ids), _SAMPLES))
         if self.verdicts is None:
             _nudge(model.get_input_embeddings().weight)
             for batch in self.batches:
                 step = functools.partial(prefilled(model, batch, CONTEXT).step, model)
                 steps.nudged[batch] = logits(step, batch)
 
-    def _in_vllm(self, steps: Steps, turn: Turn) -> None:
-        given = {"model": self.folder, "dtype": self.dtype, "trust_remote_code": self.trusted}
+    def _in_vllm(self, folder: str, steps: Steps, turn: Turn) -> None:
+        given = {"model": folder, "dtype": self.dtype, "trust_remote_code": self.trusted}
         engine = bench_engine.Engine(
-            given, [] if self.verdicts is None else ["all"], self.batches, CONTEXT
+            given, [] if self.verdicts is None else ["all"], self.batches, CONTEXT, telling=True
         )
         (model,) = engine.llm.collective_rpc(lambda worker: worker.get_model())
-        tables = _embeddings(model)
-        for table in tables:  # With large ones, a wrong attention would hardly show in the logits.
-            table.data *= 0.02
         for batch in self.batches:
             steps.logits[batch] = _decoded_logits(engine.llm, model, batch)
-            with turn():
-                steps.us[batch] = engine.step_time(batch)
+            steps.us[batch] = _in_turns(turn, functools.partial(engine.step_time, batch))
         if self.verdicts is None:
-            for table in tables:
+            for table in _embeddings(model):
                 _nudge(table)
             steps.nudged = {n: _decoded_logits(engine.llm, model, n) for n in self.batches}
+
+
+def _in_turns(turn: Turn, time: Callable[[], float]) -> float:
+    times = []
+    for _ in range(_TURNS):
+        with turn():
+            times.append(time())
+    return min(times)
 
 
 def _sample(steps: list[Tensor]) -> Tensor:

@@ -1,5 +1,6 @@
 """`fusion-passes tune`: launch settings for a model's linear layers, then verdicts on its ops."""
 
+import importlib.util
 import os
 import time
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from fusion_kernels.cards.verdicts import Verdict, updated
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
 from fusion_passes.cli.models import Source
-from fusion_passes.cli.outcome import Answer, Failure, columns, progress, require_gpu
+from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, progress, require_gpu
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.cli.steps import step_of
 from fusion_passes.cli.survey import Survey
@@ -32,6 +33,8 @@ def run(options: Any) -> Answer:
         raise Failure("--tp times one rank's shapes only with --host transformers")
     rank = Rank(source, options.tp, torch.bfloat16) if options.tp > 1 else None
     require_gpu("tune")
+    if importlib.util.find_spec(options.host) is None:
+        raise Failure(f"{options.host} is not installed", Exit.UNAVAILABLE)
     card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
     path = settings.users_folder() / f"{card.arch}.json"
     stored = save(path, {}, name)  # Whatever is wrong with the file shows before the search.

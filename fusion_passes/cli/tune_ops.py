@@ -1,5 +1,7 @@
 """The second half of `fusion-passes tune`: which ops pay on this card, judged by the whole step."""
 
+import hashlib
+import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,12 +12,11 @@ import torch
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.verdicts import Verdict
 from fusion_kernels.linear.config import TOKEN_BUCKETS
-from fusion_passes.cli.bench import as_checkpoint
 from fusion_passes.cli.models import Requests, Source, experts_of
-from fusion_passes.cli.outcome import Answer, Exit, columns, progress
+from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, host_memory, progress
 from fusion_passes.cli.trials import Job
 from fusion_passes.tuning.processes import JobFailed, side_by_side
-from fusion_passes.tuning.settle import Settling, Steps
+from fusion_passes.tuning.settle import LOSS, Settling, Steps
 
 _MAX_PROCESSES = 8
 _BESIDE_WEIGHTS = 5e9
@@ -32,35 +33,54 @@ def settle_ops(
 ) -> Answer:
     """`keep` is given the new verdicts after each round."""
     dtype, batches = getattr(torch, options.dtype), sorted({*(options.tokens or TOKEN_BUCKETS)})
-    model = source.build("meta", dtype, options.layers)
+    try:
+        model = source.build("meta", dtype, options.layers)
+    except Failure as failure:
+        return _nothing(str(failure))
     if options.host == "transformers" and Requests(model, 1).cache is None:
         return _nothing(f"{source.name} has no static cache in transformers; try --host vllm")
     at_once = _processes(1.5 * sum(each.nbytes for each in model.parameters()))
-    with as_checkpoint(source, options.layers) as folder:
-        job = Job(folder, source.trusted, options.host, options.dtype, batches, card)
+    job = Job(
+        source.name, source.trusted, options.layers, options.tp, options.host, options.dtype,
+        batches, card,
+    )  # fmt: skip
 
-        def run(lists: list[list[Verdict] | None]) -> list[Steps]:
-            jobs, results = [replace(job, verdicts=each) for each in lists], []
-            for start in range(0, len(jobs), at_once):
-                results += side_by_side(jobs[start : start + at_once], not options.traceback)
-            return [Steps(failure=str(x)) if isinstance(x, JobFailed) else x for x in results]
+    def together(jobs: list[Job]) -> list[Steps]:
+        return [
+            Steps(failure=str(x), lacks_memory=x.was_killed) if isinstance(x, JobFailed) else x
+            for x in side_by_side(jobs, not options.traceback)
+        ]
 
-        progress(f"Compiling the step in {options.host}, in up to {at_once} processes")
-        name = source.name + f" over {options.tp} ranks" * (options.tp > 1)
-        settling = Settling(run, name, stored, dtype, bool(experts_of(model.config)))
-        if failure := settling.host.failure:
-            hint = "; --layers makes the model smaller" * ("memory" in failure.lower())
-            return _nothing(f"the step fails without the passes ({failure}){hint}")
-        for ops in settling.rounds(max(at_once - 1, 3), deadline):
-            keep([*settling.found.values()])
-            progress(f"Timed with and without {', '.join(ops)}")
+    def run(lists: list[list[Verdict] | None]) -> list[Steps]:
+        jobs, results = [replace(job, verdicts=each) for each in lists], []
+        for start in range(0, len(jobs), at_once):
+            results += together(jobs[start : start + at_once])
+        for index, steps in enumerate(results):
+            if steps.failure and at_once > 1:  # The other processes may be its cause.
+                (results[index],) = together([jobs[index]])
+        return results
+
+    progress(f"Compiling the step in {options.host}, in up to {at_once} processes")
+    settling = Settling(run, _name_of(source), stored, dtype, bool(experts_of(model.config)))
+    if obstacle := settling.obstacle:
+        return _nothing(obstacle + "; --layers makes it smaller" * settling.host.lacks_memory)
+    for ops in settling.rounds(max(at_once - 1, 3), deadline):
+        keep([settling.found[op] for op in ops])
+        progress(f"Timed with and without {', '.join(ops)}")
     return _answer(settling, batches, options.host)
 
 
+def _name_of(source: Source) -> str:
+    """The same for a model wherever it lies."""
+    settings = source.whole.to_dict() | {"_name_or_path": "", "transformers_version": ""}
+    text = json.dumps(settings, default=str).replace(source.location, "")
+    return f"{source.whole.model_type} {hashlib.sha256(text.encode()).hexdigest()[:8]}"
+
+
 def _processes(weights: float) -> int:
-    host = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2 / _BESIDE_WEIGHTS
+    host = host_memory() / 2 / _BESIDE_WEIGHTS
     gpu = torch.cuda.mem_get_info()[0] / (weights + _BESIDE_WEIGHTS)
-    return max(int(min(len(os.sched_getaffinity(0)) / 2, host, gpu, _MAX_PROCESSES)), 1)
+    return max(int(min(len(os.sched_getaffinity(0)), host, gpu, _MAX_PROCESSES)), 1)
 
 
 def _nothing(cause: str) -> Answer:
@@ -70,26 +90,26 @@ def _nothing(cause: str) -> Answer:
 def _answer(settling: Settling, batches: list[int], host: str) -> Answer:
     rows, notes = [["Gain of the step", *(f"Batch {n}" for n in batches), "On at"]], []
 
-    def add(name: str, gains: dict[int, float] | str, verdict: str = "") -> None:
+    def add(name: str, gains: dict[int, float] | str, on_at: str = "") -> None:
         if isinstance(gains, str):
             notes.append(f"{name}: {gains}")
-        cells = ["" if isinstance(gains, str) else f"{gains[n]:.2f}x" for n in batches]
-        rows.append([name, *cells, verdict])
+            gains = {}
+        rows.append([name, *(f"{gains[n]:.2f}x" if n in gains else "" for n in batches), on_at])
 
     for op, gains in settling.tried.items():
-        if found := settling.found.get(op):
-            add(op, gains, ", ".join(str(n) for n in batches if not found.losses[n]) or "none")
-        else:
-            add(op, gains, "as before")
+        add(op, gains, ", ".join(map(str, settling.now.batches_with(op))) or "none")
     whole = {
         when: settling.fault(steps) or steps.gains_over(settling.host)
         for when, steps in (("before", settling.before), ("after", settling.now))
     }
     for when, gains in whole.items():
-        add(f"All passes, {when}", gains)
+        add(f"All passes, {when} the verdicts", gains)
     if left := settling.untried():
         notes.append(f"Not reached: {', '.join(left)}; run it again, or give it more --seconds")
-    if is_faulty := isinstance(whole["after"], str):
-        notes.append(f"Do not use the passes for this model in {host} on this card.")
+    code, after = Exit.OK, whole["after"]
+    if isinstance(after, str):
+        code = Exit.UNAVAILABLE if settling.now.lacks_memory else Exit.FAILED
+    elif slower := [str(n) for n in batches if after[n] < LOSS]:
+        notes.append(f"At batch {', '.join(slower)}, {host} is faster without the passes.")
     data = {"verdicts": [*map(vars, settling.found.values())], "gains": settling.tried | whole}
-    return Answer("\n".join([columns(rows), *notes]), data, Exit.FAILED if is_faulty else Exit.OK)
+    return Answer("\n".join([columns(rows), *notes]), data, code)

@@ -7,6 +7,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -15,12 +16,15 @@ from typing import Any
 Turn = Callable[[], AbstractContextManager[None]]
 """Inside it, every other job is waiting."""
 
-_PATIENCE = 900
-"""Seconds that a job may take to reach its next turn."""
+_SECONDS_TO_A_TURN = 600
+_SECONDS_IN_A_TURN = 60
 
 
 class JobFailed(Exception):
     """Stands for the result of a job that raised, died or hung."""
+
+    was_killed = False
+    """As Linux ends a process for want of memory."""
 
 
 def _serve(job: Callable[[Turn], Any], pipe: Any, quiet: bool) -> None:
@@ -64,7 +68,7 @@ class _Worker:
         """False once it has ended, and has its `result`."""
         try:
             if not self.pipe.poll(max(deadline - time.monotonic(), 0)):
-                self.result = JobFailed(f"it did not end in {_PATIENCE} s")
+                self.result = JobFailed("it hung")
             elif message := self.pipe.recv_bytes():
                 self.result = pickle.loads(message)
             else:
@@ -72,12 +76,13 @@ class _Worker:
         except (EOFError, OSError):
             self.process.join(5)
             self.result = JobFailed(f"its process ended with code {self.process.exitcode}")
+            self.result.was_killed = self.process.exitcode == -signal.SIGKILL
         self.stop()
         return False
 
     def take_turn(self) -> bool:
         self.proceed()
-        return self.is_waiting(time.monotonic() + _PATIENCE)
+        return self.is_waiting(time.monotonic() + _SECONDS_IN_A_TURN)
 
     def stop(self) -> None:
         self.process.kill()
@@ -91,7 +96,7 @@ def side_by_side(jobs: Sequence[Callable[[Turn], Any]], quiet: bool = True) -> l
         workers += (_Worker(job, quiet) for job in jobs)
         running = workers
         while running:
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _SECONDS_TO_A_TURN
             running = [each for each in running if each.is_waiting(deadline)]
             running = [each for each in running if each.take_turn()]
             for each in running:

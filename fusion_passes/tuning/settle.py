@@ -1,22 +1,26 @@
 """Verdicts on ops, from timing a model's whole step with and without each of them."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from fusion_kernels.cards.tuning_file import Question
 from fusion_kernels.cards.verdicts import Verdict, updated
 from fusion_passes.testing.accuracy import allowed_error, relative_error
 
+LOSS = 0.99
+"""Below this a step is slower. With a closer limit, noise would turn off gains."""
 _GAIN = 1.005
 """An op that is off must win by this much at some batch."""
-_LOSS = 0.99
-"""Below this an op is off at that batch. With a closer limit, noise would turn off gains."""
+_MAX_NOISE = 0.15
+"""If rounding moves the logits further than this, they cannot tell a wrong kernel."""
 _EVERYTHING = "any_rewrite"
-"""It is asked for all models and batches at once, so one model's loss must not turn it off."""
+"""Other ops are asked about only where this is on, so it needs no gain and is never turned off."""
 
 
 @dataclass
@@ -27,13 +31,17 @@ class Steps:
     logits: dict[int, Tensor] = field(default_factory=dict)
     nudged: dict[int, Tensor] = field(default_factory=dict)
     """Without the passes: the logits again, once the embeddings have moved by a rounding step."""
-    asked: set[tuple[str, str, bool]] = field(default_factory=set)
-    """As in `Trial`."""
+    asked: set[Question] = field(default_factory=set)
     failure: str | None = None
+    lacks_memory: bool = False
+    """Whether that is the failure, which is no op's fault."""
 
-    @property
-    def answers(self) -> set[tuple[str, bool]]:
-        return {(op, pays) for op, _, pays in self.asked}
+    def has(self, op: str, paying: bool) -> bool:
+        return any((each.op, each.pays) == (op, paying) for each in self.asked)
+
+    def batches_with(self, op: str) -> list[int]:
+        paying = {each.batch for each in self.asked if each.op == op and each.pays}
+        return [batch for batch in self.us if paying & {batch, None}]
 
     def gains_over(self, other: "Steps") -> dict[int, float]:
         return {batch: other.us[batch] / us for batch, us in self.us.items()}
@@ -44,7 +52,7 @@ Run = Callable[[list[list[Verdict] | None]], list[Steps]]
 
 
 class Settling:
-    """`verdicts` begins as the file's, and is only replaced by a list that has been run."""
+    """`verdicts` begins as the file's. What it turns on or off has been run as a whole."""
 
     def __init__(
         self, run: Run, model: str, verdicts: list[Verdict], dtype: torch.dtype, has_experts: bool
@@ -53,19 +61,27 @@ class Settling:
         self.verdicts = verdicts
         self.host, self.before = run([None, verdicts])
         self.now = self.before
-        if not all(each.isfinite().all() for each in self.host.logits.values()):
-            self.host.failure = "the logits hold NaN or inf"
+        self._noise = {n: self._error(x, self.host.logits[n]) for n, x in self.host.nudged.items()}
         self.tried: dict[str, dict[int, float] | str] = {}
         """For each op, what the step gains from it by batch, or why that is not known."""
         self.found: dict[str, Verdict] = {}
         """Those of `verdicts` that are new."""
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why nothing can be judged."""
+        if self.host.failure:
+            return f"the step fails without the passes ({self.host.failure})"
+        if not all(0 < each <= _MAX_NOISE for each in self._noise.values()):
+            return "with random weights, the logits of this model cannot tell a wrong kernel"
+        return None
 
     def fault(self, steps: Steps) -> str | None:
         """The passes may move the logits about as far as another rounding of the input does."""
         if steps.failure:
             return f"the step failed ({steps.failure})"
         for batch, logits in self.host.logits.items():
-            allowed = allowed_error(self._error(self.host.nudged[batch], logits), self._dtype)
+            allowed = allowed_error(self._noise[batch], self._dtype)
             if not self._error(steps.logits[batch], logits) <= allowed:
                 return f"the logits were wrong at batch {batch}"
         return None
@@ -78,7 +94,7 @@ class Settling:
 
     def untried(self) -> list[str]:
         """Those without a verdict from this model come first, so that runs add up."""
-        ops = {op for op, pays in self.now.answers if not (pays and op == _EVERYTHING)}
+        ops = {x.op for x in self.now.asked if not (x.pays and x.op == _EVERYTHING)}
         settled = {each.op for each in self.verdicts if each.model == self._model}
         return sorted(ops - self.tried.keys(), key=lambda op: (op in settled, op))
 
@@ -96,51 +112,57 @@ class Settling:
 
     def _try(self, ops: Sequence[str]) -> list[Verdict]:
         """Each op is switched alone, and timed beside a run in which none is."""
-        now, found = self.now, []
-        sides = [(op, x) for op in ops for x in (True, False) if (op, not x) in now.answers]
+        sides = [(op, x) for op in ops for x in (True, False) if self.now.has(op, not x)]
         same, *others = self._run([self.verdicts, *(self._assuming(*each) for each in sides)])
-        by_side = dict(zip(sides, others, strict=True))
-        for op in ops:
-            on, off = (by_side.get((op, x), same) for x in (True, False))
-            if fault := self.fault(off):  # Then nothing can be laid to this op.
-                self.tried[op] = f"without it, {fault}"
-                continue
-            losses: dict[int, str | None]
-            if fault := self.fault(on):
-                self.tried[op] = fault = f"with it, {fault}"
-                losses = dict.fromkeys(off.us, fault)
-            elif (op, True) not in on.answers:
-                self.tried[op] = "one graph serves these batches and others, which were not timed"
-                continue
-            else:
-                self.tried[op] = gains = on.gains_over(off)
-                losses = _losses(gains, was_on=(op, True) in now.answers)
-            cases = {case for each, case, _ in now.asked | on.asked if each == op}
-            found.append(Verdict(op, self._model, tuple(sorted(cases)), losses))
-        return found
+        runs = dict(zip(sides, others, strict=True))
+        return [self._verdict(op, *(runs.get((op, x), same) for x in (True, False))) for op in ops]
+
+    def _verdict(self, op: str, on: Steps, off: Steps) -> Verdict:
+        asked = [each for each in self.now.asked | on.asked if each.op == op]
+        verdict = Verdict(op, self._model, tuple(sorted({each.case for each in asked})), {})
+        if fault := self.fault(off):
+            self.tried[op] = f"even without it, {fault}"
+            return verdict
+        if fault := self.fault(on):
+            self.tried[op] = fault = f"with it, {fault}"
+            losses = dict.fromkeys(off.us, fault)
+            return verdict if on.lacks_memory else replace(verdict, losses=losses, is_fault=True)
+        if not (batches := on.batches_with(op)):
+            self.tried[op] = "it is decided at batches that were not timed"
+            return verdict
+        self.tried[op] = gains = {n: x for n, x in on.gains_over(off).items() if n in batches}
+        best, worst = max(gains.values()), min(gains.values())
+        if best < _GAIN and op != _EVERYTHING and not self.now.has(op, True):
+            return replace(verdict, remark="the step was no faster with it")
+        if worst < LOSS and best > 1 / LOSS and any(each.batch is None for each in asked):
+            return replace(verdict, remark="it wins at some batches, and loses at others")
+        slower = {n: f"the step ran at {x:.2f}x with it at batch {n}" for n, x in gains.items()}
+        return replace(verdict, losses={n: slower[n] if gains[n] < LOSS else None for n in gains})
 
     def _confirm(self, found: list[Verdict]) -> None:
-        """Verdicts that hold one by one may clash. Then only those that turn an op off are kept."""
-        off = [each for each in found if all(each.losses.values())]
-        for kept in filter(None, [found] + [off] * (off != found)):
-            verdicts = updated(self.verdicts, kept)
-            old, new = self._run([self.verdicts, verdicts])
-            if self.fault(new):
-                continue
-            if was_faulty := self.fault(old):  # The others could not be judged beside the fault.
-                self.tried = {
-                    each.op: self.tried[each.op] for each in (*self.found.values(), *kept)
-                }
-            if was_faulty or min(new.gains_over(old).values()) >= _LOSS:
-                self.verdicts, self.now = verdicts, new
-                self.found |= {each.op: each for each in kept}
-                return
+        """Verdicts that hold one by one may clash. Then the best of them is kept, and faults."""
+        faults = [each for each in found if each.is_fault]
+        timed = [each for each in found if each.losses and not each.is_fault]
+        fewer = [[*faults, each] for each in timed if len(timed) > 1] + [faults] * bool(timed)
+        kept = self._adopt([faults + timed]) or self._adopt(fewer) or faults
+        left = [replace(x, losses={}, is_fault=False) for x in found if x not in kept]
+        self.verdicts = updated(self.verdicts, kept + left)  # Those left only mark it as tried.
+        self.found |= {each.op: each for each in kept + left}
+        if faults and self.fault(self.before):  # Others could not be judged beside the fault.
+            self.tried = {op: x for op, x in self.tried.items() if "even without it" not in x}
 
-
-def _losses(gains: dict[int, float], was_on: bool) -> dict[int, str | None]:
-    if not was_on and max(gains.values()) < _GAIN:
-        return dict.fromkeys(gains, "the step was no faster with it")
-    return {
-        batch: f"the step ran at {gain:.2f}x with it at batch {batch}" if gain < _LOSS else None
-        for batch, gain in gains.items()
-    }
+    def _adopt(self, choices: list[list[Verdict]]) -> list[Verdict]:
+        """The fastest of them that is right, and at no batch slower than it was."""
+        if not (choices := [*filter(None, choices)]):
+            return []
+        old, *runs = self._run([self.verdicts, *(updated(self.verdicts, x) for x in choices)])
+        earlier = [each for each in (old, self.before) if not self.fault(each)]
+        sound = [
+            (choice, new)
+            for choice, new in zip(choices, runs, strict=True)
+            if not self.fault(new) and all(min(new.gains_over(x).values()) >= LOSS for x in earlier)
+        ]
+        kept, self.now = min(
+            sound, key=lambda each: math.prod(each[1].us.values()), default=([], self.now)
+        )
+        return kept

@@ -18,8 +18,11 @@ ENVIRONMENT = {
 }
 
 
-def randomise_weights() -> None:
-    """vLLM's dummy weights are so small that all tokens might choose the same experts."""
+def randomise_weights(telling: bool = False) -> None:
+    """vLLM's dummy weights are so small that all tokens might choose the same experts.
+
+    With `telling`, a wrong kernel for attention or for quantised weights shows in the logits.
+    """
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     def load_weights(loader: Any, model: Any, *args: Any, **kwargs: Any) -> None:
@@ -28,10 +31,35 @@ def randomise_weights() -> None:
             if weight.itemsize < 2 or not weight.is_floating_point() or weight.dim() == 0:
                 weight.data.copy_(torch.rand_like(weight, dtype=torch.float16))
                 continue
-            deviation = 1 if "embed" in name else weight.shape[-1] ** -0.5
+            deviation = (0.02 if telling else 1) if "embed" in name else weight.shape[-1] ** -0.5
             weight.data.normal_(weight.dim() == 1, deviation)
+        for module in model.modules() if telling else ():
+            vary_quantised(dict(module.named_parameters(recurse=False)))
 
     DummyModelLoader.load_weights = load_weights
+
+
+def vary_quantised(parameters: dict[str, torch.Tensor]) -> None:
+    """Give a layer steps of every value, and positive scales that make its weights about 0.02."""
+    scales = {name: x for name, x in parameters.items() if "scale" in name}
+    spread = 0.0
+    for name, x in parameters.items():
+        if name in scales or x.dim() < 2 or "g_idx" in name:
+            continue
+        if not x.is_floating_point():
+            x.data.view(torch.uint8).random_(256)
+            spread = 74.0 if x.dtype == torch.int8 else 4.0
+        elif x.itemsize == 1:
+            x.data.copy_(torch.randn_like(x, dtype=torch.float16))
+            spread = 1.0
+    for name, x in scales.items() if spread else ():
+        size = 0.05 if "input" in name else 0.02 / spread
+        if x.dtype == torch.uint8:  # The exponents of MXFP4.
+            x.data.random_(119, 121)
+            continue
+        # NVFP4 has scales in FP8 under one for the tensor, by which one format divides.
+        size = 1.0 if x.itemsize == 1 else 1 / size if "global" in name else size
+        x.data.copy_(size * (0.5 + torch.rand_like(x, dtype=torch.float32)))
 
 
 def generator(llm: Any, vocabulary: int = 1000) -> Callable[[int, int, int], None]:

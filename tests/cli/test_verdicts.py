@@ -4,10 +4,12 @@ import contextlib
 import functools
 import os
 import time
+from dataclasses import replace
 from unittest import mock
 
 import pytest
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from fusion_kernels.cards import tuning_file
 from fusion_kernels.cards.card import HOPPER, Card
@@ -17,8 +19,9 @@ from fusion_kernels.linear import config as settings
 from fusion_passes.cli import trials, tune, tune_ops
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.pipeline import Pipeline
-from fusion_passes.tuning.processes import JobFailed, side_by_side
+from fusion_passes.tuning.processes import side_by_side
 from fusion_passes.tuning.settle import Settling, Steps
+from fusion_passes.vllm.timing import vary_quantised
 from fusion_patterns.engine.target import Target
 from tests.cli.conftest import new_process
 
@@ -71,6 +74,27 @@ def test_a_model_replaces_its_own_verdict_and_the_loss_of_another_counts(store):
     assert on_at() == [*range(1, 33)]
 
 
+def test_a_run_on_fewer_batches_keeps_the_other_losses(store):
+    store(verdict(32, 64), arch="sm_90")
+    store(verdict(timed=(1,)), arch="sm_90")
+    assert on_at(HOPPER) == [*range(1, 17)]
+
+
+def test_a_fault_holds_everywhere_until_its_batches_pass(store):
+    store(replace(verdict(1, 16, timed=(1, 16)), is_fault=True), arch="sm_90")
+    store(verdict(timed=(1,)), arch="sm_90")
+    assert not on_at(HOPPER) and experts(1, HOPPER, widths=(64, 64))
+    store(verdict(), arch="sm_90")
+    assert on_at(HOPPER) == [*range(1, 65)]
+
+
+def test_a_tie_gives_a_reason_but_does_not_count_against_another_model(store):
+    store(replace(verdict(timed=()), remark="no faster"))
+    assert experts(1) == "as tuned on a, no faster"
+    store(verdict(model="b"))
+    assert on_at() == [*range(1, 65)]
+
+
 def test_no_verdict_turns_on_what_loses_on_hopper(store):
     store(verdict(case="INDUCTOR bfloat16 2048x24"))
     assert experts(1, widths=(2048, 24)).endswith("sm_80 (force=True fuses it anyway)")
@@ -99,6 +123,8 @@ def test_the_reason_names_the_command_where_that_would_settle_it():
     assert (
         "`fusion-passes tune MODEL --host vllm`" in in_vllm and "FUSION_PASSES_FORCE=1" in in_vllm
     )
+    size = ShapeEnv().create_unbacked_symint()
+    assert "tune" not in Target(A100, range(65, 999)).loses("moe_experts", Baseline.INDUCTOR, size)
     others = experts(65), experts(1, Card("cpu")), A100.loses("rms_norm", against=Baseline.VLLM_OP)
     assert not [reason for reason in others if "tune" in reason]
 
@@ -181,7 +207,7 @@ def saving(**by_op):
 
 
 def batches_of(settling):
-    return {x.op: [n for n in BATCHES if not x.losses[n]] for x in settling.verdicts}
+    return {op: settling.now.batches_with(op) for op in settling.tried}
 
 
 def test_what_wins_is_turned_on_and_what_loses_is_turned_off(store):
@@ -190,7 +216,7 @@ def test_what_wins_is_turned_on_and_what_loses_is_turned_off(store):
     )
     settling = model.settle()
     assert batches_of(settling) == {
-        "moe_experts": [1, 16], "router_linear": [1, 32, 64], "short_conv": [], "attention": []
+        "moe_experts": [1, 16], "router_linear": [1], "short_conv": [], "attention": []
     }  # fmt: skip
     assert settling.now.us == {1: 791, 16: 910, 32: 1000, 64: 1000}
     store(*settling.verdicts)
@@ -213,18 +239,24 @@ def test_an_op_that_is_wrong_or_fails_is_off_however_fast():
     assert settling.fault(settling.before) and not settling.fault(settling.now)
 
 
+def test_an_op_for_all_batches_is_left_as_it_is_if_it_wins_and_loses():
+    settling = ImaginedModel(saving(short_conv=[100, 0, 0, -20], attention=[30] * 4)).settle()
+    assert batches_of(settling)["short_conv"] == [] and settling.now.us[1] == 970
+    assert "loses at others" in settling.found["short_conv"].remark
+
+
 def test_ops_that_clash_are_not_both_turned_on():
     def saves(ops, batch):
         pair = len(ops & {"moe_experts", "attention"})
         return (0, 50, -200)[pair] - 30 * ("router_linear" in ops)
 
     settling = ImaginedModel(saves).settle()
-    assert not [*filter(None, (batches_of(settling).get(x) for x in ("moe_experts", "attention")))]
+    assert sorted(batches_of(settling)[x] for x in ("moe_experts", "attention")) == [[], [*BATCHES]]
     assert all(gain >= 1 for gain in settling.now.gains_over(settling.before).values())
 
 
 def test_a_card_on_which_nothing_is_on_gets_there_in_rounds():
-    model = ImaginedModel(saving(any_rewrite=[50] * 4, attention=[50] * 4), card=Card("gfx942"))
+    model = ImaginedModel(saving(attention=[100] * 4), card=Card("gfx942"))
     assert model.settle().now.us[64] == 900 and model.rounds[0] == ["any_rewrite"]
 
 
@@ -235,7 +267,7 @@ def test_an_op_that_the_trial_could_not_turn_on_gets_no_verdict(monkeypatch):
     monkeypatch.setitem(QUESTIONS, "four_bit_matmul", for_many_batches)
     settling = ImaginedModel(saving()).settle()
     assert (
-        "four_bit_matmul" not in batches_of(settling)
+        not settling.found["four_bit_matmul"].losses
         and "not timed" in settling.tried["four_bit_matmul"]
     )
 
@@ -259,7 +291,7 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     result = command("tune", config())
     lines = [" ".join(line.split()) for line in result.out.splitlines()]
     assert result.code == 0 and "moe_experts 1.25x 1.10x 0.95x 0.92x 1, 16" in lines
-    assert "All passes, after 1.25x 1.10x 1.00x 1.00x" in lines
+    assert "All passes, after the verdicts 1.25x 1.10x 1.00x 1.00x" in lines
     assert "attention: with it, the logits were wrong at batch 1" in lines
     new_process()
     assert "moe_experts" in model.ops(16) - model.ops(17)
@@ -267,10 +299,29 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     model.wrong = {"any_rewrite"}
     result = command("tune", config(), "--json")
     assert result.code == 1 and "wrong" in result.data["gains"]["after"]
-    monkeypatch.setattr(
-        tune_ops, "side_by_side", lambda jobs, _: [JobFailed("no memory")] * len(jobs)
+    assert (
+        len({each.model for each in tuning_file.parse(file.with_stem("sm_80").read_text())[1]}) == 1
     )
+    failed = Steps(failure="no memory", lacks_memory=True)
+    monkeypatch.setattr(tune_ops, "side_by_side", lambda jobs, _: [failed] * len(jobs))
     assert "(no memory); --layers makes" in command("tune", config()).out
+    assert "No op was timed" in command("tune", config(model_type="t5")).out
+
+
+def test_logits_that_rounding_does_not_move_settle_nothing():
+    steps = Steps({1: 1.0}, {1: torch.ones(1, 8)}, {1: torch.ones(1, 8)})
+    assert "cannot tell" in Settling(lambda _: [steps] * 2, "a", [], torch.bfloat16, False).obstacle
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.float8_e4m3fn])
+def test_quantised_weights_get_every_sign_and_positive_scales(dtype):
+    weight, scale, order = (
+        torch.zeros(64, 64, dtype=dtype),
+        torch.zeros(64),
+        torch.zeros(1, 8).int(),
+    )
+    vary_quantised({"weight": weight, "weight_scale": scale, "g_idx": order})
+    assert 0.4 < (weight.float() < 0).float().mean() < 0.6 and (scale > 0).all() and not order.any()
 
 
 def _takes_turns(turn):
@@ -302,15 +353,15 @@ def test_processes_take_turns_and_outlive_one_that_dies():
 @pytest.mark.slow
 @pytest.mark.oldest
 def test_the_check_passes_a_fused_step_and_not_a_wrong_one(config, monkeypatch):
-    monkeypatch.setattr(trials, "step_time", lambda step, ids: 1.0)
+    monkeypatch.setattr(trials, "step_timer", lambda step, ids: lambda samples: 1.0)
     folder, cpu = str(config(num_hidden_layers=1).parent), Card("cpu")
 
     def run(verdicts):
-        job = trials.Job(folder, False, "transformers", "bfloat16", [2], cpu, verdicts, "cpu")
+        job = trials.Job(folder, False, 1, 1, "transformers", "bfloat16", [2], cpu, verdicts, "cpu")
         with (  # A job has its process to itself.
             mock.patch.dict(os.environ),
             mock.patch.dict(tuning_file.trials),
-            torch._inductor.config.patch(fx_graph_cache=False),
+            torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1),
             torch._functorch.config.patch(enable_autograd_cache=False),
         ):
             return job(contextlib.nullcontext)
@@ -318,8 +369,10 @@ def test_the_check_passes_a_fused_step_and_not_a_wrong_one(config, monkeypatch):
     ops = "any_rewrite", "fused_linear", "attention"
     verdicts = [Verdict(op, "a", None, {2: None}) for op in ops]
     settling = Settling(lambda jobs: [*map(run, jobs)], "a", verdicts, torch.bfloat16, False)
-    assert settling.fault(settling.now) is None and settling.now.us == {2: 1.0}
-    assert ("attention", "SDPA bfloat16 64x64 rows=2 mask=bool repeats_kv=True", True) in (
+    assert (
+        not settling.obstacle and not settling.fault(settling.now) and settling.now.us == {2: 1.0}
+    )
+    assert ("attention", "SDPA bfloat16 64x64 rows=2 mask=bool repeats_kv=True", 2, True) in (
         settling.now.asked
     )
     config(num_hidden_layers=1, rope_theta=5000.0)

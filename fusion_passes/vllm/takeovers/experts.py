@@ -79,10 +79,14 @@ class MoePart(Takeover):
         return None
 
     def unprofitable(self, place: Place) -> str | None:
-        sizes = place.layer.routed_experts.moe_config
-        widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
-        problem = Problem(Count(1), sizes.in_dtype, widths)
+        problem = _problem(place.layer.routed_experts)
         return card_of(place.device).loses("moe_experts", problem, against=Baseline.VLLM_LAYER)
+
+
+def _problem(experts: Any) -> Problem:
+    sizes = experts.moe_config
+    widths = sizes.hidden_dim, sizes.intermediate_size_per_partition
+    return Problem(Count(1), sizes.in_dtype, widths)
 
 
 class Experts(MoePart):
@@ -106,7 +110,7 @@ class Experts(MoePart):
             is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
             against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
             fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(ours.empty_call().sizes)
-            problem = Problem(dtype=layer.moe_config.in_dtype, fp8=fp8, unsorted_tokens=unsorted)
+            problem = _problem(layer)._replace(fp8=fp8, unsorted_tokens=unsorted)
             card = card_of(place.device)
             ours.most_tokens = card.most_tokens("moe_experts", problem, against=against)
         # vLLM does not look for an out-of-tree class where a model has a subclass of its own.

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from fusion_kernels.cards.card import card_of
-from fusion_kernels.cards.problem import Baseline
+from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM
 from fusion_kernels.linear_attention.recurrence import GatedRecurrence
 from fusion_kernels.linear_attention.short_conv import MAX_COLUMNS, ShortConv
@@ -95,7 +95,9 @@ class DeltaNetDecodes(Takeover):
         return next(filter(None, reasons), None)
 
     def unprofitable(self, place: Place) -> str | None:
-        return card_of(place.device).loses("gated_recurrence", against=Baseline.VLLM_LAYER)
+        widths = place.layer.head_k_dim, place.layer.head_v_dim
+        problem = Problem(dtype=place.config.model_config.dtype, widths=widths)
+        return card_of(place.device).loses("gated_recurrence", problem, against=Baseline.VLLM_LAYER)
 
     def install(self, place: Place) -> Undo:
         return replace(place.layer, "_forward_core", _Core(place.layer))

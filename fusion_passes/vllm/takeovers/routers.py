@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.cards.card import most_tokens_on_hopper
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
@@ -33,8 +33,8 @@ _REASONS = {
     "num_fused_shared_experts": "the router also chooses the shared experts",
 }
 # Hopper's limits also serve a card on which the pass is forced.
-_LINEAR_TOKENS = HOPPER.most_tokens("router_linear", against=Baseline.CUBLAS)
-_ROUTING_TOKENS = HOPPER.most_tokens("moe_route", against=Baseline.VLLM_LAYER)
+_LINEAR_TOKENS = most_tokens_on_hopper("router_linear", against=Baseline.CUBLAS)
+_ROUTING_TOKENS = most_tokens_on_hopper("moe_route", against=Baseline.VLLM_LAYER)
 
 
 class Gate(MoePart):

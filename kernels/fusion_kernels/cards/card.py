@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from fusion_kernels.cards import sm_90
-from fusion_kernels.cards.problem import DECODE_TOKENS, Baseline, Count, Problem, Untimed
-from fusion_kernels.cards.tuning_file import trials, verdicts_in_force
-from fusion_kernels.cards.verdicts import case_of, judge
+from fusion_kernels.cards.problem import DECODE_TOKENS, UNCOUNTED, Baseline, Count, Problem, Untimed
+from fusion_kernels.cards.tuning_file import Question, trials, verdicts_in_force
+from fusion_kernels.cards.verdicts import batch_of, case_of, judge
 
 MEASURED = {"sm_90": sm_90.MEASURED}
 _OLDEST = 80
@@ -35,12 +35,13 @@ class Card:
         reason = self._finding(op, problem, against)
         trial, stored = trials.get(self.arch), verdicts_in_force().get(self.arch, ())
         if (trial or stored) and _is_open(reason):
-            case = case_of(problem, against)
+            case, batch = case_of(problem, against), batch_of(problem)
             verdicts = [each for each in stored if each.holds_for(op, case)]
             if (trial or verdicts) and _is_open(_on_hopper(op, problem, against)):
-                reason = judge(verdicts, problem, reason)
+                reason = judge(verdicts, batch, reason)
                 if trial:
-                    trial.asked.add((op, case, reason is None))
+                    size = None if batch is UNCOUNTED else batch.fixed
+                    trial.asked.add(Question(op, case, size, reason is None))
         if isinstance(reason, Untimed):
             return f"{reason} ({self._remedies(op, problem, against)})"
         return reason
@@ -59,12 +60,13 @@ class Card:
     def _remedies(self, op: str, problem: Problem, against: Baseline) -> str:
         in_vllm = problem.captured or against not in _IN_BOTH_HOSTS
         force = f"{'FUSION_PASSES_FORCE=1' if in_vllm else 'force=True'} fuses it anyway"
-        tokens = problem.tokens.fixed or 1  # A symbolic count must not be guarded for a message.
+        tokens = problem.tokens.fixed or 1  # Only in vLLM does a symbolic count compare unguarded.
         batch = (problem.requests and problem.requests.fixed) or 1
         is_tuned = (
             (self.capability or self.arch.startswith("gfx"))
             and against is not Baseline.VLLM_OP
             and max(tokens, batch) <= DECODE_TOKENS
+            and (not problem.captured or problem.tokens.may_be_at_most(DECODE_TOKENS))
             and _is_open(_on_hopper(op, problem._replace(tokens=Count(tokens)), against))
         )
         dtype = str(problem.dtype).removeprefix("torch.")
@@ -134,6 +136,12 @@ class Card:
 
 
 HOPPER = Card("sm_90")
+
+
+def most_tokens_on_hopper(op: str, *, against: Baseline) -> int:
+    """`Card.most_tokens` by the shipped finding alone, for a limit that holds on every card."""
+    sizes = range(DECODE_TOKENS)
+    return next((n for n in sizes if _on_hopper(op, Problem(Count(n + 1)), against)), len(sizes))
 
 
 def _on_hopper(op: str, problem: Problem, against: Baseline) -> str | None:

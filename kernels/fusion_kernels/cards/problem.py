@@ -60,7 +60,8 @@ class Problem(NamedTuple):
     fp8: bool = False
     """Whether the cache, or the experts' weights, hold FP8."""
     scales: str = "rows"
-    """`blocks`; `tensor` for a bare FP8 product with one scale on each side; or else `rows`."""
+    """`blocks`; `tensor` for a bare FP8 product with one scale on each side; the type of 4-bit
+    weights; or else `rows`."""
     strided: bool = False
     """Whether a head's channels do not lie side by side."""
     repeats_kv: bool = False

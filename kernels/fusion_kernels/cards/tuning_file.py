@@ -7,7 +7,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fusion_kernels.cards.verdicts import Verdict
 
@@ -51,17 +51,20 @@ def parse(text: str | bytes) -> tuple[Any, list[Verdict]]:
         raise ValueError(f"it is not a launch table ({error!r})") from None
 
 
-def _verdict(number: int, op: Any, model: Any, cases: Any, losses: Any) -> Verdict:
+def _verdict(
+    number: int, op: Any, model: Any, cases: Any, losses: Any, remark: Any, is_fault: Any
+) -> Verdict:
     if not (
         isinstance(cases, list)
         and all(isinstance(each, str) for each in (op, model, *cases))
         and isinstance(losses, dict)
-        and losses
+        and isinstance(is_fault, bool)
         and all(size.isdecimal() and int(size) > 0 for size in losses)
-        and all(why is None or (isinstance(why, str) and why) for why in losses.values())
+        and all(why is None or (isinstance(why, str) and why) for why in (remark, *losses.values()))
     ):
         raise ValueError(f"verdict {number} is malformed")
-    return Verdict(op, model, tuple(cases), {int(size): why for size, why in losses.items()})
+    by_batch = {int(size): why for size, why in losses.items()}
+    return Verdict(op, model, tuple(cases), by_batch, remark, is_fault)
 
 
 def format_verdicts(verdicts: Sequence[Verdict]) -> str:
@@ -69,13 +72,22 @@ def format_verdicts(verdicts: Sequence[Verdict]) -> str:
     return ",\n".join(json.dumps(vars(each)) for each in ordered)
 
 
+class Question(NamedTuple):
+    """One that a verdict could settle, and its answer."""
+
+    op: str
+    case: str
+    batch: int | None
+    """`None` if it is asked for many at once."""
+    pays: bool
+
+
 @dataclass
 class Trial:
     """In a process that `tune` has started, these verdicts stand for the file's."""
 
     verdicts: Sequence[Verdict]
-    asked: set[tuple[str, str, bool]] = field(default_factory=set)
-    """The op and the case of each question that a verdict could settle, and whether it paid."""
+    asked: set[Question] = field(default_factory=set)
 
 
 trials: dict[str, Trial] = {}

@@ -1,7 +1,7 @@
 """What `fusion-passes tune` has found for an op, by timing a model's step with and without it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 
@@ -18,6 +18,10 @@ def case_of(problem: Problem, against: Baseline) -> str:
     return " ".join(filter(None, words)).replace("torch.", "")
 
 
+def batch_of(problem: Problem) -> Count:
+    return problem.tokens if problem.requests is None else problem.requests
+
+
 @dataclass(frozen=True)
 class Verdict:
     op: str
@@ -26,23 +30,28 @@ class Verdict:
     """Those that the model's step had. While an op is on trial, `None` stands for any."""
     losses: Mapping[int, str | None]
     """For each batch that was timed, why the op is off there, or `None` if it is on."""
+    remark: str | None = None
+    """Why the trial left the op as it was. It does not count against other models' verdicts."""
+    is_fault: bool = False
+    """Whether the op was wrong or failed, which turns it off in every case and at every batch."""
 
     def holds_for(self, op: str, case: str) -> bool:
-        return op == self.op and (self.cases is None or case in self.cases)
+        return op == self.op and (self.is_fault or self.cases is None or case in self.cases)
 
     def loss(self, batch: Count) -> str | None:
         """A loss extends to the timed batches on either side, since the crossover is not known."""
         timed = sorted(self.losses)
-        ends = [timed[0] - 1, *timed, timed[-1] + 1]
-        for below, size, above in zip(ends, timed, ends[2:], strict=False):
-            if (reason := self.losses[size]) and _may_lie_in(batch, below + 1, above - 1):
-                return f"as tuned on {self.model}, {reason}"
+        for index, size in enumerate(timed):
+            low = timed[index - 1] + 1 if index else size
+            high = timed[index + 1] - 1 if size < timed[-1] else size
+            if (reason := self.losses[size]) and (self.is_fault or _may_lie_in(batch, low, high)):
+                return reason
         return None
 
     def spans(self, batch: Count) -> bool:
         """Whether every batch that will come lies among those that were timed."""
-        if batch is UNCOUNTED:
-            return True
+        if batch is UNCOUNTED or not self.losses:
+            return bool(self.losses)
         low, high = min(self.losses), max(self.losses)
         return batch.is_at_most(high) and not (low > 1 and batch.may_be_at_most(low - 1))
 
@@ -54,18 +63,31 @@ def _may_lie_in(batch: Count, low: int, high: int) -> bool:
 
 
 def updated(old: Iterable[Verdict], new: Sequence[Verdict]) -> list[Verdict]:
-    """A model's verdict replaces its earlier one on any of the same cases, and no other model's."""
-    covered = {(x.op, x.model, case) for x in new for case in x.cases or ()}
-    kept = [x for x in old if covered.isdisjoint((x.op, x.model, case) for case in x.cases or ())]
-    return [*kept, *new]
+    """A model's verdict on the same cases keeps what it said of batches not timed again."""
+    verdicts = [*old]
+    for each in new:
+        own = [x for x in verdicts if (x.op, x.model) == (each.op, each.model)]
+        for earlier in own:
+            if not {*(earlier.cases or ())}.isdisjoint(each.cases or ()):
+                verdicts.remove(earlier)
+                left = earlier.losses.keys() - each.losses.keys()
+                each = replace(
+                    each,
+                    cases=tuple(sorted({*(earlier.cases or ()), *(each.cases or ())})),
+                    losses={**earlier.losses, **each.losses},
+                    is_fault=each.is_fault or (earlier.is_fault and bool(left)),
+                )
+        verdicts.append(each)
+    return verdicts
 
 
-def judge(verdicts: Iterable[Verdict], problem: Problem, otherwise: str | None) -> str | None:
+def judge(verdicts: Iterable[Verdict], batch: Count, otherwise: str | None) -> str | None:
     """Why the op does not pay. Where two models disagree, the loss counts."""
-    batch = problem.tokens if problem.requests is None else problem.requests
     for verdict in verdicts:
         if reason := verdict.loss(batch):
-            return reason
+            return f"as tuned on {verdict.model}, {reason}"
         if otherwise and verdict.spans(batch):
             otherwise = None
+        elif otherwise and verdict.remark:
+            otherwise = f"as tuned on {verdict.model}, {verdict.remark}"
     return otherwise

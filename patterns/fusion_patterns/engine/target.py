@@ -1,8 +1,10 @@
 """What a graph is being compiled for, which decides whether a rewrite pays."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import (
     free_symbols,
     has_free_unbacked_symbols,
@@ -11,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
-from fusion_patterns.graph.nodes import static
+from fusion_patterns.graph.nodes import dtype, is_tensor, shape, static
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,13 @@ class Target:
         # vLLM, which gives a token range, replays its small batches as CUDA graphs.
         problem = Problem(count, captured=self.token_range is not None, **facts)
         return self.card.loses(op, problem, against=against)
+
+    def loses_at(self, node: Node, op: str, against: Baseline, **facts: Any) -> str | None:
+        """`loses` for a call whose first tensor has the batch, and largest other the widths."""
+        x, *others = filter(is_tensor, node.all_input_nodes)
+        sizes = (tuple(static(size) or 0 for size in shape(each)[-2:]) for each in others)
+        facts = {"dtype": dtype(x), "widths": max(sizes, key=math.prod, default=())} | facts
+        return self.loses(op, against, shape(x)[0], **facts)
 
     def may_be_at_most(self, tokens: Any, limit: int) -> bool:
         """Whether the graph will see up to `limit` tokens.

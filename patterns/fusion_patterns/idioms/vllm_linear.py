@@ -38,4 +38,5 @@ def keep_baseline(fused: Node, products: Iterable[Node]) -> None:
 
 
 def loses_to_vllm(fused: Node, target: Target) -> str | None:
-    return target.loses("skinny_linear", Baseline.VLLM_LAYER) if fused.meta.get(_TUNED) else None
+    is_tuned = fused.meta.get(_TUNED)
+    return target.loses_at(fused, "skinny_linear", Baseline.VLLM_LAYER) if is_tuned else None

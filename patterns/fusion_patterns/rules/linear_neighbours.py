@@ -63,7 +63,7 @@ class _Neighbour(Rule):
         return {x: reshaped(rewriter, rewriter.item(fused, i), shape(x)) for i, x in old.items()}
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        if reason := target.loses(self.finding, Baseline.INDUCTOR):
+        if reason := target.loses_at(node, self.finding, Baseline.INDUCTOR):
             return reason
         # A norm changes the launch settings, and with them whether the op beats cuBLAS.
         return FusedLinearPattern().unprofitable(node, target) if self.op is FusedLinear else None

@@ -40,7 +40,8 @@ class FourBitIdiom(Step):
 
     def unprofitable(self, op: Node, target: Target) -> str | None:
         tokens = shape(op)[0]
-        reason = target.loses("four_bit_matmul", self.baseline, tokens, dtype=dtype(op))
+        facts = {"dtype": dtype(op), "scales": op.kwargs["weight_type"]}
+        reason = target.loses_at(op, "four_bit_matmul", self.baseline, **facts)
         if reason and target.largest(tokens) > DECODE_TOKENS:  # Force would not help.
             reason = _TOO_MANY
         return _BYTES.format(reason) if reason and op.kwargs["weight_type"] == UNPACKED else reason

@@ -40,4 +40,4 @@ class RecurrencePattern(Rule):
         return in_place(match.rewriter, call, match.result, match.write)
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return target.loses("gated_recurrence", Baseline.INDUCTOR)
+        return target.loses_at(node, "gated_recurrence", Baseline.INDUCTOR)

@@ -42,4 +42,4 @@ class ShortConvPattern(Rule):
         return in_place(rewriter, call, match.result, match.write)
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return target.loses("short_conv", Baseline.INDUCTOR)
+        return target.loses_at(node, "short_conv", Baseline.INDUCTOR)

@@ -17,7 +17,7 @@ from fusion_patterns.engine.matching import Bindings, Term, custom_term
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
 from fusion_patterns.graph.layout import consumers
-from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, operand, shape, unwidened
+from fusion_patterns.graph.nodes import ADD, CAST, dtype, is_call, shape, unwidened
 from fusion_patterns.idioms.combinators import rows, widened
 from fusion_patterns.idioms.linear_layers import linear, read_linear
 from fusion_patterns.idioms.norms import Norm, add_norm
@@ -71,5 +71,6 @@ class RouterLinearPattern(Rule):
         }
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        tokens = shape(operand(node))[0]
-        return loses_to_vllm(node, target) or target.loses("router_linear", Baseline.CUBLAS, tokens)
+        return loses_to_vllm(node, target) or target.loses_at(
+            node, "router_linear", Baseline.CUBLAS
+        )
