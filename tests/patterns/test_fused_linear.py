@@ -114,7 +114,7 @@ def test_weights_are_the_models_own():
 
 
 def test_nothing_moves_across_an_opaque_op():
-    @torch.library.custom_op("fusion_test::all_reduce", mutates_args=())
+    @torch.library.custom_op("fusion_test::sum_over_ranks", mutates_args=())
     def all_reduce(x: torch.Tensor) -> torch.Tensor:
         return 2 * x
 

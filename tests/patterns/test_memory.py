@@ -1,5 +1,6 @@
 """Aliasing, mutation, early reads and index errors. Inductor generates the code for most."""
 
+import ast
 import copy
 import math
 import re
@@ -58,12 +59,14 @@ def test_only_a_parameter_is_read_before_the_wait(kind):
 @pytest.mark.slow
 def test_code_for_a_parameter_is_not_reused_from_the_cache_for_another_tensor():
     calls, weight = [], randn(8, 16)
+    names = [each.name for each in torch.ops.fusion.fused_linear.default._schema.arguments]
     for each in (torch.nn.Parameter(weight, requires_grad=False), weight):
         torch.compiler.reset()
         compiled = torch.compile(lambda x, w: x @ w.T, backend=fusion_passes.backend(force=True))
         _, (code,) = run_and_get_code(compiled, randn(1, 16), each)
-        calls.append(re.findall(r"at_site\(.*(True|False)\)\)", code))
-    assert calls == [["True"], ["False"]]
+        (template,) = re.findall(r"at_site\('\w+', \[.*?\], \(\), (.*)\)", code)
+        calls.append(dict(zip(names, ast.literal_eval(template), strict=True)))
+    assert [each["constant_weights"] for each in calls] == [True, False]
 
 
 @pytest.mark.gpu
