@@ -49,7 +49,8 @@ def delta_net(**changes):
 
 
 def install(layer, force=True):
-    config = Has(compilation_config=Has(static_forward_context={"mixer": layer}))
+    compilation = Has(static_forward_context={"mixer": layer})
+    config = Has(compilation_config=compilation, model_config=Has(dtype=F32))
     installation = Installation("linear_attention", PASSES["linear_attention"].takeovers)
     installation.advance(Stage.READY, Place(torch.device(DEVICE), force, config))
     return installation
