@@ -74,9 +74,12 @@ class Layer(nn.Module):
         library.norm(x, residual, self.gain.data, self.eps)
         wide, _ = streams.maybe_execute_in_parallel(lambda: self.up(x), lambda: None, None, None)
         self.extra(self, wide)
-        out = torch.empty_like(x)
-        torch.ops.vllm.test_mix(wide[:, WIDTH:], out, _encode_layer_name(self.name))
-        return self.down(out), residual
+        return self.down(self.attend(wide[:, WIDTH:])), residual
+
+    def attend(self, x):
+        out = x.new_empty(x.shape)
+        torch.ops.vllm.test_mix(x, out, _encode_layer_name(self.name))
+        return out
 
 
 def nothing(layer, wide):
@@ -84,9 +87,9 @@ def nothing(layer, wide):
 
 
 class Model:
-    def __init__(self, extras, passes=("all",), sizes=(4,)):
+    def __init__(self, extras, passes=("all",), sizes=(4,), kind=Layer):
         torch.manual_seed(0)
-        layers = nn.ModuleList(Layer(f"layer {i}", each) for i, each in enumerate(extras))
+        layers = nn.ModuleList(kind(f"layer {i}", each) for i, each in enumerate(extras))
         self.layers, self.stock = layers.to(DEVICE), copy.deepcopy(layers.to(DEVICE))
         compilation = Space(
             static_forward_context={each.name: each for each in layers},
@@ -95,14 +98,16 @@ class Model:
             inductor_compile_config={},
         )
         ours = VllmPass(passes, force=True)
-        self.captured = CapturedLayers(layers, Space(compilation_config=compilation), ours)
+        limits = Space(max_model_len=64, get_vocab_size=lambda: 256)
+        config = Space(compilation_config=compilation, model_config=limits)
+        self.captured = CapturedLayers(layers, config, ours)
 
     def step(self, layers, tokens, captures=False, mode=CUDAGraphMode.NONE, dtype=DTYPE):
         generator = torch.Generator().manual_seed(tokens)
         x, residual = (torch.randn(tokens, WIDTH, generator=generator) for _ in range(2))
         x, residual = x.to(DEVICE, dtype), residual.to(DEVICE, dtype)
         step = Space(no_compile_layers={x.name: x for x in layers}, cudagraph_runtime_mode=mode)
-        step.attn_metadata = 3
+        step.attn_metadata, step.slot_mapping = 3, {"layer 0": torch.arange(tokens, device=DEVICE)}
         with (
             mock.patch.object(forward_context, "_forward_context", step),
             mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: captures),
@@ -116,13 +121,14 @@ class Model:
         """It must give vLLM's own result, and leave the state that vLLM's own run leaves."""
         assert torch.equal(self.step(self.layers, tokens), self.step(self.stock, tokens))
         assert all(map(torch.equal, self.layers.buffers(), self.stock.buffers()))
+        assert all(map(torch.equal, self.layers.parameters(), self.stock.parameters()))
 
     def capture(self, tokens, **options):
         """Returns whether the layers' own Python was left out."""
-        exact = self.step(copy.deepcopy(self.stock).double(), tokens, dtype=torch.float64)
+        exact = self.step(copy.deepcopy(self.stock).double(), tokens, True, dtype=torch.float64)
         with mock.patch.object(library, "norm", wraps=library.norm) as norm:
             found = self.step(self.layers, tokens, captures=True, **options)
-        assert_accurate(found, self.step(self.stock, tokens), exact)
+        assert_accurate(found, self.step(self.stock, tokens, True), exact)
         assert all(map(torch.equal, self.layers.buffers(), self.stock.buffers()))
         return not norm.called
 

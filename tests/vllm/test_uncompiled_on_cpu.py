@@ -73,3 +73,10 @@ def test_layers_without_an_engine(environment):
     command = [sys.executable, "-m", "tests.vllm.layers"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.stdout.endswith("all agree\n"), done.stderr[-4000:]
+
+
+def test_what_a_trace_or_its_check_could_miss(environment):
+    command = [sys.executable, "-m", "tests.vllm.layer_faults"]
+    environment["VLLM_USE_BREAKABLE_CUDAGRAPH"] = "1"  # Without it, 0.26 marks no function.
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.endswith("all agree\n"), done.stderr[-4000:]

@@ -1,6 +1,6 @@
-"""One call of a decoder layer, and the attributes that the layer has at that time."""
+"""One call of a decoder layer."""
 
-from types import FunctionType, MethodType, ModuleType
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +8,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from fusion_passes.vllm.known import is_ours
-
 PLAIN = (bool, int, float, str, type(None), torch.dtype, torch.device)
-_DEPTH = 3
 TOKENS = -1
 """In a shape: the number of tokens."""
 
@@ -21,6 +18,10 @@ class Declined(BaseException):
 
     def __init__(self, reason: str, source: str = "") -> None:
         self.reason, self.source = reason, source
+
+
+def memory_of(x: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(x.untyped_storage())
 
 
 class Layout(NamedTuple):
@@ -38,7 +39,8 @@ class Layout(NamedTuple):
 
 
 class Call:
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.method = method
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.tensors = [x for x in self._leaves if isinstance(x, Tensor)]
         # The positions have the tokens last, and the activations first.
@@ -56,70 +58,17 @@ class Call:
         others = [Tensor if isinstance(x, Tensor) else x for x in self._leaves]
         if strange := [x for x in others if x is not Tensor and not isinstance(x, PLAIN)]:
             raise Declined(f"it takes a {type(strange[0]).__name__}, which a trace cannot follow")
-        if len({StorageWeakRef(x.untyped_storage()) for x in self.tensors}) < len(self.tensors):
+        if len(set(map(memory_of, self.tensors))) < len(self.tensors):
             raise Declined("two of its arguments share their memory")
-        return repr((self._structure, others, self.layouts))
+        return repr((self.method, self._structure, others, self.layouts))
 
-    def on(self, forward: Any, tensors: Any) -> Any:
-        """Make the same call with other tensors."""
-        given = iter(tensors)
-        leaves = [next(given) if isinstance(x, Tensor) else x for x in self._leaves]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return forward(*args, **kwargs)
+    def of(self, layer: nn.Module) -> Callable[[Any], Any]:
+        """The same call of the layer's own code, as a function of a list of other tensors."""
 
+        def forward(tensors: Any) -> Any:
+            given = iter(tensors)
+            leaves = [next(given) if isinstance(x, Tensor) else x for x in self._leaves]
+            args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+            return getattr(type(layer), self.method)(layer, *args, **kwargs)
 
-class Attributes:
-    """A trace has these baked in: those of the layer's modules, and of the objects in them."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        spaces: dict[int, Any] = {}
-        level: list[Any] = list(layer.modules())
-        for _ in range(_DEPTH):
-            found = {id(x): x for x in map(_contents, level) if x is not None}
-            level = [y for key, x in found.items() if key not in spaces for y in _values(x)]
-            spaces |= found
-        self._kept = [(x, x.copy()) for x in spaces.values()]
-        self._addresses = [(x, x.data_ptr()) for x in layer.parameters()]
-
-    def include(self, x: Tensor) -> bool:
-        return any(x is each for _, then in self._kept for each in _values(then))
-
-    def have_changed(self) -> bool:
-        has_moved = any(x.data_ptr() != address for x, address in self._addresses)
-        return has_moved or not all(_is_same(now, then) for now, then in self._kept if now or then)
-
-    def changed_name(self) -> str:
-        for now, then in self._kept:
-            for name in now if isinstance(now, dict) else ():
-                if name not in then or not _is_same([now[name]], [then[name]]):
-                    return str(name)
-        return "an attribute"
-
-    def restore(self) -> None:
-        for now, then in self._kept:
-            if not _is_same(now, then):
-                now.clear()
-                (now.update if isinstance(now, dict) else now.extend)(then)
-
-
-def _contents(x: Any) -> Any:
-    """The list or the dictionary in which `x` keeps what may change."""
-    if isinstance(x, dict | list):
-        return x
-    is_opaque = isinstance(x, (*PLAIN, Tensor, type, ModuleType, FunctionType, MethodType))
-    # PyTorch's ops fill in their attributes when they are first used.
-    is_opaque |= type(x).__module__.startswith("torch.") and not isinstance(x, nn.Module)
-    return None if is_opaque or is_ours(x) else getattr(x, "__dict__", None)
-
-
-def _values(space: Any) -> Any:
-    return space.values() if isinstance(space, dict) else space
-
-
-def _is_same(now: Any, then: Any) -> bool:
-    if isinstance(now, dict):
-        return now.keys() == then.keys() and _is_same([now[key] for key in then], [*then.values()])
-    pairs = zip(now, then, strict=False)
-    return len(now) == len(then) and all(
-        a is b or (isinstance(a, PLAIN) and type(a) is type(b) and a == b) for a, b in pairs
-    )
+        return forward

@@ -5,7 +5,8 @@ then traced, compiled and checked. The capture records the rewritten layer's ker
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,8 @@ from vllm import forward_context
 from fusion_passes.report import Report, Skip
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
 from fusion_passes.vllm.known import replaced_method
-from fusion_passes.vllm.layers.calls import Attributes, Call, Declined
+from fusion_passes.vllm.layers.attributes import Attributes, Snapshot, globals_of
+from fusion_passes.vllm.layers.calls import Call, Declined
 from fusion_passes.vllm.layers.engines import captured_sizes
 from fusion_passes.vllm.layers.kinds import Kinds, Member
 from fusion_passes.vllm.layers.tracing import in_words
@@ -36,42 +38,72 @@ def decoder_layers(module: nn.Module, config: Any) -> Iterator[nn.Module]:
             yield from decoder_layers(child, config)
 
 
-class Forward:
-    """In place of one layer's `forward`."""
+def entries(layer: nn.Module) -> list[str]:
+    """`forward`, and its parts or variants, which some models call in its place."""
+    names = [name for name in dir(type(layer)) if name.startswith("forward")]
+    return [x for x in names if inspect.isfunction(inspect.getattr_static(type(layer), x))]
 
-    def __init__(self, layer: nn.Module, kinds: Kinds, sizes: set[int]) -> None:
-        self.layer, self.kinds, self.sizes = layer, kinds, sizes
+
+class Forward:
+    """In place of one of a layer's `entries`. `busy` has the layers that are being called."""
+
+    def __init__(
+        self, layer: nn.Module, method: str, kinds: Kinds, sizes: set[int], busy: set[nn.Module]
+    ) -> None:
+        self.layer, self.method, self.kinds = layer, method, kinds
+        self.sizes, self.busy = sizes, busy
         self.captured: dict[int, Report] = {}
         """What each CUDA graph got, by its number of tokens."""
         self._attributes: Attributes | None = None
+        self._written = Snapshot([])
+        """The globals that the last warm-up changed, as it left them."""
         self._members: list[Member] = []
         self._untraced: dict[str, Declined] = {}
-        self._ready: dict[tuple[str, int], tuple[Callable[..., Any], Report] | Declined] = {}
+        self._ready: dict[tuple[str, int], Member | Declined] = {}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        theirs, call = type(self.layer).forward.__get__(self.layer), Call(args, kwargs)
-        if call.tokens not in self.sizes or not _is_whole_step():
-            return theirs(*args, **kwargs)
-        if not torch.cuda.is_current_stream_capturing():
-            results = theirs(*args, **kwargs)  # First, so that what it sets up lazily is real.
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(self.method, args, kwargs)
+
+        def theirs() -> Any:
+            return getattr(type(self.layer), self.method)(self.layer, *args, **kwargs)
+
+        if self.layer in self.busy:
+            return theirs()
+        with contextlib.ExitStack() as stack:
+            self.busy.add(self.layer)
+            stack.callback(self.busy.remove, self.layer)
+            if call.tokens not in self.sizes or not _is_whole_step():
+                return theirs()
+            if torch.cuda.is_current_stream_capturing():
+                member = self._for_capture(call)
+                return member.run(call.tokens, call.tensors) if member else theirs()
+            before = globals_of(self.layer)
+            results = theirs()  # First, so that what it sets up lazily is real.
+            self._written = before.changes()
             self._prepare(call)
             return results
+
+    def _for_capture(self, call: Call) -> Member | None:
         try:
-            run, self.captured[call.tokens] = self._prepared(call)
+            member = self._prepared(call)
         except Declined as stop:
             skip = Skip(NAME, stop.reason, source=stop.source)
             self.captured[call.tokens] = Report(skipped=[skip])
-            return theirs(*args, **kwargs)
-        return run(call.tensors) if self.captured[call.tokens].counts else theirs(*args, **kwargs)
+            return None
+        self.captured[call.tokens] = member.kind.report
+        return member if member.kind.report.counts else None
 
-    def _prepared(self, call: Call) -> tuple[Callable[..., Any], Report]:
+    def _prepared(self, call: Call) -> Member:
         found = self._ready.get((call.signature(), call.tokens))
         if found is None or self._attributes is None:
             raise Declined("vLLM captured it without a warm-up, in which it would be checked")
         if isinstance(found, Declined):
-            raise found
+            raise Declined(found.reason, found.source)
         if self._attributes.have_changed():
             raise Declined("its attributes changed after it was traced")
+        if self._written.have_changed():
+            raise Declined(f"it sets {self._written.changed_name()} as it runs")
+        found.admit(call)
         return found
 
     def _prepare(self, call: Call) -> None:
@@ -89,18 +121,18 @@ class Forward:
                     self._ready[key] = Declined(f"checking it raised {in_words(error)}")
         self._attributes = Attributes(self.layer)
 
-    def _rewrite(self, call: Call, signature: str) -> tuple[Callable[..., Any], Report]:
+    def _rewrite(self, call: Call, signature: str) -> Member:
         member = next((x for x in self._members if x.kind.serves(signature, call.tokens)), None)
         if member is None:
-            if signature in self._untraced:
-                raise self._untraced[signature]
+            if earlier := self._untraced.get(signature):
+                raise Declined(earlier.reason, earlier.source)
             try:
                 self._members.append(member := self.kinds.join(self.layer, call))
             except Declined as stop:
                 self._untraced[signature] = Declined(stop.reason, stop.source)
                 raise
-        member.check(call)
-        return member.run, member.kind.report
+        member.check(call, self.kinds.positions)
+        return member
 
 
 def _is_whole_step() -> bool:
@@ -114,15 +146,19 @@ class CapturedLayers:
     """All decoder layers of one model, from before vLLM's warm-up until `finish`."""
 
     def __init__(self, model: nn.Module, config: Any, ours: VllmPass) -> None:
-        self.kinds = Kinds(ours, config.compilation_config.inductor_compile_config)
+        # A layer's first integers are its positions, or else its tokens.
+        positions = min(config.model_config.max_model_len, config.model_config.get_vocab_size())
+        self.kinds = Kinds(ours, config.compilation_config.inductor_compile_config, positions)
         self._forwards: list[Forward] = []
         self._left, self._undos = Report(), contextlib.ExitStack()
+        sizes, busy = captured_sizes(config), set[nn.Module]()
         for layer in dict.fromkeys(decoder_layers(model, config)):
-            if reason := replaced_method(layer, "forward"):
+            if reason := replaced_method(layer, *entries(layer)):
                 self._left.skipped.append(Skip(NAME, reason))
-            else:
-                self._forwards.append(forward := Forward(layer, self.kinds, captured_sizes(config)))
-                self._undos.callback(takeover.replace(layer, "forward", forward))
+                continue
+            for method in entries(layer):
+                self._forwards.append(forward := Forward(layer, method, self.kinds, sizes, busy))
+                self._undos.callback(takeover.replace(layer, method, forward))
         if not self._forwards and not self._left.skipped:
             self._left.skipped.append(Skip(NAME, "the model has no list of decoder layers"))
 
@@ -130,9 +166,11 @@ class CapturedLayers:
         """Give the layers back, and say what the smallest graph got and where others got less."""
         self._undos.close()
         total = self._left
-        for forward in self._forwards:
-            unseen = Report(skipped=[Skip(NAME, "no full CUDA graph has called its forward")])
-            first, *later = sorted(forward.captured.items()) or [(0, unseen)]
+        called = [each for each in self._forwards if each.captured]
+        unseen = {each.layer for each in self._forwards} - {each.layer for each in called}
+        total.skipped += [Skip(NAME, "no full CUDA graph has called its forward")] * len(unseen)
+        for forward in called:
+            first, *later = sorted(forward.captured.items())
             total.add(first[1])
             left = {
                 x: n for n, report in later[::-1] for x in report.skipped if x.pass_name == NAME

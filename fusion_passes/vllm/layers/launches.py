@@ -1,26 +1,32 @@
-"""Triton kernels that have no twin. A trace keeps each launch as an opaque call."""
+"""What a trace keeps as an opaque call: a Triton kernel without a twin, or a marked function."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.fx import Graph, Node
+from torch import nn
 from torch.utils import _pytree as pytree
 from triton.runtime.jit import KernelInterface
 
+from fusion_passes.vllm.layers import breaks, streams
+
 _LIBRARY = torch.library.Library("fusion_tracing", "FRAGMENT")
-_LIBRARY.define("launch(Tensor[] tensors, SymInt[] sizes) -> ()")
-torch.library.register_fake("fusion_tracing::launch", lambda tensors, sizes: None, lib=_LIBRARY)
+_LIBRARY.define("launch(Tensor[] tensors, SymInt[] sizes, int index) -> ()")
+torch.library.register_fake("fusion_tracing::launch", lambda *args: None, lib=_LIBRARY)
+LAUNCH = torch.ops.fusion_tracing.launch.default
+"""Its `index` is into the layer's own list. Layers of one kind do not share their launches."""
+_LEFT_OUT = torch.Tensor, torch.SymInt
 
 
 @dataclass(eq=False)
 class Launch:
-    """A kernel with its grid and its arguments, less the tensors and the symbolic sizes."""
+    """A call with its arguments, less the tensors and the symbolic sizes."""
 
-    kernel: Any
+    callee: Any
     leaves: list[Any]
     """In place of each that is left out, its type."""
     structure: pytree.TreeSpec
@@ -29,47 +35,41 @@ class Launch:
         given: dict[Any, Any] = {torch.Tensor: iter(tensors), torch.SymInt: iter(sizes)}
         leaves = [next(given[x]) if isinstance(x, type) and x in given else x for x in self.leaves]
         grid, args, kwargs = pytree.tree_unflatten(leaves, self.structure)
-        self.kernel[grid](*args, **kwargs)
+        (self.callee if grid is None else self.callee[grid])(*args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"{id(self.kernel)}{self.leaves}{self.structure}"
+        leaves = [x if isinstance(x, int | float | type) else type(x) for x in self.leaves]
+        return f"{id(self.callee)}{leaves}{self.structure}"
 
 
-def launch_of(node: Node) -> Launch | None:
-    return node.meta.get("launch")
-
-
-def _record(found: list[Launch], kernel: Any, grid: Any) -> Callable[..., None]:
-    def launch(*args: Any, **kwargs: Any) -> None:
-        named = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        # A grid that needs what an autotuner chooses raises here, and so stops the trace.
-        leaves, structure = pytree.tree_flatten(
-            (grid(named) if callable(grid) else grid, args, kwargs)
-        )
-        leaves = [_settled(x) for x in leaves]
-        kinds = torch.Tensor, torch.SymInt
-        torch.ops.fusion_tracing.launch(*([x for x in leaves if isinstance(x, k)] for k in kinds))
-        blanks = [next((k for k in kinds if isinstance(x, k)), x) for x in leaves]
-        found.append(Launch(kernel, blanks, structure))
-
-    return launch
+def _record(found: list[Launch], grid: Any, callee: Any, /, *args: Any, **kwargs: Any) -> None:
+    if callable(grid):  # One that needs what an autotuner chooses raises, and so stops the trace.
+        grid = grid(dict(zip(callee.arg_names, args, strict=False)) | kwargs)
+    leaves, structure = pytree.tree_flatten((grid, args, kwargs))
+    leaves = [_settled(x) for x in leaves]
+    LAUNCH(*([x for x in leaves if isinstance(x, kind)] for kind in _LEFT_OUT), len(found))
+    blanks = [next((kind for kind in _LEFT_OUT if isinstance(x, kind)), x) for x in leaves]
+    found.append(Launch(callee, blanks, structure))
 
 
 def _settled(x: Any) -> Any:
     """A symbolic truth or float as a constant, behind a guard."""
+    if x is streams.TRIPWIRE:
+        streams.decline()
     if isinstance(x, torch.SymBool):
         return bool(x)
     return float(x) if isinstance(x, torch.SymFloat) else x
 
 
 @contextlib.contextmanager
-def recorded() -> Iterator[list[Launch]]:
+def recorded(layer: nn.Module) -> Iterator[list[Launch]]:
     found: list[Launch] = []
-    with mock.patch.object(KernelInterface, "__getitem__", lambda *x: _record(found, *x)):
+
+    def on_grid(kernel: Any, grid: Any) -> Callable[..., None]:
+        return functools.partial(_record, found, grid, kernel)
+
+    with (
+        mock.patch.object(KernelInterface, "__getitem__", on_grid),
+        breaks.diverted(layer, functools.partial(_record, found, None)),
+    ):
         yield found
-
-
-def attach(graph: Graph, found: list[Launch]) -> None:
-    nodes = graph.find_nodes(op="call_function", target=torch.ops.fusion_tracing.launch.default)
-    for node, launch in zip(nodes, found, strict=True):
-        node.meta["launch"] = launch

@@ -13,6 +13,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from vllm.utils.torch_utils import LayerName
 
 from fusion_passes.vllm.layers.calls import Declined
+from fusion_passes.vllm.layers.launches import Launch
+
+
+class OtherKind(Declined):
+    """The layer has left the script that it was expected to follow."""
 
 
 def key_of(own: Any) -> Any:
@@ -22,20 +27,20 @@ def key_of(own: Any) -> Any:
 class Script(TorchDispatchMode):
     """Weights, buffers and layer names appear in `lines` by number, and are collected in `own`."""
 
-    def __init__(self, arguments: list[Tensor], expected: list[str] | None) -> None:
+    def __init__(self, expected: list[str] | None) -> None:
         super().__init__()
         self.lines: list[str] = []
         self.own: list[Any] = []
+        self.launches: list[Launch] = []
         self._expected, self._own_names = expected, dict[Any, str]()
         self._aliases: dict[int, Tensor] = {}
         self._names, self._fakes = WeakIdKeyDictionary(), list[weakref.ref[Tensor]]()
-        self._number(arguments)
 
     def write(self, *parts: Any) -> None:
         line = repr(pytree.tree_map_only((Tensor, LayerName), self._name, parts))
         self.lines.append(line)
         if self._expected is not None and self._expected[len(self.lines) - 1 :][:1] != [line]:
-            raise Declined("it is of another kind")
+            raise OtherKind("it is of another kind")
 
     def has_leaked(self) -> bool:
         """Whether a fake tensor has outlived the run."""
@@ -48,10 +53,10 @@ class Script(TorchDispatchMode):
             return op(*args)
         args, kwargs = pytree.tree_map_only(nn.Parameter, self._plain, (args, kwargs or {}))
         self.write(op, args, kwargs)
-        self._number(result := op(*args, **kwargs))
+        self.number(result := op(*args, **kwargs))
         return result
 
-    def _number(self, values: Any) -> None:
+    def number(self, values: Any) -> None:
         for x in pytree.tree_leaves(values):
             if isinstance(x, FakeTensor) and x not in self._names:
                 self._names[x] = f"%{len(self._fakes)}"

@@ -5,7 +5,6 @@ buffers and the names of vLLM's opaque layers. So layers of one kind give the sa
 """
 
 import contextlib
-import functools
 import operator
 import traceback
 from collections.abc import Callable, Iterator
@@ -27,9 +26,11 @@ from torch.utils import _pytree as pytree
 from vllm import forward_context, ir
 from vllm.utils.torch_utils import LayerName
 
-from fusion_passes.vllm.layers import launches, twins
-from fusion_passes.vllm.layers.calls import PLAIN, Attributes, Call, Declined
-from fusion_passes.vllm.layers.script import Script, key_of
+from fusion_passes.vllm.layers import launches, streams, twins
+from fusion_passes.vllm.layers.attributes import Attributes, globals_of
+from fusion_passes.vllm.layers.calls import PLAIN, Call, Declined
+from fusion_passes.vllm.layers.saving import Saved, small
+from fusion_passes.vllm.layers.script import OtherKind, Script, key_of
 from fusion_patterns.graph.nodes import aten
 
 T = TypeVar("T")
@@ -47,6 +48,7 @@ class Trace:
     """Symbolic, unless it is 1."""
     own: list[Any]
     """The inputs that follow the call's tensors."""
+    launches: list[launches.Launch]
     results: pytree.TreeSpec
     donated: set[int]
     """The arguments that the layer uses as scratch space, and that the graph does not write."""
@@ -69,7 +71,8 @@ def without_autograd() -> Iterator[None]:
 
 def trace(layer: nn.Module, call: Call) -> Trace:
     """Raises `Declined`, with the line that stopped it. The layer is left as it was."""
-    return _guarded(layer, lambda: _trace(layer, call))
+    script = Script(None)
+    return _guarded(layer, script, lambda: _trace(layer, call, script))
 
 
 def rehearse(layer: nn.Module, call: Call, other: Trace, expected: list[str] | None) -> Script:
@@ -78,34 +81,46 @@ def rehearse(layer: nn.Module, call: Call, other: Trace, expected: list[str] | N
     This builds no graph, and so costs a fraction of a trace.
     """
 
-    def follow() -> tuple[Script, Script]:
+    script = Script(expected)
+
+    def follow() -> Script:
         with other.mode, enable_python_dispatcher():
-            run = _Run(layer, call, other.tokens, expected)
+            run = _Run(layer, call, other.tokens, script)
             run(*run.arguments)
-        return run.script, run.script
+        return script
 
-    return _guarded(layer, follow)
+    return _guarded(layer, script, follow)
 
 
-def _guarded(layer: nn.Module, run: Callable[[], tuple[T, Script]]) -> T:
+def _guarded(layer: nn.Module, script: Script, run: Callable[[], T]) -> T:
     attributes = Attributes(layer)
+    state, saved = (attributes, globals_of(layer)), Saved(small(attributes.tensors()))
     try:
-        with without_autograd(), torch.compiler.set_stance("force_eager"):
-            result, script = run()
-        if attributes.have_changed():
-            raise Declined(f"it sets {attributes.changed_name()} as it runs")
+        with (
+            without_autograd(),
+            torch.compiler.set_stance("force_eager"),
+            streams.forbidden(attributes),
+        ):
+            result = run()
+        if changed := next((each for each in state if each.have_changed()), None):
+            raise Declined(f"it sets {changed.changed_name()} as it runs")
+        if saved.restore():
+            raise Declined("it writes to a buffer of its own, in a way that a trace cannot follow")
         if script.has_leaked():
-            raise Leaked("it keeps a tensor for later, outside its results")
+            raise Declined("it keeps a tensor for later, outside its results")
+        held = set(map(id, attributes.tensors()))
         tensors = [x for x in script.own if isinstance(x, Tensor)]
-        if not all(isinstance(x, nn.Parameter) or attributes.include(x) for x in tensors):
+        if not all(isinstance(x, nn.Parameter) or id(x) in held for x in tensors):
             raise Declined("it reads a tensor that is neither an argument nor an attribute")
+        return result
     except Declined as stop:
-        attributes.restore()
-        raise type(stop)(stop.reason, stop.source or _line(stop)) from None
+        kind, why = type(stop), (stop.reason, stop.source or _line(stop))
     except Exception as error:
-        attributes.restore()
-        raise Declined(f"tracing it raised {in_words(error)}", _line(error)) from error
-    return result
+        kind, why = Declined, (f"tracing it raised {in_words(error)}", _line(error))
+    # Only here has the traceback let go of its fake tensors.
+    for each in (*state, saved):
+        each.restore()
+    raise (Leaked if kind is not OtherKind and script.has_leaked() else kind)(*why)
 
 
 def in_words(error: BaseException) -> str:
@@ -133,18 +148,13 @@ class _NoStep:
         raise Declined(f"it sets the step's {name}")
 
 
-def _no_streams(*args: Any, **kwargs: Any) -> NoReturn:
-    raise Declined("it orders work between streams")
-
-
 @contextlib.contextmanager
 def _surroundings() -> Iterator[None]:
     with (
         mock.patch.object(forward_context, "_forward_context", _NoStep()),
         mock.patch.object(torch.compiler, "_is_compiling_flag", True),
-        mock.patch.object(torch.cuda, "set_stream", _no_streams),
-        mock.patch.object(torch.cuda.Event, "record", _no_streams, create=True),
-        mock.patch.object(torch.cuda.Event, "wait", _no_streams, create=True),
+        # The graph is for the capture, where a model skips its shortcuts for one step's values.
+        mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True),
         ir.enable_torch_wrap(False),  # The graph gets the kernels that vLLM would run.
     ):
         yield
@@ -153,25 +163,23 @@ def _surroundings() -> Iterator[None]:
 class _Run:
     """One run of a layer's Python on fake tensors."""
 
-    def __init__(
-        self, layer: nn.Module, call: Call, tokens: Any, expected: list[str] | None = None
-    ) -> None:
-        self.forward = functools.partial(call.on, type(layer).forward.__get__(layer))
+    def __init__(self, layer: nn.Module, call: Call, tokens: Any, script: Script) -> None:
+        self.layer, self.forward, self.script = layer, call.of(layer), script
         self.arguments = [layout.empty(tokens) for layout in call.layouts]
-        self.script = Script(self.arguments, expected)
+        script.number(self.arguments)
 
     def __call__(self, *tensors: Tensor) -> list[Any]:
-        with twins.in_place() as norms, launches.recorded() as self.launches, _surroundings():
+        with twins.in_place() as norms, launches.recorded(self.layer) as found, _surroundings():
             with self.script:
                 self.results, self.structure = pytree.tree_flatten(self.forward(tensors))
-            self.norms = list(norms)
+            self.norms, self.script.launches = list(norms), found
         if strange := [x for x in self.results if not isinstance(x, (Tensor, *PLAIN))]:
             raise Declined(f"it returns a {type(strange[0]).__name__}, which a trace cannot follow")
-        self.script.write(self.results, repr((self.structure, self.launches)), self.norms)
+        self.script.write(self.results, repr((self.structure, found)), self.norms)
         return self.results
 
 
-def _trace(layer: nn.Module, call: Call) -> tuple[Trace, Script]:
+def _trace(layer: nn.Module, call: Call, script: Script) -> Trace:
     # Without values, `item()` raises. So does a library that asks for a tensor's address.
     sizes = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
     with torch._functorch.config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
@@ -185,13 +193,12 @@ def _trace(layer: nn.Module, call: Call) -> tuple[Trace, Script]:
         symbol = sizes.create_symbol(tokens, source, DimDynamic.DYNAMIC)
         tokens = sizes.create_symintnode(symbol, hint=tokens, source=source)
     with mode:
-        run = _Run(layer, call, tokens)
+        run = _Run(layer, call, tokens, script)
         module = make_fx(lambda *tensors: run(*tensors), record_stack_traces=True)(*run.arguments)
-    launches.attach(module.graph, run.launches)
     donated = _donate(module, run.arguments, run.norms, run.results)
-    _lift(module, mode, own := run.script.own)
+    _lift(module, mode, script.own)
     module.recompile()
-    return Trace(module, mode, tokens, own, run.structure, donated), run.script
+    return Trace(module, mode, tokens, script.own, script.launches, run.structure, donated)
 
 
 def _donate(

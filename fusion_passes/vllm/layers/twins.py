@@ -97,6 +97,12 @@ def _sigmoid_gate(x: Tensor, gate: Tensor, scale: Tensor | None, key: Any) -> An
     return (x.float() * torch.sigmoid(gate.float())).to(torch.result_type(x, gate)), None
 
 
+def _router_product(hidden_states: Tensor, router_weight: Tensor, output_dtype: Any) -> Tensor:
+    if output_dtype == hidden_states.dtype:
+        return F.linear(hidden_states, router_weight)
+    return torch.mm(hidden_states, router_weight.T, out_dtype=output_dtype)
+
+
 def _both(fn0: Any, fn1: Any, event0: Any, event1: Any, aux_stream: Any) -> tuple[Any, Any]:
     return fn0(), fn1()
 
@@ -118,6 +124,7 @@ TWINS: dict[str, Callable[..., Any]] = {
     f"{_QWEN}.common.fused_gdn_gated_norm:fused_gdn_gated_rms_norm": _gated_norm,
     "vllm.model_executor.layers.fused_qk_norm_rope:fused_qk_rmsnorm_rope_gate": _norm_rope_gate,
     "vllm.kernels.triton.fused_sigmoid_gate_mul:fused_sigmoid_gate_mul": _sigmoid_gate,
+    "vllm.model_executor.kernels.linear.cute_dsl.ll_bf16:ll_bf16_gemm": _router_product,
     "vllm.utils.multi_stream_utils:maybe_execute_in_parallel": _both,
     "vllm.utils.multi_stream_utils:execute_in_parallel": _in_turn,
 }
