@@ -5,8 +5,8 @@
 It updates `tools/results/uncompiled.jsonl` and the table of `docs/uncompiled.md`.
 """
 
+import importlib
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -14,10 +14,10 @@ from pathlib import Path
 from tools import cpu_host
 
 with tempfile.TemporaryDirectory() as folder:
-    paths = [str(cpu_host.PLATFORM), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = {**os.environ, **cpu_host.variables(Path(folder))}
-    environment |= {"PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "1"}
-    environment |= {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
-    environment |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    command = [sys.executable, "-m", "tools.uncompiled.sweep", folder, *sys.argv[1:]]
-    sys.exit(subprocess.run(command, env=environment).returncode)
+    # These are read on import, and so is the platform.
+    os.environ.update(cpu_host.variables(Path(folder)), TRITON_INTERPRET="1")
+    os.environ.update(VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", FLASHINFER_NO_DOWNLOAD="1")
+    os.environ.update(FLASHINFER_CUDA_ARCH_LIST="9.0a", FLASHINFER_WORKSPACE_BASE=folder)
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    importlib.import_module("tools.uncompiled.hopper").install()
+    importlib.import_module("tools.uncompiled.sweep").main(Path(folder), sys.argv[1:])
