@@ -23,7 +23,7 @@ def _text(config: dict[str, Any], model_type: str = "", **outer: Any) -> Setting
 
 
 _ROPE = {"rope_type": "default", "rope_theta": 1e4}
-_ALICE = {"linear_num_value_heads": 16, "block_attn_res_block_size": 4}
+_ALICE: dict[str, Any] = {"linear_num_value_heads": 16, "block_attn_res_block_size": 4}
 _ALICE |= {"kda_allow_negative_eigenvalues": False, "router_score_function": "sigmoid"}
 _ALICE |= {"router_bias_correction": True}
 _DEEPSEEK_V41 = {
@@ -40,9 +40,19 @@ _DEEPSEEK_V41 = {
 _DOTS = {"allow_global_per_layer_attribute_access": True}
 _ERGO = {"num_experts": 64, "moe_intermediate_size": 1024, "shared_intermediate_size": 1024}
 _ERGO |= {"first_dense_intermediate_size": 8192, "moe_routed_scaling_factor": 1}
-_GLM = {"mhc": True, "mla_use_nope": True, "scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+_GLM: dict[str, Any] = {
+    "mhc": True,
+    "mla_use_nope": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
 _GLM |= {"indexer_rope_interleave": True, "num_nextn_predict_layers": 0}
-_INKLING = {"use_embed_norm": True, "o_bias": False, "q_bias": False, "use_gate_bias": True}
+_INKLING: dict[str, Any] = {
+    "use_embed_norm": True,
+    "o_bias": False,
+    "q_bias": False,
+    "use_gate_bias": True,
+}
 _INKLING |= {"gate_activation": "sigmoid", "norm_after_topk": True, "use_global_scale": True}
 _INKLING |= {"local_layer_ids": [0, 1, 2], "final_logit_softcapping": None}
 _LOOP = {"core_start": 1, "core_end": 3, "num_passes": 2, "gate_rank": 64, "is_varloop": False}
