@@ -1,6 +1,7 @@
 """What an engine needs in place of a checkpoint, a library or a GPU."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import zlib
@@ -97,7 +98,7 @@ def qwen3_5_as_on_cuda():
 
 
 def gated_delta_rule():
-    """The convolution and the recurrence, on vLLM's state. Its kernels cannot be interpreted."""
+    """A prefill's convolution and recurrence, on vLLM's state. Its kernels need a GPU."""
     from vllm.forward_context import get_forward_context
     from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn as gdn
 
@@ -115,10 +116,12 @@ def gated_delta_rule():
         state.copy_(kept := kept + change[..., None] * k)
         return (kept * q).sum(2) * layer.head_k_dim**-0.5
 
+    @functools.wraps(gdn.QwenGatedDeltaNetAttention._forward_core)
     def core(layer, mixed_qkv, b, a, core_attn_out):
         core_attn_out.zero_()
         if (batch := (get_forward_context().attn_metadata or {}).get(layer.prefix)) is None:
             return
+        assert batch.num_prefills, "decodes take our kernels"
         pasts, states = layer.kv_cache[:2]
         pasts = pasts if gdn.is_conv_state_dim_first() else pasts.transpose(1, 2)
         bounds = itertools.pairwise(batch.non_spec_query_start_loc.tolist())

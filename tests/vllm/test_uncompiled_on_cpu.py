@@ -1,6 +1,6 @@
 """The passes on models that vLLM does not compile, in real vLLM on the CPU.
 
-`host/cpu_host_graphs.py` stands in for CUDA graphs, and PyTorch for the gated delta rule.
+`host/cpu_host_graphs.py` stands in for CUDA graphs, and PyTorch for a delta net's prefill.
 """
 
 import subprocess
@@ -22,6 +22,10 @@ ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5}
 QWEN3_5 = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "linear_num_key_heads": 2}
 QWEN3_5 |= {"linear_num_value_heads": 4}
 QWEN3_5 |= {"rope_parameters": ROPE | {"mrope_section": [3, 3, 2], "mrope_interleaved": True}}
+PREFILLS = (
+    "skipped linear_attention x1: "
+    "a delta net's prefills and mixed batches keep vLLM's chunked kernels"
+)
 
 
 def fused_in_decodes(folder, environment, model, **compilation):
@@ -52,7 +56,7 @@ def test_qwen3_5(tmp_path, environment):
     model = qwen3_5("qwen3_5_text", ["linear_attention", "full_attention", "full_attention"])
     assert fused_in_decodes(tmp_path, environment, model, mode=0) == (
         "fused: qk_norm_rope x2, rope_kv_cache x2, add_rms_norm x5, gated_activation x3, "
-        "fused_linear x12, attention x2, linear_attention x1"
+        "fused_linear x12, attention x2, linear_attention x2; " + PREFILLS
     )
 
 
@@ -64,7 +68,7 @@ def test_a_mixture(tmp_path, environment):
     model = qwen3_5("qwen3_5_moe_text", ["full_attention", "linear_attention"], **sizes)
     assert fused_in_decodes(tmp_path, environment, model, mode=3) == (
         "fused: qk_norm_rope x1, rope_kv_cache x1, add_rms_norm x3, fused_linear x4, "
-        "attention x1, linear_attention x1, moe x6"
+        "attention x1, linear_attention x2, moe x6; " + PREFILLS
     )
 
 
