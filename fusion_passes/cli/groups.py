@@ -1,12 +1,12 @@
 """The layers of a survey in which the same happens."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
-from fusion_passes.cli.survey import Entry, Part, Survey, Work
+from fusion_passes.cli.parts import Entry, Part, Parts, Work
 
 
 @dataclass
@@ -51,7 +51,9 @@ class Group:
         for op, modules in places.items():
             names = ", ".join(dict.fromkeys(filter(None, modules)))
             left.append(f"{op} x{len(modules)}" + f" ({names})" * bool(names))
+        taken = [f"{each.op} ({each.module})" for each in self.part.taken]
         return [
+            *[f"taken over inside vLLM's ops: {'; '.join(taken)}"] * bool(taken),
             f"left to the host: {'; '.join(left) or 'nothing'}",
             f"launches, estimated: {in_words(self.launches)}",
         ]
@@ -62,15 +64,16 @@ def in_words(launches: Mapping[str, int]) -> str:
 
 
 def _outcome(part: Part) -> Any:
-    return part.sites, part.work_before, part.work_after
+    return part.sites, part.work_before, part.work_after, part.taken
 
 
-def groups_of(survey: Survey) -> list[Group]:
+def groups_of(parts: Parts, traced_as: Iterable[int]) -> list[Group]:
+    """`traced_as` has for each layer the index in `parts` of one that is like it."""
     groups: list[Group] = []
-    for index, traced in enumerate(survey.traced_as):
-        part = survey.parts.get(traced, Part())
+    for index, traced in enumerate(traced_as):
+        part = parts.get(traced, Part())
         if same := next((each for each in groups if _outcome(each.part) == _outcome(part)), None):
             same.layers.append(index)
         else:
             groups.append(Group([index], part))
-    return [*groups, Group([], survey.parts.get(None, Part()))]
+    return [*groups, Group([], parts.get(None, Part()))]

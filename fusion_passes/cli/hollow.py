@@ -33,15 +33,15 @@ def hollow(model: nn.Module) -> nn.Module:
         for name, weight in module._parameters.items():
             if weight is not None and weight.is_meta:
                 if id(weight) not in moved:
-                    moved[id(weight)] = nn.Parameter(_unbacked(weight), requires_grad=False)
+                    moved[id(weight)] = nn.Parameter(unbacked(weight), requires_grad=False)
                 module._parameters[name] = moved[id(weight)]
         for holder in (module._buffers, vars(module)):
             others = {k: v for k, v in holder.items() if isinstance(v, Tensor) and v.is_meta}
-            holder.update({k: _unbacked(v) for k, v in others.items()})
+            holder.update({k: unbacked(v) for k, v in others.items()})
     return model
 
 
-def _unbacked(like: Tensor) -> Tensor:
+def unbacked(like: Tensor) -> Tensor:
     """Zeros in the layout of `like`. The pages of a large one are only mapped."""
     size = like.untyped_storage().nbytes()
     if size < _LARGE:
@@ -67,7 +67,7 @@ class SkipWork(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         given = tensors_in((args, kwargs))
-        if any(type(each) not in (Tensor, nn.Parameter) for each in given):
+        if any(type(each).__torch_dispatch__ is not Tensor.__torch_dispatch__ for each in given):
             return NotImplemented  # A tensor subclass comes back with the ops that it runs.
         is_product = op.overloadpacket in PRODUCTS
         # No broadcast is larger than the product of its operands' sizes.
@@ -79,7 +79,7 @@ class SkipWork(TorchDispatchMode):
             return args[0] if is_in_place and args[0].numel() >= _LARGE else op(*args, **kwargs)
         result = self._on_meta(op, args, kwargs)
         if is_product or any(each.numel() >= _LARGE for each in tensors_in(result)):
-            return tree_map_only(Tensor, _unbacked, result)
+            return tree_map_only(Tensor, unbacked, result)
         return op(*args, **kwargs)
 
     def _on_meta(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

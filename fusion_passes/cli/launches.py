@@ -19,9 +19,10 @@ from fusion_passes.cli.hollow import PRODUCTS, tensors_in
 from fusion_patterns.graph.layout import is_view
 from fusion_patterns.graph.nodes import aten, is_call, value
 
-_GENERATED = "Inductor's code"
+GENERATED = "Inductor's code"
 _STORES = (aten.index_put, aten.index_put_, aten.scatter, aten.slice_scatter, aten.index_copy)
 _REDUCTIONS = (aten.mean, aten.sum, aten.amax, aten.amin, aten.max, aten.var_mean, aten.cumsum)
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted)
 _LIBRARY_CALLS = (*PRODUCTS, aten.topk, aten.sort, aten.histc)
 
 
@@ -36,7 +37,7 @@ class Launch:
     """The ops of a generated kernel that has no reduction."""
 
 
-def launches(graph: Graph, card: Card) -> Iterator[Launch]:
+def launches(graph: Graph, card: Card, tokens: int) -> Iterator[Launch]:
     """A library call is one launch. So are generated ops that touch, with no call between them."""
     depths: dict[Node, int] = {}
     sources: dict[Node, list[Node]] = {}
@@ -55,7 +56,7 @@ def launches(graph: Graph, card: Card) -> Iterator[Launch]:
         )
         if not is_generated:
             stored.update(inputs)
-            yield _call(node, card)
+            yield _call(node, card, tokens)
             continue
         joined = {id(kernels[x]): kernels[x] for x in inputs if depths[x] == depths[node]}
         members = [*(each for kernel in joined.values() for each in kernel), node]
@@ -65,9 +66,9 @@ def launches(graph: Graph, card: Card) -> Iterator[Launch]:
         if node is not members[-1]:
             continue
         if any(_packet(x) in _REDUCTIONS for x in members):
-            yield Launch(node, _GENERATED)
+            yield Launch(node, GENERATED)
         elif any(x in stored or _packet(x) in _STORES for x in members):
-            yield Launch(node, _GENERATED, elementwise=members)
+            yield Launch(node, GENERATED, elementwise=members)
 
 
 def _packet(node: Node) -> Any:
@@ -77,7 +78,7 @@ def _packet(node: Node) -> Any:
 def _is_free(node: Node) -> bool:
     """Inductor writes a mutated input in place, so the copy back costs nothing."""
     is_alias = is_view(node) or is_call(node, operator.getitem, aten.copy_.default)
-    return is_alias or not tensors_in(value(node))
+    return is_alias or _packet(node) in _ALLOCATIONS or not tensors_in(value(node))
 
 
 def _is_generated(node: Node) -> bool:
@@ -86,16 +87,21 @@ def _is_generated(node: Node) -> bool:
     return _packet(node) not in _LIBRARY_CALLS and node.target not in lowering.fallbacks
 
 
-def _call(node: Node, card: Card) -> Launch:
+def _call(node: Node, card: Card, tokens: int) -> Launch:
     is_wrapped = bool(node.args) and isinstance(node.args[0], OpOverload)
     op: Any = node.args[0] if is_wrapped else node.target
     name = getattr(op, "overloadpacket", op).__name__.strip("_")
     if "scaled_dot_product" in name:  # It is named after the CPU's kernel here.
         name = "scaled_dot_product_attention"
+    elif name.startswith("triton_kernel_wrapper"):
+        name = "a Triton kernel of the model's"
     kind = next((each for each in _kinds(Op) if vars(each).get("overload") is op), None)
+    if getattr(op, "namespace", None) == "fusion_vllm":
+        return Launch(node, name, is_ours=True)
     if kind is None or is_wrapped:  # Those that write to a cache are one kernel each.
         return Launch(node, name, is_ours=kind is not None)
-    args, kwargs = tree_map_only(Tensor, _on_meta, map_arg((node.args, node.kwargs), value))
+    given = map_arg((node.args, node.kwargs), value)
+    args, kwargs = tree_map_only(Tensor, lambda x: _on_meta(x, tokens), given)
     call = kind.bind(*args, **kwargs)
     plan = _CountingPlan([tensor for _, tensor in call.tensors()], card, pdl=False)
     call.launch(plan)
@@ -108,8 +114,18 @@ def _kinds(base: Any) -> Iterator[type[Op]]:
         yield from _kinds(each)
 
 
-def _on_meta(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+def sizes_at(sizes: Sequence[Any], tokens: int) -> list[int]:
+    """A graph's only symbols are counts of tokens."""
+    terms = (each.node.expr if isinstance(each, torch.SymInt) else each for each in sizes)
+    return [
+        x if isinstance(x, int) else int(x.subs(dict.fromkeys(x.free_symbols, tokens)))
+        for x in terms
+    ]
+
+
+def _on_meta(x: Tensor, tokens: int) -> Tensor:
+    layout = sizes_at(x.shape, tokens), sizes_at(x.stride(), tokens)
+    return torch.empty_strided(*layout, dtype=x.dtype, device="meta")
 
 
 class _CountingPlan(Plan):

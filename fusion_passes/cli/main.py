@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fusion_passes.cli import limits
-from fusion_passes.cli.outcome import Exit, Failure, gist, is_out_of_memory
+from fusion_passes.cli.outcome import as_failure
 
 JSON_VERSION = 1
 _EPILOG = "Exit codes: 0 done, 1 a check failed, 2 bad input, 3 no GPU, memory or package."
@@ -74,7 +74,7 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument(
             "--tp", type=_positive, default=1, metavar="N", help="take the shapes of one of N ranks"
         )
-    for each in (bench, tune):
+    for each in (explain, bench, tune):
         each.add_argument("--host", choices=("transformers", "vllm"), default="transformers")
     for each in (verify, bench):
         each.add_argument("--layers", type=_positive, help="keep only the first so many")
@@ -107,18 +107,6 @@ def _collecting_seldom() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-def _as_failure(error: Exception, has_layers: bool) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    if isinstance(error, ModuleNotFoundError):
-        return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
-    if is_out_of_memory(error):
-        return Failure(
-            "out of memory" + "; --layers makes the model smaller" * has_layers, Exit.UNAVAILABLE
-        )
-    return Failure(f"{type(error).__name__}: {gist(error)} (--traceback has more)", Exit.FAILED)
-
-
 def main(arguments: list[str] | None = None) -> int:
     options = parser().parse_args(arguments)
     header = {"version": JSON_VERSION, "command": options.command}
@@ -134,7 +122,7 @@ def main(arguments: list[str] | None = None) -> int:
     except Exception as error:
         if options.traceback:
             raise
-        failure = _as_failure(error, "layers" in options)
+        failure = as_failure(error, "layers" in options)
         print(f"fusion-passes: {failure}", file=sys.stderr)
         if options.json:
             print(json.dumps({**header, "error": str(failure)}))

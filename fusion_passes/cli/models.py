@@ -21,6 +21,27 @@ UNQUANTISED = "The checkpoint is quantised; this is the model without its quanti
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
 
 
+def stored_config(name: str) -> tuple[Path, dict[str, Any]] | None:
+    """The file and its settings, unless `name` is one for the hub."""
+    if not (path := Path(name).expanduser()).exists():
+        if name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
+            raise Failure(f"{name} does not exist")
+        return None
+    file = path / "config.json" if path.is_dir() else path
+    try:
+        settings = json.loads(file.read_bytes())
+    except OSError as error:
+        raise Failure(f"cannot read {file}: {error.strerror}") from None
+    except RecursionError:
+        raise Failure(f"{file} is nested too deeply") from None
+    except ValueError as error:
+        raise Failure(f"{file} is not JSON: {error}") from None
+    if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
+        raise Failure(f"{file} is no model's config: it has no model_type")
+    limits.check_settings(settings, name)
+    return file, settings
+
+
 class Source:
     """A hub name, a folder or a config file."""
 
@@ -28,11 +49,8 @@ class Source:
         self.name, self.location, self.trusted = name, name, trust_remote_code
         self.has_weights = True
         self.warnings: list[str] = []
-        path = Path(name).expanduser()
-        if path.exists():
-            self._mirror(path / "config.json" if path.is_dir() else path)
-        elif name.startswith((".", "/", "~")) or name.endswith(".json") or name.count("/") > 1:
-            raise Failure(f"{name} does not exist")
+        if stored := stored_config(name):
+            self._mirror(*stored)
         self.whole = self._read_config()
         """With the configs of any towers for images or sound."""
 
@@ -59,19 +77,8 @@ class Source:
     def is_quantised(self) -> bool:
         return bool(self.quantisation)
 
-    def _mirror(self, file: Path) -> None:
+    def _mirror(self, file: Path, settings: dict[str, Any]) -> None:
         """transformers and vLLM want a folder with a `config.json` in plain UTF-8."""
-        try:
-            settings = json.loads(file.read_bytes())
-        except OSError as error:
-            raise Failure(f"cannot read {file}: {error.strerror}") from None
-        except RecursionError:
-            raise Failure(f"{file} is nested too deeply") from None
-        except ValueError as error:
-            raise Failure(f"{file} is not JSON: {error}") from None
-        if not isinstance(settings, dict) or not isinstance(settings.get("model_type"), str):
-            raise Failure(f"{file} is no model's config: it has no model_type")
-        limits.check_settings(settings, self.name)
         self._folder = tempfile.TemporaryDirectory(prefix="fusion_passes_")
         self.location = self._folder.name
         Path(self.location, "config.json").write_text(json.dumps(settings))
@@ -91,9 +98,8 @@ class Source:
             settings, _ = transformers.PretrainedConfig.get_config_dict(self.location)
             limits.check_settings(settings, self.name)
             sizes.check_given(settings, self.name)
-            config = transformers.AutoConfig.from_pretrained(
-                self.location, trust_remote_code=self.trusted
-            )
+            self.settings = settings
+            config = self._parse()
         except Exception as error:
             raise self._failure("read the config of", error) from None
         sizes.check_heads(config, self.name)
@@ -101,6 +107,11 @@ class Source:
             self.warnings.append(warning)
             progress(warning)
         return config
+
+    def _parse(self) -> Any:
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(self.location, trust_remote_code=self.trusted)
 
     def _failure(self, action: str, error: Exception, config: Any = None) -> Exception:
         if isinstance(error, Failure) or is_out_of_memory(error):
@@ -116,14 +127,14 @@ class Source:
         return Failure(f"cannot {action} {self.name}: {': '.join(filter(None, causes))}")
 
     @contextlib.contextmanager
-    def running_unfused(self) -> Iterator[None]:
+    def running_unfused(self, action: str = "run") -> Iterator[None]:
         """What goes wrong while none of our code is in the model is the config's fault."""
         try:
             yield
         except Exception as error:
             if isinstance(error, ImportError):
                 raise
-            raise self._failure("run", error, self.config) from None
+            raise self._failure(action, error, self.config) from error
 
     def build_as(self, builder: Any, config: Any, dtype: torch.dtype) -> Any:
         """On the meta device. `builder` is one of transformers' auto classes, or a model's."""

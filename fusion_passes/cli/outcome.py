@@ -61,6 +61,18 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     )
 
 
+def as_failure(error: Exception, has_layers: bool = False) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, ModuleNotFoundError):
+        return Failure(f"{gist(error)}; install it, or fusion-passes[cli]", Exit.UNAVAILABLE)
+    if is_out_of_memory(error):
+        return Failure(
+            "out of memory" + "; --layers makes the model smaller" * has_layers, Exit.UNAVAILABLE
+        )
+    return Failure(f"{type(error).__name__}: {gist(error)} (--traceback has more)", Exit.FAILED)
+
+
 def cause_of(failed: CompletedProcess[str]) -> str:
     """Why a Python process failed, in one line."""
     lines = failed.stderr.strip().splitlines()

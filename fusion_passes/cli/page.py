@@ -5,7 +5,7 @@ from html import escape
 from importlib import resources
 
 from fusion_passes.cli.groups import Group
-from fusion_passes.cli.survey import Step
+from fusion_passes.cli.parts import Step
 
 _ROW, _GUTTER = 22, 84
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
@@ -13,10 +13,6 @@ _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 
 def render(model: str, notes: list[str], groups: list[Group]) -> str:
     style = (resources.files(__package__) / "page.css").read_text("utf-8")
-    shown = max(groups, key=lambda group: (len(group.layers), group.layers))
-    before, after = shown.part.before, shown.part.after
-    sides = _graph("Before", before, after, "gone") + _graph("After", after, before, "new")
-    layer = f"layer {shown.layers[0]}" if shown.layers else "the model"
     return f"""<!doctype html>
 <html lang="en"><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{_POLICY}">
@@ -25,12 +21,20 @@ def render(model: str, notes: list[str], groups: list[Group]) -> str:
 <h1>{escape(model)}</h1>
 {"".join(f"<p>{escape(note)}</p>" for note in notes)}
 {"".join(map(_sites, groups))}
-<h2>The graph of {layer}</h2>
-<p>Each line joins an op to one below that reads its result. Views are left out.
-<span class="gone">These ops</span> were replaced by <span class="new">these</span>.</p>
-<div class="sides">{sides}</div>
+{_graphs(groups) if groups else ""}
 </html>
 """
+
+
+def _graphs(groups: list[Group]) -> str:
+    shown = max(groups, key=lambda group: (len(group.layers), group.layers))
+    before, after = shown.part.before, shown.part.after
+    sides = _graph("Before", before, after, "gone") + _graph("After", after, before, "new")
+    layer = f"layer {shown.layers[0]}" if shown.layers else "the model"
+    return f"""<h2>The graph of {layer}</h2>
+<p>Each line joins an op to one below that reads its result. Views are left out.
+<span class="gone">These ops</span> were replaced by <span class="new">these</span>.</p>
+<div class="sides">{sides}</div>"""
 
 
 def _sites(group: Group) -> str:

@@ -11,7 +11,7 @@ from fusion_passes.cli.models import Requests, Source, random_ids
 from fusion_passes.cli.outcome import Failure
 
 _CONTEXT = 8
-_ENCODED = 128
+ENCODED = 128
 """The tokens of a text that an encoder reads, if it has positions for so many."""
 
 
@@ -102,7 +102,7 @@ _IN_WORDS = {"input_ids": "{} tokens", "pixel_values": "an image", "input_featur
 
 def _text_length(config: Any) -> int:
     text = getattr(config, "text_config", config)
-    return min(getattr(text, "max_position_embeddings", None) or _ENCODED, _ENCODED)
+    return min(getattr(text, "max_position_embeddings", None) or ENCODED, ENCODED)
 
 
 def _inputs(module: Any, model: Any, batch: int, tokens: int) -> dict[str, Any]:

@@ -61,13 +61,22 @@ def _leave() -> None:
     raise _Stop
 
 
+def passes_only(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    patches: dict[str, Any],
+    post_pass: Callable[[Graph], None],
+) -> None:
+    with contextlib.suppress(_Stop):
+        without_code(module, inputs, patches, post_pass, _leave)
+
+
 class DryRunBackend(Backend):
     """Fills in `report`, and runs each graph as it was traced."""
 
     def compile(self, module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
         if POST_PASS in patches:
-            with contextlib.suppress(_Stop):
-                without_code(copy.deepcopy(module), inputs, patches, patches[POST_PASS], _leave)
+            passes_only(copy.deepcopy(module), inputs, patches, patches[POST_PASS])
         return module.forward
 
 

@@ -10,7 +10,7 @@ import pytest
 from fusion_passes.cli import page
 from fusion_passes.cli.groups import Group
 from fusion_passes.cli.layers import LayerWatch
-from fusion_passes.cli.survey import Entry, Part, Step
+from fusion_passes.cli.parts import Entry, Part, Step
 
 LAYER = {"qk_norm_rope": 1, "rope_kv_cache": 1, "add_rms_norm": 2, "gated_activation": 1}
 LAYER |= {"fused_linear": 4, "attention": 1}

@@ -53,10 +53,13 @@ def unsupported_write(is_known: bool, cache_dtype: str, device: torch.device) ->
     return lacks_fp8(device) if cache_dtype in FP8_CACHES else None
 
 
+def writes_plainly(backend: Any) -> bool:
+    return known_name(backend.do_kv_cache_update).partition(".")[0] in _PLAIN_WRITES
+
+
 @functools.cache
 def _can_store(backend: Any, cache_dtype: str, fits: bool, device: torch.device) -> bool:
-    known = known_name(backend.do_kv_cache_update).partition(".")[0] in _PLAIN_WRITES
-    if reason := unsupported_write(known and fits, cache_dtype, device):
+    if reason := unsupported_write(writes_plainly(backend) and fits, cache_dtype, device):
         leave_write("rope_kv_cache", backend.__name__, reason)
     return reason is None
 

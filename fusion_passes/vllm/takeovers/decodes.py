@@ -59,6 +59,13 @@ class Decodes(Takeover):
     def unprofitable(self, place: Place) -> str | None:
         return None if _is_our_backend(place.layer) else _unprofitable(place.layer, place.device)
 
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        if place.force or _is_our_backend(place.layer):
+            return None
+        if queries > 1 + place.config.num_speculative_tokens:
+            return "prefills stay with vLLM's backend"
+        return _unprofitable(place.layer, place.device, queries, requests)
+
     def install(self, place: Place) -> Undo:
         if _is_our_backend(layer := place.layer):
             return lambda: None

@@ -92,7 +92,7 @@ def _problem(experts: Any) -> Problem:
 class Experts(MoePart):
     def unsupported(self, place: Place) -> str | None:
         layer = place.layer.routed_experts
-        if reason := super().unsupported(place) or _unsupported(layer):
+        if reason := super().unsupported(place) or _unsupported(layer, place.device):
             return reason
         if (options := expert_layouts.options_of(layer)) is None:
             kernel = type(layer.quant_method.moe_kernel.fused_experts).__name__
@@ -103,19 +103,31 @@ class Experts(MoePart):
             return str(error)
         return None
 
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        return above(_forward_for(place).most_tokens, requests * queries, "the experts")
+
     def install(self, place: Place) -> Undo:
         layer = place.layer.routed_experts
-        ours = _Forward(layer, expert_layouts.options_of(layer) or ())
-        if not place.force:
-            is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
-            against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
-            fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(ours.empty_call().sizes)
-            problem = _problem(layer)._replace(fp8=fp8, unsorted_tokens=unsorted)
-            card = card_of(place.device)
-            ours.most_tokens = card.most_tokens("moe_experts", problem, against=against)
         # vLLM does not look for an out-of-tree class where a model has a subclass of its own.
         name = "fused" if type(layer).__module__ == __name__ else "forward_modular"
-        return replace(layer, name, ours)
+        return replace(layer, name, _forward_for(place))
+
+
+def above(most: float, tokens: int, part: str) -> str | None:
+    return f"vLLM keeps {part} above {most} tokens" if tokens > most else None
+
+
+def _forward_for(place: Place) -> "_Forward":
+    layer = place.layer.routed_experts
+    ours = _Forward(layer, expert_layouts.options_of(layer) or ())
+    if not place.force:
+        is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
+        against = Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
+        fp8, unsorted = layer.w2_weight.itemsize == 1, unsorted_tokens(ours.empty_call().sizes)
+        problem = _problem(layer)._replace(fp8=fp8, unsorted_tokens=unsorted)
+        card = card_of(place.device)
+        ours.most_tokens = card.most_tokens("moe_experts", problem, against=against)
+    return ours
 
 
 class _Forward:
@@ -152,7 +164,7 @@ class _Forward:
         return MoeExperts.bind(x, ids, weights, *self.arguments())
 
 
-def _unsupported(layer: Any) -> str | None:
+def _unsupported(layer: Any, device: torch.device) -> str | None:
     """What no choice of `moe_backend` would change."""
     from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
@@ -187,4 +199,4 @@ def _unsupported(layer: Any) -> str | None:
     if is_deferred or getattr(experts, "post_gemm2_hook", None) is not None:
         return "the model needs each expert's result before the sum"
     is_fp8 = known_name(type(method)) != _METHODS[0]
-    return lacks_fp8(layer.w2_weight.device) if is_fp8 else None
+    return lacks_fp8(device) if is_fp8 else None

@@ -68,6 +68,12 @@ class LatentDecodes(Takeover):
     def unprofitable(self, place: Place) -> str | None:
         return _unprofitable(place.layer, place.device, 1)
 
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        if queries > 1 + place.config.num_speculative_tokens:
+            unless = ", unless that takes so few tokens for a decode" * place.force
+            return f"prefills stay with vLLM's backend{unless}"
+        return None if place.force else _unprofitable(place.layer, place.device, queries)
+
     def install(self, place: Place) -> Undo:
         return replace(place.layer, "forward_impl", _Forward(place))
 

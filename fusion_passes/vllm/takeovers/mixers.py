@@ -32,6 +32,7 @@ _FIELDS = Fields(
 _FIRST_SLOT = 1
 """vLLM pads a batch with slot 0, which no request owns."""
 _L2_EPS = 1e-6
+_PREFILLS = "a delta net's prefills and mixed batches keep vLLM's chunked kernels"
 
 
 def _kind(layer: Any) -> str | None:
@@ -58,7 +59,7 @@ class UnfusedMixers(Takeover):
 
     def unsupported(self, place: Place) -> str:
         if _is_qwens(place.layer):
-            return "a delta net's prefills and mixed batches keep vLLM's chunked kernels"
+            return _PREFILLS
         name = type(place.layer).__name__
         return f"{name} hides its convolution and state in an op of vLLM's, which has no takeover"
 
@@ -98,6 +99,9 @@ class DeltaNetDecodes(Takeover):
         widths = place.layer.head_k_dim, place.layer.head_v_dim
         problem = Problem(dtype=place.config.model_config.dtype, widths=widths)
         return card_of(place.device).loses("gated_recurrence", problem, against=Baseline.VLLM_LAYER)
+
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        return _PREFILLS if queries > 1 + place.config.num_speculative_tokens else None
 
     def install(self, place: Place) -> Undo:
         return replace(place.layer, "_forward_core", _Core(place.layer))

@@ -13,7 +13,7 @@ from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
 from fusion_kernels.runtime.op import FLOATS
 from fusion_passes.vllm import known
-from fusion_passes.vllm.takeovers.experts import MoePart
+from fusion_passes.vllm.takeovers.experts import MoePart, above
 from fusion_passes.vllm.takeovers.takeover import Place, Undo, replace
 
 _ROUTERS = ("FusedTopKRouter", "GroupedTopKRouter", "FusedTopKBiasRouter")
@@ -50,6 +50,9 @@ class Gate(MoePart):
     def unsupported(self, place: Place) -> str | None:
         return super().unsupported(place) or _unsupported_gate(place.layer, place.device)
 
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        return above(_LINEAR_TOKENS, requests * queries, "the router's linear layer")
+
     def install(self, place: Place) -> Undo:
         return replace(place.layer.gate, "forward", Logits(place.layer.gate))
 
@@ -57,6 +60,9 @@ class Gate(MoePart):
 class Routing(MoePart):
     def unsupported(self, place: Place) -> str | None:
         return super().unsupported(place) or _unsupported_router(place.layer, place.device)
+
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        return None if place.force else above(_ROUTING_TOKENS, requests * queries, "the routing")
 
     def install(self, place: Place) -> Undo:
         router = place.layer.router

@@ -52,6 +52,10 @@ class Takeover(ABC):
         """Why it does not pay there. `force` overrules this."""
         return None
 
+    def declines(self, place: Place, requests: int, queries: int) -> str | None:
+        """Why, once installed, it leaves a batch of `queries` new tokens a request to vLLM."""
+        return None
+
     @abstractmethod
     def install(self, place: Place) -> Undo: ...
 
@@ -83,6 +87,8 @@ class Installation:
         self.name, self.waiting, self.report = name, list(takeovers), Report()
         self.has_failed = False
         """A takeover for the whole process was left, and so were all the others."""
+        self.outcomes: list[tuple[Takeover, Place, str | None]] = []
+        """For each layer that a takeover serves, why it was not installed."""
         self._undos = contextlib.ExitStack()
 
     def advance(self, stage: Stage, place: Place) -> None:
@@ -97,13 +103,16 @@ class Installation:
 
     def undo(self) -> None:
         self.waiting.clear()
+        self.outcomes.clear()
         self._undos.close()
 
     def _each_layer(self, takeover: Takeover, place: Place) -> None:
         for name, layer in place.config.compilation_config.static_forward_context.items():
             if not takeover.serves(layer):
                 continue
-            if (reason := self._install(takeover, dataclasses.replace(place, layer=layer))) is None:
+            here = dataclasses.replace(place, layer=layer)
+            self.outcomes.append((takeover, here, reason := self._install(takeover, here)))
+            if reason is None:
                 self.report.counts.update([self.name] * takeover.is_counted)
             elif (skip := Skip(self.name, reason, name)) not in self.report.skipped:
                 self.report.skipped.append(skip)

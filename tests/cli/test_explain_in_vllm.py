@@ -1,0 +1,26 @@
+import importlib.util
+
+import pytest
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
+MIXTURE = {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [0]}
+MIXTURE |= {"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128}
+MIXTURE |= {"num_attention_heads": 32, "num_key_value_heads": 4}
+MIXTURE |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+
+
+@pytest.mark.slow
+def test_graphs_and_takeovers_of_a_mixture(config, command):
+    result = command("explain", config(**MIXTURE), "--host", "vllm", "--card", "H100", "--json")
+    assert result.code == 0, result.err
+    dense, sparse, _ = result.data["groups"]
+    both = {"qk_norm_rope": 1, "rope_kv_cache": 1, "attention": 1}
+    assert (dense["layers"], sparse["layers"], result.data["host"]) == ([0], [1, 2], "vllm")
+    assert dense["counts"] == both | {"add_rms_norm": 1, "gated_activation": 1, "fused_linear": 4}
+    assert sparse["counts"] == both | {"add_rms_norm": 2, "fused_linear": 2, "moe": 3}
+    assert [each["module"] for each in sparse["taken"]] == ["self_attn.attn", *["mlp.experts"] * 3]
+
+
+def test_only_nvidias_cards(config, command):
+    result = command("explain", config(), "--host", "vllm", "--card", "gfx942")
+    assert result.code == 2 and "only for NVIDIA's cards, not gfx942" in result.err
