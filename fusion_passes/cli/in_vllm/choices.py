@@ -49,7 +49,7 @@ def granted(notes: list[str]) -> Iterator[None]:
 def in_words(config: Any, layers: Sequence[nn.Module]) -> list[str]:
     chosen: dict[str, dict[str, None]] = {"attention": {}, "experts": {}, "quantised layers": {}}
     for module in (each for layer in layers for each in layer.modules()):
-        method = getattr(module, "quant_method", None)
+        method: Any = getattr(module, "quant_method", None)
         if (backend := getattr(module, "attn_backend", None)) and hasattr(module, "impl"):
             chosen["attention"][backend.get_name()] = None
         elif hasattr(method, "moe_kernel"):

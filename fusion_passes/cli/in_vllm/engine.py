@@ -139,7 +139,7 @@ class Step:
         ids, positions = (torch.zeros(tokens, dtype=x) for x in (torch.int32, torch.int64))
         if settings.uses_mrope:
             positions = positions.new_zeros(3, tokens + 1)[:, :tokens]
-        given = {"input_ids": ids, "positions": positions}
+        given: dict[str, Any] = {"input_ids": ids, "positions": positions}
         if not settings.is_encoder_decoder:
             given |= {"intermediate_tensors": None, "inputs_embeds": None}
             if settings.is_multimodal_model:
