@@ -32,12 +32,19 @@ def _prepare_each_module_once():
 _prepare_each_module_once()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="also run the tests marked long")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
     other = "newest" if torch.__version__ < "2.12" else "oldest"
     if item.get_closest_marker(other) and not torch.cuda.is_available():
         pytest.skip(f"left to the {other} version set")
+    runs_long = item.config.getoption("long") or torch.cuda.is_available()
+    if item.get_closest_marker("long") and not runs_long:
+        pytest.skip("needs --long")
 
 
 @pytest.fixture(autouse=True)

@@ -32,7 +32,12 @@ NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a t
     [
         ("sm_90", ()),
         # sm_86 gets the settings of sm_80, with less shared memory.
-        *(pytest.param(x, (), marks=pytest.mark.newest) for x in ("sm_86", "sm_100", "gfx942")),
+        pytest.param("sm_86", (), marks=pytest.mark.newest),
+        *(pytest.param(x, TIGHTEST, marks=pytest.mark.newest) for x in ("sm_100", "gfx942")),
+        *(
+            pytest.param(x, (), marks=[pytest.mark.newest, pytest.mark.long])
+            for x in ("sm_100", "gfx942")
+        ),
         *(pytest.param(x, TIGHTEST, marks=pytest.mark.oldest) for x in ("sm_89", "sm_120")),
     ],
 )

@@ -77,7 +77,8 @@ def minimax(**changes):
 
 
 @pytest.mark.parametrize(
-    ("batch", "dynamic"), [(1, False), pytest.param(3, True, marks=pytest.mark.newest)]
+    ("batch", "dynamic"),
+    [(1, False), pytest.param(3, True, marks=[pytest.mark.newest, pytest.mark.long])],
 )
 def test_minimax(batch, dynamic):
     backend = RecordingBackend(["linear_attention"], force=False, card=HOPPER)
@@ -89,7 +90,7 @@ def test_minimax(batch, dynamic):
 
 
 @pytest.mark.oldest
-@pytest.mark.parametrize("family", ["deepseek_v3", "minimax"])
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("minimax", marks=pytest.mark.long)])
 def test_through_inductors_code_generation(family):
     is_latent = family == "deepseek_v3"
     model = tiny_model(family, layers=1) if is_latent else minimax()

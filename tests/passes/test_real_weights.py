@@ -30,7 +30,10 @@ def run_module(*command):
     return subprocess.check_output([sys.executable, "-m", *command], env=environment, text=True)
 
 
-@pytest.mark.parametrize(("name", "tokens"), [("bfloat16", "1024"), ("float8", "4096")])
+@pytest.mark.parametrize(
+    ("name", "tokens"),
+    [("bfloat16", "1024"), pytest.param("float8", "4096", marks=pytest.mark.long)],
+)
 def test_perplexity_is_within_half_a_percent(name, tokens):
     results = json.loads(run_module("tests.passes.perplexity", tokens, name).splitlines()[-1])
     fused, unfused = results[name]

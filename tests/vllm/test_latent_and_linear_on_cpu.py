@@ -32,6 +32,7 @@ def test_deepseek_on_our_backend(tmp_path, environment):
     assert_graphs("deepseek_v2", snapshots)
 
 
+@pytest.mark.long
 @pytest.mark.newest  # 0.26's own prefill is no judge: it decays the state once too little.
 def test_bailing(tmp_path, environment):
     unported.save_bailing(tmp_path, 2)

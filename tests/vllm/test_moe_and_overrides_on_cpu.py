@@ -63,6 +63,7 @@ def test_the_moe_pass(tmp_path, environment):
     assert run.summary.endswith("add_rms_norm x4, fused_linear x4, attention x2, moe x6")
 
 
+@pytest.mark.long
 @pytest.mark.oldest
 def test_overrides_reach_a_spawned_eager_worker(tmp_path, environment):
     model = saved_model(tmp_path, mlp_only_layers=[0])

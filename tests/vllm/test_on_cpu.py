@@ -56,8 +56,8 @@ def assert_graphs(family, recorded):
     "family",
     [
         "qwen3",
-        pytest.param("llama", marks=pytest.mark.oldest),
-        pytest.param("gemma3_text", marks=pytest.mark.newest),
+        pytest.param("llama", marks=[pytest.mark.oldest, pytest.mark.long]),
+        pytest.param("gemma3_text", marks=[pytest.mark.newest, pytest.mark.long]),
     ],
 )
 def test_custom_passes(family, tmp_path, environment):
