@@ -64,6 +64,7 @@ def test_prefill_and_decode_at_static_shapes(family):
     assert_snapshot(SNAPSHOTS / f"{family}_decode.txt", snapshot(backend.after[1].graph))
 
 
+@pytest.mark.slow
 @each_family(pytest.mark.newest)
 def test_prefill_and_decode_at_dynamic_shapes(family):
     backend = RecordingBackend([*POINTWISE, "-attention"])  # Its masks differ between releases.
