@@ -61,6 +61,13 @@ def _leave() -> None:
     raise _Stop
 
 
+def copy_of(graph: Graph) -> GraphModule:
+    """A module that runs `graph` as it is now."""
+    twin = Graph()
+    twin.output(twin.graph_copy(graph, {}))
+    return GraphModule(graph.owning_module or {}, twin)
+
+
 def passes_only(
     module: GraphModule,
     inputs: Sequence[Any],

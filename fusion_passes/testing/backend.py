@@ -8,15 +8,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from fusion_kernels.cards.card import Card
 from fusion_passes.compile.backend import POST_PASS, Backend
-from fusion_passes.compile.dry_run import without_code
+from fusion_passes.compile.dry_run import copy_of, without_code
 from fusion_passes.pipeline import Pipeline
-
-
-def copy_of(graph: Graph) -> GraphModule:
-    """A module that runs `graph` as it is now."""
-    twin = Graph()
-    twin.output(twin.graph_copy(graph, {}))
-    return GraphModule(graph.owning_module or {}, twin)
 
 
 class RecordingBackend(Backend):

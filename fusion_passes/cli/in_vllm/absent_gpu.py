@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import importlib
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,15 +21,8 @@ from triton.runtime.jit import KernelInterface
 
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.cli.hollow import SkipWork, unbacked
+from fusion_passes.cli.in_vllm.driver import DRIVER, build_stand_in
 from fusion_passes.cli.outcome import Exit, Failure, gist
-
-_DRIVER = "libcuda.so.1"
-_DRIVER_CALLS = (
-    "cuDriverGetVersion",
-    "cuGetProcAddress_v2",
-    "cuPointerGetAttribute",
-    "cuTensorMapEncodeTiled",
-)
 
 
 def pretend(card: Card, folder: Path) -> None:
@@ -85,16 +77,13 @@ def _keep_block_scales() -> None:
 
 
 def _load_driver(folder: Path) -> None:
-    """vLLM's libraries, which define its ops, link to the driver. No call of it need succeed."""
+    """vLLM's libraries, which define its ops, link to the driver."""
     with contextlib.suppress(OSError):
-        ctypes.CDLL(_DRIVER)
+        ctypes.CDLL(DRIVER)
         return
     if (compiler := shutil.which("cc") or shutil.which("gcc")) is None:
         raise Failure("--host vllm needs NVIDIA's driver, or else a C compiler", Exit.UNAVAILABLE)
-    source = "".join(f"int {name}(void) {{ return 1; }}\n" for name in _DRIVER_CALLS)
-    command = [compiler, "-shared", "-x", "c", "-", f"-Wl,-soname,{_DRIVER}", "-o", _DRIVER]
-    subprocess.run(command, input=source, text=True, check=True, cwd=folder)
-    ctypes.CDLL(str(folder / _DRIVER))
+    ctypes.CDLL(str(build_stand_in(folder, compiler)))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from fusion_passes.cli.hollow import tensors_in, unbacked
 from fusion_passes.cli.launches import sizes_at
 from fusion_passes.cli.parts import Part, Parts, Recorder, Step, Work
 from fusion_passes.compile.backend import POST_PASS
-from fusion_passes.compile.dry_run import passes_only
+from fusion_passes.compile.dry_run import copy_of, passes_only
 from fusion_patterns.engine.parameters import declare_inputs
 
 
@@ -91,7 +91,7 @@ class Pieces:
         manager.fix_functionalization = lambda graph: None  # Its calls would have no results.
 
         def run(graph: Graph) -> None:
-            stock, before = copy.copy(manager), GraphModule(graph.owning_module, _copy(graph))
+            stock, before = copy.copy(manager), copy_of(graph)
             stock.passes = [each for each in manager.passes if each is not ours]
             for passes, each, side in ((stock, before.graph, "before"), (manager, graph, "after")):
                 passes(each)
@@ -106,12 +106,6 @@ class Pieces:
 
 def _example(node: Node) -> Any:
     return node.meta["example_value"]
-
-
-def _copy(graph: Graph) -> Graph:
-    other = Graph()
-    other.output(other.graph_copy(graph, {}))
-    return other
 
 
 def _fill_origins(graph: Graph) -> None:
