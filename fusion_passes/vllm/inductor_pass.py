@@ -12,6 +12,7 @@ from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_passes.selection import Unbuilt
 from fusion_passes.vllm import own_passes
+from fusion_passes.vllm.rules.any_layout import remove_marks
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
 from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
@@ -87,6 +88,7 @@ class VllmPass(Pipeline, InductorPass):
         if self.after is not None and _is_for_this_range(self.after):
             self.after(graph)
         report = super().rewrite(graph)
+        remove_marks(graph)
         self.announce(report)
         return report
 

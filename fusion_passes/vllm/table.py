@@ -6,10 +6,13 @@ from fusion_kernels.sampling.penalties import RepetitionPenalties
 from fusion_passes.vllm.takeovers import adapters as ours
 from fusion_passes.vllm.takeovers import sparse
 from fusion_passes.vllm.takeovers.decodes import Decodes
+from fusion_passes.vllm.takeovers.delta_net import DeltaNetDecodes
+from fusion_passes.vllm.takeovers.delta_net_layer import DeltaNetLayer
 from fusion_passes.vllm.takeovers.experts import Experts, ExpertsClass
 from fusion_passes.vllm.takeovers.latent_decodes import LatentDecodes
 from fusion_passes.vllm.takeovers.lightning import Lightning
-from fusion_passes.vllm.takeovers.mixers import DeltaNetDecodes, UnfusedMixers
+from fusion_passes.vllm.takeovers.mamba2 import Mamba2Decodes
+from fusion_passes.vllm.takeovers.mixers import UnfusedMixers
 from fusion_passes.vllm.takeovers.ops import Dispatch, FirstOf, Function, IrProvider, OutOfTree
 from fusion_passes.vllm.takeovers.routers import Gate, Routing
 from fusion_passes.vllm.takeovers.takeover import Stage, Takeover
@@ -26,6 +29,7 @@ class Row:
         self.needs_model = any(each.stage is not Stage.NO_MODEL for each in takeovers)
 
 
+_MIXERS = DeltaNetDecodes(), Mamba2Decodes()
 PASSES = {
     "rope_kv_cache": Row(cache_write="vllm::unified_kv_cache_update"),
     "fused_linear": Row(most_tokens=DECODE_TOKENS),
@@ -37,7 +41,7 @@ PASSES = {
         sparse.IndexerTopK(),
         cache_write="vllm::unified_mla_kv_cache_update",
     ),
-    "linear_attention": Row(Lightning(), DeltaNetDecodes(), UnfusedMixers()),
+    "linear_attention": Row(DeltaNetLayer(), Lightning(), *_MIXERS, UnfusedMixers(*_MIXERS)),
     "moe": Row(ExpertsClass(), Gate(), Routing(), Experts(), most_tokens=DECODE_TOKENS),
 }
 

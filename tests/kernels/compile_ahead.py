@@ -239,9 +239,11 @@ def hybrid_cases():
     call = GatedRecurrence.bind(v, v, v, v, state, decay_bias=v[0], **delta, **by_slot)
     yield "drafts with a decay per channel", call, None
     by_slot = {"transposed": True, "slots": table[:, 0], "skip": gates[0], **rates}
-    state = empty(8, 32, 64, 128)
+    cells, state = state, empty(8, 32, 64, 128)
     call = GatedRecurrence.bind(k, k, v[..., :64], gates, state, "selective", **by_slot)
     yield "selective update", call, None
+    normed = {"gate": v, "norm_weight": v[0, 0], "transposed": True, "settled": True}
+    yield "settled states", GatedRecurrence.bind(k, k, v, gates, cells, **delta, **normed), None
     x, weight = empty(8, 8192), empty(8192, 4)
     yield "gate before the norm", GatedRmsNorm.bind(x, x, x[0], group=1024, gate_first=True), None
     yield "short convolution", ShortConv.bind(x, weight, empty(8, 8192, 4), x[0], True), None

@@ -18,6 +18,7 @@ MAY_READ_EARLY = (
     "decode with its own scan",
     "router",
     "experts singly",
+    "settled states",
 )
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.

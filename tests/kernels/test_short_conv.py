@@ -13,11 +13,11 @@ op = torch.ops.fusion.short_conv
 CHANNELS = 20
 
 
-def both(x, weight, state, *args, block=None, **kwargs):
+def both(x, weight, state, *args, per_thread=None, **kwargs):
     """Run the kernel in place, and require the reference to agree with it."""
     twin = state.clone()
     expected = ShortConv.bind(x, weight, twin, *args, **kwargs).reference()
-    out = launch(ShortConv, block, x, weight, state, *args, **kwargs)
+    out = launch(ShortConv, per_thread, x, weight, state, *args, **kwargs)
     torch.testing.assert_close(out, expected)
     torch.testing.assert_close(state, twin, rtol=0, atol=0, equal_nan=True)
     return out
@@ -41,8 +41,8 @@ def test_decodes_in_both_layouts(width, columns, dtype):
     x, weight = randn(5, 3 * CHANNELS, dtype=dtype)[:, ::3], randn(CHANNELS, width, dtype=dtype)
     bias, state = randn(CHANNELS, dtype=torch.float32), x.new_zeros(1, CHANNELS, columns)
     state = state if width == columns else state.mT.contiguous().mT
-    block = 16 if width == 3 else None
-    outs = [both(row[None], weight, state, bias, True, block=block) for row in x]
+    per_thread = 1 if width == 3 else None
+    outs = [both(row[None], weight, state, bias, True, per_thread=per_thread) for row in x]
     assert_continues(torch.cat(outs), x, weight, bias, silu=True)
     assert torch.equal(state[0], x[-columns:].t())
 

@@ -110,6 +110,10 @@ class Card:
         return 1024 * _SHARED_KB.get(self.arch, max(_SHARED_KB.values()))
 
     @property
+    def warp_size(self) -> int:
+        return 64 if self.arch.startswith("gfx9") else 32
+
+    @property
     def has_pdl(self) -> bool:
         """Whether a kernel can start before its predecessor ends."""
         return self.capability >= 90

@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from triton.experimental.gluon import language as gl
 
 from fusion_kernels.cards.card import Card
+from fusion_kernels.linear_attention.gated_norm import GATES, GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM
 from fusion_kernels.linear_attention.recurrence_kernel import recurrence_kernel
 from fusion_kernels.linear_attention.requests import OPTIONS, Stateful
@@ -15,13 +17,24 @@ from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, register, require, require_float, require_vector, widen
 
 RULES = ("delta", "selective")
-_OPERANDS = ("q", "k", "v", "decay", "beta", "rates", "decay_bias", "skip")
+_OPERANDS = ("q", "k", "v", "decay", "beta", "rates", "decay_bias", "skip", "gate", "norm_weight")
 
 
 @dataclass(frozen=True)
 class RecurrenceConfig:
     block_v: int
     num_warps: int = 4
+    run: int = 8
+    """How many threads read side by side, 16 bytes each."""
+
+    def layout(self, cells: Tensor, block_k: int, block_v: int, card: Card) -> gl.BlockedLayout:
+        """Of a [k, v] tile. Where k runs along memory, a sum over k stays within a warp."""
+        vector, threads, warps = 16 // cells.itemsize, card.warp_size, self.num_warps
+        if cells.stride(2) == 1:
+            run = min(self.run, cdiv(block_k, vector))
+            return gl.BlockedLayout([vector, 1], [run, threads // run], [1, warps], [0, 1])
+        run = min(self.run, cdiv(block_v, vector))
+        return gl.BlockedLayout([1, vector], [threads // run, run], [warps, 1], [1, 0])
 
 
 def recurrence_config(block_k: int, card: Card) -> RecurrenceConfig:
@@ -38,7 +51,9 @@ class GatedRecurrence(Stateful):
         "gated_recurrence(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor(a!) state, "
         'str rule="delta", Tensor? beta=None, Tensor? rates=None, Tensor? decay_bias=None, '
         "Tensor? skip=None, float scale=1.0, float? l2_eps=None, bool log_rates=False, "
-        f"bool sigmoid=False, float beta_scale=1.0, bool transposed=False, {OPTIONS}) -> Tensor"
+        f"bool sigmoid=False, float beta_scale=1.0, bool transposed=False, {OPTIONS}, "
+        'Tensor? gate=None, Tensor? norm_weight=None, float norm_eps=1e-06, str activation="silu")'
+        " -> Tensor"
     )
 
     q: Tensor
@@ -56,6 +71,10 @@ class GatedRecurrence(Stateful):
     sigmoid: bool
     beta_scale: float
     transposed: bool
+    gate: Tensor | None
+    norm_weight: Tensor | None
+    norm_eps: float
+    activation: str
 
     @property
     def cells(self) -> Tensor:
@@ -86,6 +105,7 @@ class GatedRecurrence(Stateful):
         eps = self.l2_eps or 0.0
         require(0 <= eps < math.inf, "l2_eps must be finite and not negative, not {}", eps)
         self._check_gates()
+        self._check_norm()
         self.check_requests(q.shape[0], takes_table=True)
         has_table = self.slots is not None and self.slots.dim() == 2
         require(self.accepted is None or has_table, "accepted needs a row of slots for a request")
@@ -111,6 +131,15 @@ class GatedRecurrence(Stateful):
             fits = self.rates is not None and decay.dim() == 2
             require(fits, "the selective update needs rates, and one decay for each head")
 
+    def _check_norm(self) -> None:
+        gate, name, eps = self.gate, self.activation, self.norm_eps
+        require((gate is None) == (self.norm_weight is None), "gate and norm_weight go together")
+        if gate is not None:
+            require(gate.shape == self.v.shape, "v is {} but gate is {}", self.v.shape, gate.shape)
+        require_vector(self.v.shape[2], norm_weight=self.norm_weight)
+        require(name in GATES, "activation must be one of {}, not {!r}", GATES, name)
+        require(0 <= eps < math.inf, "norm_eps must be finite and not negative, not {}", eps)
+
     def outputs(self, empty: Empty) -> Tensor:
         return empty(self.v.shape, self.out_dtype or self.v.dtype)
 
@@ -134,7 +163,11 @@ class GatedRecurrence(Stateful):
             change = beta * (v - (k * held).sum(1))
         held = held + k * change[:, None]
         out = (q * held).sum(1) * self.scale
-        return out if self.skip is None else out + widen(self.skip)[:, None] * v, held
+        out = out if self.skip is None else out + widen(self.skip)[:, None] * v
+        if self.gate is not None:
+            options = self.norm_weight, self.activation, self.norm_eps
+            out = GatedRmsNorm.bind(out, self.gate[token], *options).reference()
+        return out, held
 
     def reference(self) -> Tensor:
         out = self.outputs(lambda shape, dtype: self.v.new_zeros(shape, dtype=dtype))
@@ -151,7 +184,7 @@ class GatedRecurrence(Stateful):
         out, (tokens, heads, v_dim) = self.outputs(plan.empty), self.v.shape
         block_k = next_power_of_2(self.k.shape[2])
         config = config or recurrence_config(block_k, plan.card)
-        block_v = min(next_power_of_2(v_dim), config.block_v)
+        block_v = next_power_of_2(v_dim if self.gate is not None else min(v_dim, config.block_v))
         operands = {name: getattr(self, name) for name in _OPERANDS}
         strides = {name: None if x is None else x.stride() for name, x in operands.items()}
         requests, arguments = self.request_arguments(tokens, self.depth)
@@ -167,6 +200,7 @@ class GatedRecurrence(Stateful):
             scale=float(self.scale),
             l2_eps=None if self.l2_eps is None else float(self.l2_eps),
             beta_scale=float(self.beta_scale),
+            norm_eps=float(self.norm_eps),
             HEADS=heads,
             GROUP=heads // self.k.shape[1],
             K_DIM=self.k.shape[2],
@@ -174,7 +208,9 @@ class GatedRecurrence(Stateful):
             PER_CHANNEL=self.decay.dim() == 3,
             LOG_RATES=self.log_rates,
             SIGMOID=self.sigmoid,
+            SILU=self.activation == "silu",
             DRAFTS=self.depth > 1,
+            LAYOUT=config.layout(self.cells, block_k, block_v, plan.card),
             BLOCK_K=block_k,
             BLOCK_V=block_v,
             num_warps=config.num_warps,

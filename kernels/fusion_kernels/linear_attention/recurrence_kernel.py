@@ -2,14 +2,18 @@
 
 A program takes one head of one request, and `BLOCK_V` columns of its [K_DIM, V_DIM] state. Columns
 do not depend on one another, so programs share nothing. The tile is read once, and stays in
-registers over the request's tokens. Triton lays it out along whichever axis has a stride of 1.
+registers over the request's tokens. Gluon fixes its layout, which Triton would take from q's, and
+then sum across warps.
 """
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
+from fusion_kernels.linear_attention.gated_norm import opening_of
 from fusion_kernels.linear_attention.requests import COUNTS, locate
 from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.layouts import jit, lanes
 
 
 @triton.jit
@@ -22,12 +26,17 @@ def _softplus(x: tl.tensor) -> tl.tensor:
     return tl.where(x > 0.0, x, 0.0) + tl.where(rounded == 0.0, small, log1p)
 
 
-@triton.jit
+@jit
+def _over_k(x: tl.tensor) -> tl.tensor:
+    return tl.sum(x, 0)[None, :]
+
+
+@jit
 def _unit(x: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    return x * tl.rsqrt(tl.sum(x * x, 0) + eps)
+    return x * tl.rsqrt(_over_k(x * x) + eps)
 
 
-@triton.jit(do_not_specialize=COUNTS)
+@jit(do_not_specialize=COUNTS)
 def recurrence_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -37,6 +46,8 @@ def recurrence_kernel(
     rates: tl.tensor,
     decay_bias: tl.tensor,
     skip: tl.tensor,
+    gate: tl.tensor,
+    norm_weight: tl.tensor,
     state: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
@@ -51,6 +62,8 @@ def recurrence_kernel(
     rates_strides: tl.tuple,
     decay_bias_strides: tl.tuple,
     skip_strides: tl.tuple,
+    gate_strides: tl.tuple,
+    norm_weight_strides: tl.tuple,
     state_strides: tl.tuple,
     index_strides: tl.tuple,
     requests: tl.tensor,
@@ -61,6 +74,7 @@ def recurrence_kernel(
     scale: tl.tensor,
     l2_eps: tl.tensor,
     beta_scale: tl.tensor,
+    norm_eps: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     K_DIM: tl.constexpr,
@@ -68,39 +82,62 @@ def recurrence_kernel(
     PER_CHANNEL: tl.constexpr,
     LOG_RATES: tl.constexpr,
     SIGMOID: tl.constexpr,
+    SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
+    SETTLED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With `beta` it is the delta rule, and otherwise the selective update."""
+    """With `beta` it is the delta rule, and otherwise the selective update.
+
+    With `gate`, a program has all of a head's columns, and normalises its output.
+    """
     BLOCKS: tl.constexpr = (V_DIM + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
     request = (program // (BLOCKS * HEADS)).to(tl.int64)
     head = (program // BLOCKS % HEADS).to(tl.int64)
-    channel = tl.arange(0, BLOCK_K).to(tl.int64)
-    column = (program % BLOCKS * BLOCK_V + tl.arange(0, BLOCK_V)).to(tl.int64)
+    channel = lanes(BLOCK_K, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = program % BLOCKS * BLOCK_V + lanes(BLOCK_V, gl.SliceLayout(0, LAYOUT))[None, :]
     in_k, in_v = channel < K_DIM, column < V_DIM
+    channel, column = channel.to(tl.int64), column.to(tl.int64)
     start_successor(PDL)
-    wait_for_inputs(PDL)
+    wait_for_inputs(PDL and not SETTLED)
     start, count, _, source, resumes, is_real = locate(
         request, slots, query_starts, lengths, accepted, index_strides, requests, tokens,
         slot_count, first_slot, depth,
     )  # fmt: skip
     out += head * V_DIM + column
     if not is_real:
+        wait_for_inputs(PDL and SETTLED)
         for index in range(count):
             tl.store(out + (start + index) * (HEADS * V_DIM), 0.0, in_v)
         return
 
     state += head * state_strides[1]
-    cells = channel[:, None] * state_strides[2] + column[None, :] * state_strides[3]
-    inside = in_k[:, None] & in_v[None, :]
+    cells = channel * state_strides[2] + column * state_strides[3]
+    inside = in_k & in_v
     held = load(state + source * state_strides[0] + cells, inside & resumes)
+    if decay_bias is not None:
+        decay_bias += head * decay_bias_strides[0]
+        if PER_CHANNEL:
+            bias = load(decay_bias + channel * decay_bias_strides[1], in_k)
+        else:
+            bias = tl.load(decay_bias).to(tl.float32)
+    if skip is not None:
+        passed = tl.load(skip + head * skip_strides[0]).to(tl.float32)
+    if rates is not None:
+        rate = tl.load(rates + head * rates_strides[0]).to(tl.float32)
+        rate = -tl.exp(rate) if LOG_RATES else rate
+    if gate is not None:
+        gain = load(norm_weight + column * norm_weight_strides[0], in_v)
+        gate += head * gate_strides[1] + column * gate_strides[2]
     q += head // GROUP * q_strides[1] + channel * q_strides[2]
     k += head // GROUP * k_strides[1] + channel * k_strides[2]
     v += head * v_strides[1] + column * v_strides[2]
     decay += head * decay_strides[1]
+    wait_for_inputs(PDL and SETTLED)
     for index in range(count):
         token = start + index
         query, key = load(q + token * q_strides[0], in_k), load(k + token * k_strides[0], in_k)
@@ -109,39 +146,39 @@ def recurrence_kernel(
             step = load(decay + token * decay_strides[0] + channel * decay_strides[2], in_k)
         else:
             step = tl.load(decay + token * decay_strides[0]).to(tl.float32)
-        if decay_bias is not None:
-            bias = decay_bias + head * decay_bias_strides[0]
-            if PER_CHANNEL:
-                step += load(bias + channel * decay_bias_strides[1], in_k)
-            else:
-                step += tl.load(bias).to(tl.float32)
         if beta is not None:
             share = tl.load(beta + token * beta_strides[0] + head * beta_strides[1]).to(tl.float32)
-        if skip is not None:
-            passed = tl.load(skip + head * skip_strides[0]).to(tl.float32)
+        if gate is not None:
+            opening = load(gate + token * gate_strides[0], in_v)
+        if DRAFTS:
+            entry = request * index_strides[0] + tl.minimum(index, depth - 1) * index_strides[4]
+            target = tl.load(slots + entry).to(tl.int64)
+        if decay_bias is not None:
+            step += bias
         if rates is None:
             kept = tl.exp(step)
         else:
-            rate = tl.load(rates + head * rates_strides[0]).to(tl.float32)
             step = _softplus(step)
-            kept = tl.exp(step * (-tl.exp(rate) if LOG_RATES else rate))
+            kept = tl.exp(step * rate)
         if l2_eps is not None:
             query, key = _unit(query, l2_eps), _unit(key, l2_eps)
 
-        held *= kept[:, None] if PER_CHANNEL else kept
+        held *= kept
         if beta is None:
             change = step * value
         else:
             share = (tl.sigmoid(share) if SIGMOID else share) * beta_scale
-            change = share * (value - tl.sum(held * key[:, None], 0))
-        held += key[:, None] * change[None, :]
-        result = tl.sum(held * query[:, None], 0) * scale
+            change = share * (value - _over_k(held * key))
+        held += key * change
+        result = _over_k(held * query) * scale
         if skip is not None:
             result += passed * value
+        if gate is not None:
+            result = tl.where(in_v, result, 0.0)
+            result *= tl.rsqrt(tl.sum(result * result, 1)[:, None] / V_DIM + norm_eps)
+            result *= gain * opening_of(opening, SILU)
         store(out + token * (HEADS * V_DIM), result, in_v)
         if DRAFTS:
-            entry = request * index_strides[0] + tl.minimum(index, depth - 1) * index_strides[4]
-            target = tl.load(slots + entry).to(tl.int64)
             is_slot = (target >= first_slot) & (target < slot_count)
             tl.debug_barrier()  # Several warps may read the same cells of a small tile.
             store(state + target * state_strides[0] + cells, held, inside & is_slot)

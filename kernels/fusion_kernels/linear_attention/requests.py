@@ -16,7 +16,7 @@ from fusion_kernels.runtime.op import Op, require, require_float
 
 OPTIONS = (
     "Tensor? slots=None, Tensor? query_starts=None, Tensor? lengths=None, Tensor? accepted=None, "
-    "int first_slot=0, ScalarType? out_dtype=None"
+    "int first_slot=0, ScalarType? out_dtype=None, bool settled=False"
 )
 COUNTS = ["requests", "tokens", "slot_count", "first_slot", "depth"]
 """The arguments of a kernel that must not compile it again when they change."""
@@ -44,6 +44,8 @@ class Stateful(Op):
     accepted: Tensor | None
     first_slot: int
     out_dtype: torch.dtype | None
+    settled: bool
+    """Whether the state, the indices and the weights may be read before the wait."""
 
     @property
     def requests(self) -> int:
@@ -96,6 +98,7 @@ class Stateful(Op):
             "slot_count": len(self.state),
             "first_slot": self.first_slot,
             "depth": depth,
+            "SETTLED": self.settled,
         }
 
 
@@ -118,7 +121,7 @@ def locate(
     Tokens after the last request count as one more request, which is padding.
     """
     is_listed = request < requests
-    start, count, position = request, tl.full((), 1, tl.int32), tl.full((), 0, tl.int64)
+    start, count, position = request, tl.cast(1, tl.int32), tl.cast(0, tl.int64)
     if query_starts is not None:
         query_starts += request * strides[1]
         start = tl.minimum(tl.maximum(tl.load(query_starts), 0), tokens).to(tl.int64)

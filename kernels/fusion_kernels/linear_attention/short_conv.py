@@ -4,34 +4,21 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
-import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental.gluon import language as gl
 
 from fusion_kernels.linear_attention.requests import COUNTS, OPTIONS, Stateful, locate
 from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.layouts import jit, lanes
 from fusion_kernels.runtime.op import Empty, register, require, require_float, require_vector, widen
 
 MAX_COLUMNS = 32
+_WARPS = 4
 
 
-@triton.jit
-def _inputs(
-    state: tl.tensor,
-    x: tl.tensor,
-    state_stride: tl.tensor,
-    x_stride: tl.tensor,
-    times: tl.tensor,
-    mask: tl.tensor,
-    resumes: tl.tensor,
-) -> tl.tensor:
-    """The inputs at `times`. From 0 on they are in x, and before that behind `state`."""
-    earlier = load(state + times * state_stride, mask & (times < 0) & resumes)
-    return tl.where(times < 0, earlier, load(x + times * x_stride, mask & (times >= 0)))
-
-
-@triton.jit(do_not_specialize=COUNTS)
+@jit(do_not_specialize=COUNTS)
 def short_conv_kernel(
     x: tl.tensor,
     weight: tl.tensor,
@@ -56,21 +43,26 @@ def short_conv_kernel(
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     SILU: tl.constexpr,
+    SETTLED: tl.constexpr,
+    LAYOUT: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """A program takes some channels of one request. The state is [slots, CHANNELS, COLUMNS]."""
+    """A program takes some channels of one request. The state is [slots, CHANNELS, COLUMNS].
+
+    One thread has all the columns of a channel, so it can move them without a barrier.
+    """
     BLOCKS: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     request = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    channel = tl.program_id(0) % BLOCKS * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    channel = channel.to(tl.int64)[:, None]
-    tap = tl.arange(0, BLOCK_WIDTH).to(tl.int64)[None, :]
-    column = tl.arange(0, BLOCK_COLUMNS).to(tl.int64)[None, :]
-    live = channel < CHANNELS
+    channel = lanes(BLOCK_CHANNELS, gl.SliceLayout(1, LAYOUT))[:, None]
+    channel += tl.program_id(0) % BLOCKS * BLOCK_CHANNELS
+    live, channel = channel < CHANNELS, channel.to(tl.int64)
+    tap = lanes(BLOCK_WIDTH, gl.SliceLayout(0, LAYOUT)).to(tl.int64)[None, :]
+    column = lanes(BLOCK_COLUMNS, gl.SliceLayout(0, LAYOUT)).to(tl.int64)[None, :]
     start_successor(PDL)
-    wait_for_inputs(PDL)
+    wait_for_inputs(PDL and not SETTLED)
     start, count, position, source, resumes, is_real = locate(
         request, slots, query_starts, lengths, accepted, index_strides, requests, tokens,
         slot_count, first_slot, depth,
@@ -79,6 +71,7 @@ def short_conv_kernel(
     if accepted is not None:
         is_real &= count <= depth
     if not is_real:
+        wait_for_inputs(PDL and SETTLED)
         for index in range(count):
             tl.store(out + (start + index) * CHANNELS, 0.0, live)
         return
@@ -95,18 +88,23 @@ def short_conv_kernel(
     taps = load(weight + channel * weight_strides[0] + tap * weight_strides[1], in_taps)
     if bias is not None:
         shift = load(bias + channel * bias_stride, live)
-    newest = column + count - stored
-    latest = _inputs(present, x, state_strides[2], x_strides[0], newest, in_state, resumes)
+    # Inputs at times from 0 on are in x, and earlier ones behind `present`.
+    newest, times = column + count - stored, tap - (WIDTH - 1)
+    latest = load(present + newest * state_strides[2], in_state & (newest < 0) & resumes)
+    window = load(present + times * state_strides[2], in_taps & (times < 0) & resumes)
+    wait_for_inputs(PDL and SETTLED)
+    latest = tl.where(newest < 0, latest, load(x + newest * x_strides[0], in_state & (newest >= 0)))
     for index in range(count):
-        times = tap + index - (WIDTH - 1)
-        window = _inputs(present, x, state_strides[2], x_strides[0], times, in_taps, resumes)
-        result = tl.sum(window * taps, 1, keep_dims=True)
+        window = tl.where(times < 0, window, load(x + times * x_strides[0], in_taps & (times >= 0)))
+        result = tl.sum(window * taps, 1)[:, None]
         if bias is not None:
             result += shift
         if SILU:
             result *= tl.sigmoid(result)
         store(out + (start + index) * CHANNELS, result, live)
-    tl.debug_barrier()  # The columns move, so a thread writes what another has read.
+        times += 1
+        goes_on = resumes & (index + 1 < count)
+        window = load(present + times * state_strides[2], in_taps & (times < 0) & goes_on)
     store(state + column * state_strides[2], latest, in_state)
 
 
@@ -168,9 +166,11 @@ class ShortConv(Stateful):
             self.state[request.source, :, :stored] = inputs[:, -stored:]
         return out
 
-    def launch(self, plan: Plan, block_channels: int | None = None) -> Tensor:
+    def launch(self, plan: Plan, per_thread: int | None = None) -> Tensor:
         out, (tokens, channels) = self.outputs(plan.empty), self.x.shape
-        block = block_channels or (next_power_of_2(channels) if plan.card.is_interpreter else 128)
+        threads = plan.card.warp_size
+        per_thread = per_thread or 2
+        block = per_thread * threads * _WARPS
         requests, arguments = self.request_arguments(tokens, self.depth)
         plan.kernel(
             short_conv_kernel,
@@ -189,10 +189,11 @@ class ShortConv(Stateful):
             WIDTH=self.weight.shape[1],
             COLUMNS=self.state.shape[2],
             SILU=self.silu,
+            LAYOUT=gl.BlockedLayout([per_thread, 1], [threads, 1], [_WARPS, 1], [0, 1]),
             BLOCK_CHANNELS=block,
             BLOCK_WIDTH=next_power_of_2(self.weight.shape[1]),
             BLOCK_COLUMNS=next_power_of_2(self.state.shape[2]),
-            num_warps=4,
+            num_warps=_WARPS,
             num_stages=1,
         )
         return out
