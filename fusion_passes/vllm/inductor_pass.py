@@ -15,10 +15,13 @@ from fusion_passes.vllm import own_passes
 from fusion_passes.vllm.rules.any_layout import remove_marks
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
+from fusion_passes.vllm.rules.output_gate import GateCopyPattern, OutputGatePattern
 from fusion_passes.vllm.rules.paged_cache import PagedCacheFusionPattern
 from fusion_patterns.engine.step import Step
 from fusion_patterns.rules.activation_quant import LoneQuantisePattern
+from fusion_patterns.rules.gated_activation import GatedActivationFusionPattern
 from fusion_patterns.rules.mla.cache import MlaCachePattern
+from fusion_patterns.rules.qk_norm_rope import QKNormRopeFusionPattern
 from fusion_patterns.rules.quant_matmul import QuantMatmulPattern
 from fusion_patterns.rules.rope_kv_cache import RopeKVCacheFusionPattern
 
@@ -28,6 +31,11 @@ _PAGED: dict[type, Callable[[], Step]] = {
     RopeKVCacheFusionPattern: PagedCacheFusionPattern,
     MlaCachePattern: PagedMlaCachePattern,
 }
+_NEXT: dict[type, Callable[[], Step]] = {
+    QKNormRopeFusionPattern: GateCopyPattern,
+    GatedActivationFusionPattern: OutputGatePattern,
+}
+"""The rules for vLLM alone that run right after another."""
 _built: dict[Unbuilt, Any] = {}
 """Kept out of the pass, which is pickled with the config, since these may hold the model."""
 
@@ -75,7 +83,10 @@ class VllmPass(Pipeline, InductorPass):
         return list(filter(_is_for_this_range, found))
 
     def rules(self) -> list[Step]:
-        rules = [_PAGED[type(rule)]() if type(rule) in _PAGED else rule for rule in super().rules()]
+        rules = []
+        for rule in super().rules():
+            rules.append(_PAGED[type(rule)]() if type(rule) in _PAGED else rule)
+            rules += [_NEXT[type(rule)]()] if type(rule) in _NEXT else []
         # `quant_matmul` may absorb a lone quantiser.
         products = [type(rule) for rule in rules].index(QuantMatmulPattern)
         return [*rules[:products], LoneQuantisePattern(), *rules[products:], NormMoePattern()]

@@ -5,6 +5,7 @@ from fusion_kernels.attention.mask_ranges import MaskRanges
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, PagedAttentionInto, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
+from fusion_kernels.gate.copy_rows import CopyRows
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
@@ -41,6 +42,6 @@ call_sites.install(WriteKVCache, Quantize, NormQuant, ActivationQuant, Attention
 call_sites.install(MlaRope, MlaRopeCache, MlaWriteCache, HeadLinear, HeadLinearInto, TopKPerRow)
 call_sites.install(MlaAttention, MlaDecode, MlaSparse)
 call_sites.install(LightningAttention, LightningStep, GatedRmsNorm, MeanSquare)
-call_sites.install(GatedRecurrence, ShortConv)
+call_sites.install(GatedRecurrence, ShortConv, CopyRows)
 call_sites.install(RouterLinear, MoeRoute, MoeAlign, MoeSum, MoeExperts)
 call_sites.install(RmsNorm, RopeInPlace, RepetitionPenalties, HcHead)

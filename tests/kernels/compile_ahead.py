@@ -17,6 +17,7 @@ from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.gate.copy_rows import CopyRows
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear import quant_config
 from fusion_kernels.linear.config import LinearConfig, columns_config, few_tokens_config
@@ -244,6 +245,7 @@ def hybrid_cases():
     yield "selective update", call, None
     normed = {"gate": v, "norm_weight": v[0, 0], "transposed": True, "settled": True}
     yield "settled states", GatedRecurrence.bind(k, k, v, gates, cells, **delta, **normed), None
+    yield "copy", CopyRows.bind(v[..., 64:]), None
     x, weight = empty(8, 8192), empty(8192, 4)
     yield "gate before the norm", GatedRmsNorm.bind(x, x, x[0], group=1024, gate_first=True), None
     yield "short convolution", ShortConv.bind(x, weight, empty(8, 8192, 4), x[0], True), None

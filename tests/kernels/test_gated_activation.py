@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from fusion_kernels.gate.copy_rows import CopyRows
 from fusion_kernels.gate.gated_activation import ACTIVATIONS, GatedActivation
 from tests.harness import randn
 from tests.kernels.helpers import DTYPES, check_op, far_apart
@@ -11,6 +12,7 @@ def test_the_reference_is_pytorchs():
     gate, up = randn(2, 3, 40, dtype=torch.float64, scale=3)
     for name, activated in [
         ("silu", F.silu(gate)),
+        ("sigmoid", gate.sigmoid()),
         ("gelu", F.gelu(gate)),
         ("gelu_tanh", F.gelu(gate, approximate="tanh")),
     ]:
@@ -34,6 +36,11 @@ def test_packed_halves(shape):
     check_op(GatedActivation, randn(*shape, scale=3))
 
 
+def test_a_copy_of_strided_rows():
+    x = randn(3, 4, 80)[..., 40:]
+    assert torch.equal(*check_op(CopyRows, x), x)
+
+
 def test_clamped_and_interleaved():
     x = randn(5, 192, scale=6)
     check_op(GatedActivation, x[:, ::2], x[:, 1::2], limit=7.0, alpha=1.702, up_offset=1.0)
@@ -49,5 +56,5 @@ def test_extreme_values(activation):
     gate = randn(4)
     gate[:3] = torch.tensor([-3e4, 3e4, torch.nan])
     out = torch.ops.fusion.gated_activation(gate, torch.ones_like(gate), activation, limit=1e5)
-    largest = gate[1] ** (2 if activation == "relu_squared" else 1)
+    largest = gate[1] ** {"relu_squared": 2, "sigmoid": 0}.get(activation, 1)
     assert out[0] == 0 and out[1] == largest and out[2].isnan() and out[3].isfinite()

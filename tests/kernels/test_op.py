@@ -40,6 +40,7 @@ def arguments(name, tokens=3):
         "short_conv": {"x": x, "weight": randn(16, 4), "state": randn(tokens, 16, 3)},
         "gated_rms_norm": {"x": x, "gate": x},
         "mean_square": {"x": x},
+        "copy_rows": {"x": x},
         "add_rms_norm": {"x": x, "residual": x},
         "gated_activation": {"gate": x},
         "qk_norm_rope": rope,
@@ -61,7 +62,7 @@ NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "f
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
-NAMES += ["gated_recurrence", "short_conv"]
+NAMES += ["gated_recurrence", "short_conv", "copy_rows"]
 NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),

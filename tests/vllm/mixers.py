@@ -1,4 +1,4 @@
-"""Part of `contracts.py`: the takeover of a delta net, against vLLM's own Triton kernels."""
+"""Part of `contracts.py`: the takeovers of mixers, against vLLM's own Triton kernels."""
 
 import dataclasses
 from types import SimpleNamespace as Has
@@ -6,17 +6,24 @@ from unittest import mock
 
 import torch
 import triton.language as tl
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config.mamba import MambaBackendEnum, MambaConfig
 from vllm.forward_context import override_forward_context
+from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
+from vllm.model_executor.layers.mamba.mamba_mixer import MambaMixer
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
+from vllm.model_executor.layers.mamba.ops import mamba_ssm, ssu_dispatch
 from vllm.third_party.flash_linear_attention.ops import fused_recurrent
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
+from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadata
 
 from fusion_passes.vllm.table import PASSES
-from fusion_passes.vllm.takeovers import mixers
+from fusion_passes.vllm.takeovers import delta_net as delta
+from fusion_passes.vllm.takeovers.delta_net_layer import DeltaNetLayer
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
-from tests.harness import DEVICE, indices, randn
+from tests.harness import DEVICE, indices, parameter, randn
 
 F32, I32 = torch.float32, torch.int32
 CHANNELS, SLOTS = 2 * 16 + 2 * 32, 8
@@ -28,29 +35,64 @@ LEFT = {
 }
 
 
-def delta_net(**changes):
-    """It has its class's methods, one head of k and two of v, and room for two drafted tokens."""
+def states():
+    """With room for two drafted tokens."""
     torch.manual_seed(0)
-    layer, history = (
-        object.__new__(QwenGatedDeltaNetAttention),
-        randn(SLOTS, 5, CHANNELS, dtype=F32),
-    )
+    history = randn(SLOTS, 5, CHANNELS, dtype=F32)
     history = history.mT.contiguous() if is_conv_state_dim_first() else history
+    return history, randn(SLOTS, 2, 32, 16, dtype=F32)
+
+
+class Columns:
+    """A projection that picks some of its input."""
+
+    def __init__(self, start, size):
+        self.start, self.output_size_per_partition = start, size
+
+    def __call__(self, x):
+        return x[:, self.start :][:, : self.output_size_per_partition].clone(), None
+
+
+def delta_net(**changes):
+    """It has its class's methods, one head of k and two of v."""
+    layer, caches = object.__new__(QwenGatedDeltaNetAttention), states()
+    with set_current_vllm_config(VllmConfig()):
+        norm = RMSNormGated(32, 0.1, norm_before_gate=True)
+    norm.weight, norm.forward = parameter(randn(32, dtype=F32)), norm.forward_native
     vars(layer).update(
         prefix="mixer", tp_size=1, num_k_heads=1, num_v_heads=2, head_k_dim=16, head_v_dim=32,
         key_dim=16, value_dim=64, activation="silu", beta_scale=1.0, use_replayssm=False,
-        conv1d=Has(weight=randn(CHANNELS, 1, 4, dtype=F32), bias=None),
-        A_log=randn(2, dtype=F32), dt_bias=randn(2, dtype=F32) - 2,
-        kv_cache=(history, randn(SLOTS, 2, 32, 16, dtype=F32)),
+        conv1d=Has(weight=randn(CHANNELS, 1, 4, dtype=F32), bias=None), kv_cache=caches,
+        A_log=randn(2, dtype=F32), dt_bias=randn(2, dtype=F32) - 2, norm=norm,
+        in_proj_qkvz=Columns(0, CHANNELS + 64), in_proj_ba=Columns(CHANNELS + 64, 4),
+        out_proj=Columns(0, 64), gqa_interleaved_layout=False, disable_tp_for_ba_proj=False,
         enable_packed_recurrent_decode=True, _forward_method=layer.forward_cuda,
     )  # fmt: skip
     vars(layer).update(changes)
     return layer
 
 
-def install(layer, force=True):
-    compilation = Has(static_forward_context={"mixer": layer})
+def mamba2(**changes):
+    """Of the same sizes."""
+    layer, caches = object.__new__(MambaMixer2), states()
+    conv = Has(weight=randn(CHANNELS, 1, 4, dtype=F32), bias=randn(CHANNELS, dtype=F32))
+    rates, shifts, skips = randn(3, 2, dtype=F32)
+    vars(layer).update(
+        prefix="mixer", tp_size=1, n_groups=1, num_heads=2, head_dim=32, ssm_state_size=16,
+        tped_intermediate_size=64, tped_conv_size=CHANNELS, tped_dt_size=2, activation="silu",
+        conv1d=conv, conv_weights=conv.weight[:, 0], kv_cache=caches, A=-rates.exp(), D=skips,
+        dt_bias=shifts, split_hidden_states_B_C_fn=lambda x: x.split([64, 16, 16], -1), num_spec=2,
+        cache_config=Has(mamba_cache_mode="none", mamba_block_size=None), is_blackwell=False,
+        in_proj_groups=[0], use_replayssm=False, ssm_state_quantized=False,
+    )  # fmt: skip
+    vars(layer).update(changes)
+    return layer
+
+
+def install(layer, force=True, **mamba):
+    compilation = Has(static_forward_context={"mixer": layer}, mode=3)
     config = Has(compilation_config=compilation, model_config=Has(dtype=F32))
+    config.mamba_config = Has(**vars(MambaConfig()) | mamba)
     installation = Installation("linear_attention", PASSES["linear_attention"].takeovers)
     installation.advance(Stage.READY, Place(torch.device(DEVICE), force, config))
     return installation
@@ -74,56 +116,113 @@ def drafts(starts, accepted):
     )  # fmt: skip
 
 
+def as_mambas(batch):
+    """The same requests."""
+    given = dict.fromkeys(f.name for f in dataclasses.fields(Mamba2AttentionMetadata))
+    given = {name: None for name in given if not hasattr(Mamba2AttentionMetadata, name)}
+    slots = batch.spec_state_indices_tensor
+    slots = batch.non_spec_state_indices_tensor[:, None] if slots is None else slots
+    given.update(
+        num_prefills=0, num_prefill_tokens=0, num_decodes=len(slots), state_indices_tensor_d=slots,
+        num_decode_tokens=batch.num_actual_tokens, query_start_loc_d=batch.spec_query_start_loc,
+        num_accepted_tokens=batch.num_accepted_tokens,
+    )  # fmt: skip
+    return Mamba2AttentionMetadata(**given)
+
+
 def step(layer, batch, rows):
-    out = torch.zeros(len(rows), 2, 32, device=DEVICE)
-    mixed, b, a = (x.contiguous() for x in rows.clone().split([CHANNELS, 2, 2], 1))
-    with override_forward_context(Has(attn_metadata={"mixer": batch})):
-        layer._forward_core(mixed_qkv=mixed, b=b, a=a, core_attn_out=out)
+    """Through the mixer's op. `rows` has room for any projections."""
+    out, rows = torch.zeros(len(rows), 2, 32, device=DEVICE), rows.clone()
+    context = Has(attn_metadata={"mixer": batch}, no_compile_layers={"mixer": layer})
+    with override_forward_context(context):
+        if isinstance(layer, MambaMixer2):
+            layer.conv_ssm_forward(projected_states=rows[:, 2:], output=out.flatten(1))
+        elif DeltaNetLayer().serves(layer):
+            out = layer._forward_method(rows)
+        else:
+            mixed, _, b, a = (x.contiguous() for x in rows.split([CHANNELS, 64, 2, 2], 1))
+            layer._forward_core(mixed_qkv=mixed, b=b, a=a, core_attn_out=out)
     return out
 
 
-def decodes_and_drafts_agree():
-    theirs, ours = delta_net(), delta_net()
-    assert install(ours).report.counts == {"linear_attention": 1}
-    ours._forward_core.theirs = None
+def decodes_and_drafts_agree(build, method, convert):
+    theirs, ours = build(), build()
+    report = install(ours).report
+    assert report.counts == {"linear_attention": 1} and len(report.skipped) == 1, report
+    getattr(ours, method).theirs = None
     rejections = [([0, 3, 6], [1, 1]), ([0, 3, 5], [3, 2]), ([0, 1, 4], [1, 2])]
     for batch in (decodes(3, 7, 0), *(drafts(*each) for each in rejections), decodes(4)):
-        rows = randn(batch.num_actual_tokens + 1, CHANNELS + 4, dtype=F32)
-        got, expected = ((step(x, batch, rows), x.kv_cache) for x in (ours, theirs))
+        rows = randn(batch.num_actual_tokens + 1, CHANNELS + 68, dtype=F32)
+        got, expected = ((step(x, convert(batch), rows), x.kv_cache) for x in (ours, theirs))
+        if build is mamba2 and batch.num_decodes == 3:  # vLLM leaves anything in a padding row.
+            expected[0][2] = 0
         torch.testing.assert_close(got, expected)
 
 
 def other_batches_stay_with_vllm():
-    assert {f.name for f in dataclasses.fields(GDNAttentionMetadata)} - mixers._FIELDS.known <= LEFT
+    assert {f.name for f in dataclasses.fields(GDNAttentionMetadata)} - delta._FIELDS.known <= LEFT
     install(layer := delta_net())
     mixed, unknown = drafts([0, 3, 6], [1, 1]), decodes(3)
     mixed.num_decodes, unknown.added_later = 1, True
     for batch in (None, batch_of(3, num_prefills=1), mixed, unknown):
         with mock.patch.object(layer._forward_core, "theirs") as theirs:
-            step(layer, batch, randn(6, CHANNELS + 4))
+            step(layer, batch, randn(6, CHANNELS + 68, dtype=F32))
         theirs.assert_called_once()
+    install(layer := mamba2())
+    mixed, unknown, unsized = (as_mambas(drafts([0, 3, 6], [1, 1])) for _ in range(3))
+    mixed.num_prefills, unknown.added_later, unsized.num_accepted_tokens = 1, True, None
+    for batch in (None, mixed, unknown, unsized):
+        with mock.patch.object(layer.conv_ssm_forward, "theirs") as theirs:
+            step(layer, batch, randn(6, CHANNELS + 68))
+        theirs.assert_called_once()
+
+
+def the_whole_layer_is_taken_only_as_we_know_it():
+    def core(mixed_qkv, b, a, core_attn_out):
+        core_attn_out[:2] = (mixed_qkv[:, 32:].view(-1, 2, 32) * b[..., None] + a[..., None])[:2]
+
+    theirs, ours = (delta_net(_forward_core=core) for _ in range(2))
+    install(ours)
+    assert ours._forward_method.__name__ == "packed_forward"
+    rows = randn(3, CHANNELS + 68, dtype=F32)
+    torch.testing.assert_close(step(ours, None, rows), step(theirs, None, rows))
+
+    gate_first, doubled = delta_net(), delta_net(_output_projection=lambda x, z: 2 * x.flatten(1))
+    gate_first.norm.norm_before_gate = False
+    cases = [(gate_first, "not the one that we know"), (doubled, "not the one that we know")]
+    for layer, reason in (*cases, (delta_net(gqa_interleaved_layout=True), "are interleaved")):
+        report = install(layer).report
+        assert report.counts == {"linear_attention": 1} and reason in str(report), report
+        assert layer._forward_method == layer.forward_cuda
 
 
 def what_is_left_is_named():
     cases = [
-        (delta_net(), False, "FUSION_PASSES_FORCE=1 fuses it anyway"),
-        (delta_net(use_replayssm=True), True, "as with ReplaySSM"),
-        (delta_net(activation="gelu"), True, "not SiLU"),
-        (delta_net(_forward_core=print), True, "set on the instance"),
-        (object.__new__(MambaMixer2), True, "MambaMixer2 hides its convolution and state"),
+        (install(delta_net(use_replayssm=True)), "as with ReplaySSM"),
+        (install(delta_net(activation="gelu")), "not SiLU"),
+        (install(delta_net(_forward_core=print)), "set on the instance"),
+        (install(mamba2(cache_config=Has(mamba_cache_mode="all"))), "prefix caching moves"),
+        (install(mamba2(), enable_stochastic_rounding=True), "round the state stochastically"),
+        (install(mamba2(), False, backend=MambaBackendEnum.FLASHINFER), "only against Mamba2's"),
+        (install(object.__new__(MambaMixer)), "MambaMixer hides its convolution and state"),
     ]
-    for layer, force, reason in cases:
-        report = install(layer, force).report
-        assert not report.counts and reason in str(report), report
+    for installation, reason in cases:
+        assert not installation.report.counts and reason in str(installation.report), reason
     installation = install(layer := delta_net())
     assert "prefills and mixed batches keep" in str(installation.report)
     installation.undo()
-    assert "_forward_core" not in vars(layer)
+    assert not {"_forward_core", "_forward_core_rocm"} & vars(layer).keys()
+    assert layer._forward_method == layer.forward_cuda
 
 
 def check_all():
     if DEVICE == "cpu":  # The interpreter cannot see `tl.exp` under another name.
         fused_recurrent.exp = lambda x: tl.exp(x)
-    decodes_and_drafts_agree()
+        mamba_ssm.fast_exp = lambda x: tl.exp(x)
+    ssu_dispatch._mamba_ssu_backend = ssu_dispatch.TritonSSUBackend(MambaConfig())
+    decodes_and_drafts_agree(delta_net, "_forward_core", lambda batch: batch)
+    decodes_and_drafts_agree(mamba2, "conv_ssm_forward", as_mambas)
+    if DeltaNetLayer().serves(delta_net()):
+        the_whole_layer_is_taken_only_as_we_know_it()
     other_batches_stay_with_vllm()
     what_is_left_is_named()

@@ -18,6 +18,11 @@ def test_program(program, environment):
 
 
 @pytest.mark.slow
+def test_gated_attention(environment):
+    test_program("gated_attention", {**environment, "TRITON_INTERPRET": "0"})
+
+
+@pytest.mark.slow
 def test_four_bits(environment):
     """Without a GPU, on the op's reference. The kernel's own tests hold the two together."""
     test_program("four_bit", {**environment, "TRITON_INTERPRET": "0"})

@@ -21,7 +21,7 @@ from fusion_passes.vllm.takeovers.delta_net import CUDA_FORWARD, DeltaNetCore, D
 from fusion_passes.vllm.takeovers.takeover import Place, Stage, Undo, replace
 
 _PACKED = "_forward_core_rocm"
-"""With `use_aiter`, vLLM's op hands this method the packed projections. Only ROCm has a use for it."""
+"""With `use_aiter`, vLLM's op hands this method the packed projections. Only ROCm does so."""
 _STAYS = "so the gated norm, a fill and the copies around its op stay with Inductor"
 
 
@@ -51,7 +51,8 @@ class _Packed:
         mixed, b, a, gate, weight, eps, activation = _unpacked(self.layer, qkvz, ba)
         core, out = self.layer._forward_core, core_attn_out.view(gate.shape)
         if isinstance(core, DeltaNetCore) and (requests := core.requests()):
-            core.decode(requests, mixed, b, a, out, gate[: requests.tokens], weight, eps, activation)
+            norm = gate[: requests.tokens], weight, eps, activation
+            core.decode(requests, mixed, b, a, out, *norm)
             if requests.tokens < len(out):
                 out[requests.tokens :].zero_()
         else:

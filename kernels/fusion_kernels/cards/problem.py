@@ -67,7 +67,7 @@ class Problem(NamedTuple):
     repeats_kv: bool = False
     """Whether the baseline copies k and v for each head of a group."""
     chained: bool = False
-    """Whether the kernel before it is ours, so that the two launches overlap."""
+    """Whether a kernel beside it is ours, so that the two launches overlap."""
     captured: bool = False
     """Whether small batches replay as CUDA graphs, in which a call costs the host nothing."""
     has_kernel: bool = True

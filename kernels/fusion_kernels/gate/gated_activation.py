@@ -21,7 +21,7 @@ from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import RowConfig
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu_squared", "sigmoid")
 
 
 class Gate(NamedTuple):
@@ -45,6 +45,8 @@ class Gate(NamedTuple):
             gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
         if self.activation == "silu":
             gate = gate * torch.sigmoid(self.alpha * gate)
+        elif self.activation == "sigmoid":
+            gate = gate.sigmoid()
         elif self.activation in ("relu", "relu_squared"):
             gate = gate.relu() ** (1 if self.activation == "relu" else 2)
         else:
@@ -114,8 +116,13 @@ def gate_config(count: int, width: int) -> RowConfig:
     return RowConfig(block // block_width, block_width, 4)
 
 
-def launch_gate(plan: Plan, gate: Tensor, up: Tensor | None, function: Gate, out: Tensor) -> None:
-    """Gate into `out`, which may be `gate` itself when `up` is separate."""
+def launch_gate(
+    plan: Plan, gate: Tensor, up: Tensor | None, function: Gate | None, out: Tensor
+) -> None:
+    """Gate into `out`, which may be `gate` itself when `up` is separate.
+
+    Without a function, this copies `up`.
+    """
     if out.numel() == 0:
         return
     width = out.shape[-1]
@@ -163,6 +170,8 @@ def apply_gate(
         up += GATE.up_offset
     if GATE.activation == "silu":
         gate *= _sigmoid(GATE.alpha * gate, QUICK)
+    elif GATE.activation == "sigmoid":
+        gate = _sigmoid(gate, QUICK)
     elif GATE.activation == "gelu":
         gate *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * gate)
     elif GATE.activation == "relu" or GATE.activation == "relu_squared":
@@ -203,5 +212,5 @@ def gated_activation_kernel(
     ups = load(
         up + row_offsets(row, sizes, up_strides) + (UP_COLUMN + column) * up_strides[3], mask
     )
-    result = apply_gate(gates, ups, GATE)
+    result = ups if GATE is None else apply_gate(gates, ups, GATE)
     store(out + row * WIDTH + column, result, mask)

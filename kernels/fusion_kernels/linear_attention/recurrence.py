@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton.experimental.gluon import language as gl
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.linear_attention.gated_norm import GATES, GatedRmsNorm
@@ -26,15 +25,6 @@ class RecurrenceConfig:
     num_warps: int = 4
     run: int = 8
     """How many threads read side by side, 16 bytes each."""
-
-    def layout(self, cells: Tensor, block_k: int, block_v: int, card: Card) -> gl.BlockedLayout:
-        """Of a [k, v] tile. Where k runs along memory, a sum over k stays within a warp."""
-        vector, threads, warps = 16 // cells.itemsize, card.warp_size, self.num_warps
-        if cells.stride(2) == 1:
-            run = min(self.run, cdiv(block_k, vector))
-            return gl.BlockedLayout([vector, 1], [run, threads // run], [1, warps], [0, 1])
-        run = min(self.run, cdiv(block_v, vector))
-        return gl.BlockedLayout([1, vector], [threads // run, run], [warps, 1], [1, 0])
 
 
 def recurrence_config(block_k: int, card: Card) -> RecurrenceConfig:
@@ -185,6 +175,7 @@ class GatedRecurrence(Stateful):
         block_k = next_power_of_2(self.k.shape[2])
         config = config or recurrence_config(block_k, plan.card)
         block_v = next_power_of_2(v_dim if self.gate is not None else min(v_dim, config.block_v))
+        along_k, vector = self.cells.stride(2) == 1, 16 // self.state.itemsize
         operands = {name: getattr(self, name) for name in _OPERANDS}
         strides = {name: None if x is None else x.stride() for name, x in operands.items()}
         requests, arguments = self.request_arguments(tokens, self.depth)
@@ -210,7 +201,11 @@ class GatedRecurrence(Stateful):
             SIGMOID=self.sigmoid,
             SILU=self.activation == "silu",
             DRAFTS=self.depth > 1,
-            LAYOUT=config.layout(self.cells, block_k, block_v, plan.card),
+            ALONG_K=along_k,
+            VECTOR=vector,
+            RUN=min(config.run, cdiv(block_k if along_k else block_v, vector)),
+            THREADS=plan.card.warp_size,
+            WARPS=config.num_warps,
             BLOCK_K=block_k,
             BLOCK_V=block_v,
             num_warps=config.num_warps,

@@ -9,20 +9,33 @@ then sum across warps.
 import triton
 import triton.language as tl
 from triton.experimental.gluon import language as gl
+from triton.language.extra import libdevice
 
 from fusion_kernels.linear_attention.gated_norm import opening_of
 from fusion_kernels.linear_attention.requests import COUNTS, locate
-from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
+from fusion_kernels.runtime.device_functions import (
+    INTERPRETED,
+    load,
+    start_successor,
+    store,
+    wait_for_inputs,
+)
 from fusion_kernels.runtime.layouts import jit, lanes
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """On a GPU `tl.exp` is a few units off in the last place, which adds up in a state."""
+    return tl.exp(x) if INTERPRETED else libdevice.exp(x)
 
 
 @triton.jit
 def _softplus(x: tl.tensor) -> tl.tensor:
     """Steps are often near 1e-3, so the rounding of `1 + small` is divided out again."""
-    small = tl.exp(-tl.abs(x))
+    small = _exp(-tl.abs(x))
     whole = 1.0 + small
     rounded = whole - 1.0
-    log1p = tl.log(whole) * (small / tl.where(rounded == 0.0, 1.0, rounded))
+    log1p = tl.log(whole) * tl.div_rn(small, tl.where(rounded == 0.0, 1.0, rounded))
     return tl.where(x > 0.0, x, 0.0) + tl.where(rounded == 0.0, small, log1p)
 
 
@@ -85,7 +98,11 @@ def recurrence_kernel(
     SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
     SETTLED: tl.constexpr,
-    LAYOUT: tl.constexpr,
+    ALONG_K: tl.constexpr,
+    VECTOR: tl.constexpr,
+    RUN: tl.constexpr,
+    THREADS: tl.constexpr,
+    WARPS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
     PDL: tl.constexpr,
@@ -94,6 +111,11 @@ def recurrence_kernel(
 
     With `gate`, a program has all of a head's columns, and normalises its output.
     """
+    LAYOUT: tl.constexpr = (
+        gl.BlockedLayout([VECTOR, 1], [RUN, THREADS // RUN], [1, WARPS], [0, 1])
+        if ALONG_K  # Then a sum over k stays within a warp.
+        else gl.BlockedLayout([1, VECTOR], [THREADS // RUN, RUN], [WARPS, 1], [1, 0])
+    )
     BLOCKS: tl.constexpr = (V_DIM + BLOCK_V - 1) // BLOCK_V
     program = tl.program_id(0)
     request = (program // (BLOCKS * HEADS)).to(tl.int64)
@@ -129,7 +151,7 @@ def recurrence_kernel(
         passed = tl.load(skip + head * skip_strides[0]).to(tl.float32)
     if rates is not None:
         rate = tl.load(rates + head * rates_strides[0]).to(tl.float32)
-        rate = -tl.exp(rate) if LOG_RATES else rate
+        rate = -_exp(rate) if LOG_RATES else rate
     if gate is not None:
         gain = load(norm_weight + column * norm_weight_strides[0], in_v)
         gate += head * gate_strides[1] + column * gate_strides[2]
@@ -156,10 +178,10 @@ def recurrence_kernel(
         if decay_bias is not None:
             step += bias
         if rates is None:
-            kept = tl.exp(step)
+            kept = _exp(step)
         else:
             step = _softplus(step)
-            kept = tl.exp(step * rate)
+            kept = _exp(step * rate)
         if l2_eps is not None:
             query, key = _unit(query, l2_eps), _unit(key, l2_eps)
 

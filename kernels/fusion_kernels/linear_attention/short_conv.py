@@ -44,8 +44,9 @@ def short_conv_kernel(
     COLUMNS: tl.constexpr,
     SILU: tl.constexpr,
     SETTLED: tl.constexpr,
-    LAYOUT: tl.constexpr,
-    BLOCK_CHANNELS: tl.constexpr,
+    PER_THREAD: tl.constexpr,
+    THREADS: tl.constexpr,
+    WARPS: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -54,6 +55,8 @@ def short_conv_kernel(
 
     One thread has all the columns of a channel, so it can move them without a barrier.
     """
+    LAYOUT: tl.constexpr = gl.BlockedLayout([PER_THREAD, 1], [THREADS, 1], [WARPS, 1], [0, 1])
+    BLOCK_CHANNELS: tl.constexpr = PER_THREAD * THREADS * WARPS
     BLOCKS: tl.constexpr = (CHANNELS + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     request = (tl.program_id(0) // BLOCKS).to(tl.int64)
     channel = lanes(BLOCK_CHANNELS, gl.SliceLayout(1, LAYOUT))[:, None]
@@ -168,13 +171,11 @@ class ShortConv(Stateful):
 
     def launch(self, plan: Plan, per_thread: int | None = None) -> Tensor:
         out, (tokens, channels) = self.outputs(plan.empty), self.x.shape
-        threads = plan.card.warp_size
-        per_thread = per_thread or 2
-        block = per_thread * threads * _WARPS
+        threads, per_thread = plan.card.warp_size, per_thread or 2
         requests, arguments = self.request_arguments(tokens, self.depth)
         plan.kernel(
             short_conv_kernel,
-            requests * cdiv(channels, block),
+            requests * cdiv(channels, per_thread * threads * _WARPS),
             x=self.x,
             weight=self.weight,
             bias=self.bias,
@@ -189,8 +190,9 @@ class ShortConv(Stateful):
             WIDTH=self.weight.shape[1],
             COLUMNS=self.state.shape[2],
             SILU=self.silu,
-            LAYOUT=gl.BlockedLayout([per_thread, 1], [threads, 1], [_WARPS, 1], [0, 1]),
-            BLOCK_CHANNELS=block,
+            PER_THREAD=per_thread,
+            THREADS=threads,
+            WARPS=_WARPS,
             BLOCK_WIDTH=next_power_of_2(self.weight.shape[1]),
             BLOCK_COLUMNS=next_power_of_2(self.state.shape[2]),
             num_warps=_WARPS,

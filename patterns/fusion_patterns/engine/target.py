@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
+from fusion_kernels.cards.problem import DECODE_TOKENS, UNCOUNTED, Baseline, Count, Problem
 from fusion_patterns.graph.nodes import dtype, is_tensor, shape, static
 
 
@@ -21,6 +21,11 @@ class Target:
     card: Card
     token_range: range | None = None
     """The token counts that the graph will serve, in a host that drops Dynamo's guards."""
+
+    @property
+    def replays_decodes(self) -> bool:
+        """Whether the graph runs in CUDA graphs of few tokens, where our launches form a chain."""
+        return self.token_range is not None and self.token_range[-1] <= DECODE_TOKENS
 
     def loses(
         self, op: str, against: Baseline, tokens: Any = None, requests: Any = None, **facts: Any

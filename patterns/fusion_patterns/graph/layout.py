@@ -62,6 +62,15 @@ def storage_owner(node: Node) -> Node:
     return node
 
 
+def uncopied(node: Node) -> Node:
+    """The strided view that was copied so that it could be reshaped into `node`; or `node`."""
+    copy = node
+    while is_call(copy, *RESHAPES):
+        copy = operand(copy)
+    is_packed = is_call(copy, aten.clone.default) and is_view(operand(copy)) and shape(copy)
+    return operand(copy) if is_packed and same_size(value(operand(copy)).stride(-1), 1) else node
+
+
 def storage_of(tensor: Tensor) -> int:
     """What tells one fake tensor's memory from another's."""
     return tensor.untyped_storage()._cdata

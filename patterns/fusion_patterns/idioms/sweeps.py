@@ -13,6 +13,7 @@ from fusion_patterns.idioms.quant.vllm_packed import VllmPackedMatmul
 from fusion_patterns.idioms.quant.weight_only import DequantisedMatmulIdiom, PackedMatmulIdiom
 from fusion_patterns.idioms.rms_norm import RMSNormIdiom
 from fusion_patterns.idioms.rope.complex import ComplexRopeIdiom
+from fusion_patterns.idioms.rope.gated_queries import VllmGatedQueries
 from fusion_patterns.idioms.rope.real import RopeIdiom
 from fusion_patterns.idioms.rope.unread import UnreadRope
 from fusion_patterns.idioms.vllm_linear import VllmSkinnyLinear
@@ -40,6 +41,7 @@ def idiom_rules() -> list[Step]:
         PaddedMatmulIdiom(),
         VllmNorm(),
         VllmRope(),
+        VllmGatedQueries(),
         VllmGate(),
         VllmSkinnyLinear(),
     ]

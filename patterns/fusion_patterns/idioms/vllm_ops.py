@@ -68,6 +68,13 @@ def halves_of(packed: Node) -> list[range]:
     return [whole[: len(whole) // 2], whole[len(whole) // 2 :]]
 
 
+def emit_lookup(rewriter: Rewriter, table: Node, positions: Node) -> list[Node]:
+    """cos and sin as [tokens, 1, pairs], from a table whose rows hold both."""
+    angles = rewriter.emit(aten.index.Tensor, table, [positions])
+    angles = rewriter.emit(aten.unsqueeze.default, angles, 1)
+    return [sliced(rewriter, angles, half) for half in halves_of(table)]
+
+
 class VllmNorm(HostOp, RMSNormIdiom):
     ops = (
         "vllm_ir::rms_norm",
@@ -113,9 +120,7 @@ class VllmRope(HostOp, RopeIdiom):
         if len(shape(positions)) != 1 or not (rotary_dim := width(table)):
             raise Refusal("the positions are not one for each token")
         tokens = shape(given["query"])[0]
-        angles = rewriter.emit(aten.index.Tensor, table, [positions])
-        angles = rewriter.emit(aten.unsqueeze.default, angles, 1)
-        cos, sin = (sliced(rewriter, angles, half) for half in halves_of(table))
+        cos, sin = emit_lookup(rewriter, table, positions)
         replaced = {}
         for index, x in enumerate((given["query"], given["key"])):
             heads = torch.Size(shape(x)[1:]).numel() // head_dim

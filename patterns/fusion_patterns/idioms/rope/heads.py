@@ -21,6 +21,7 @@ from fusion_patterns.graph.layout import (
     is_view,
     long_axes,
     permutation,
+    uncopied,
 )
 from fusion_patterns.graph.nodes import (
     SPLITS,
@@ -147,6 +148,7 @@ class HeadPair:
         q, k = self.q, self.k
         inputs = [x.before_norm(rewriter) for x in (q, k)]
         norm = self._norm_arguments(rewriter, inputs) if q.norm else {}
+        inputs = [y if same_shape(shape(y := uncopied(x)), shape(x)) else x for x in inputs]
         narrow = [before_widening(rewriter, x) for x in inputs]
         inputs = narrow if dtype(narrow[0]) == dtype(narrow[1]) else inputs
         return {

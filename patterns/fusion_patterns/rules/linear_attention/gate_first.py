@@ -70,7 +70,8 @@ class GateFirstNormPattern(Rule):
         return {result: reshaped(rewriter, fused, shape(result))}
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=follows_recurrence(node))
+        chained = follows_recurrence(node) or target.replays_decodes
+        return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=chained)
 
 
 def _is_a_mixers(gated: Node) -> bool:

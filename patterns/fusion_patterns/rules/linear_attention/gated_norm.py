@@ -83,7 +83,7 @@ class GatedNormPattern(Rule):
     def unprofitable(self, node: Node, target: Target) -> str | None:
         source = storage_owner(operand(node))
         chained = bool(source.args) and is_call(operand(source), LightningStep.overload)
-        chained = chained or follows_recurrence(node)
+        chained = chained or follows_recurrence(node) or target.replays_decodes
         return target.loses("gated_rms_norm", Baseline.INDUCTOR, chained=chained)
 
 
