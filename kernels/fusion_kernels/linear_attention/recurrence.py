@@ -25,6 +25,7 @@ class RecurrenceConfig:
     num_warps: int = 4
     run: int = 8
     """How many threads read side by side, 16 bytes each."""
+    max_registers: int | None = None
 
 
 def recurrence_config(block_k: int, card: Card) -> RecurrenceConfig:
@@ -210,5 +211,6 @@ class GatedRecurrence(Stateful):
             BLOCK_V=block_v,
             num_warps=config.num_warps,
             num_stages=1,
+            **({"maxnreg": config.max_registers} if config.max_registers else {}),
         )
         return out
