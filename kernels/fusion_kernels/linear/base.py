@@ -196,16 +196,21 @@ class LinearOp(Op):
         from fusion_kernels.linear.few_tokens import few_tokens_kernel
 
         tokens = len(self.x)
-        assert tokens <= FEW_TOKENS
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
-        unscaled = {**by_sibling("s", []), "SCALE_BLOCK": ScaleBlock(), "SCALE_STRIDES": (0, 0)}
+        unscaled = {
+            **by_sibling("s", []), **dict.fromkeys(("x_scales", "scale", "scale_ub", "SCHEME")),
+            "SCALE_BLOCK": ScaleBlock(), "SCALE_STRIDES": (0, 0), "x_scale_strides": (0, 0),
+            "X_GROUP": 0,
+        }  # fmt: skip
         plan.kernel(
             few_tokens_kernel, self._blocks(config.block_n) + (0 if total is None else tokens),
-            tokens=tokens, CONSTANT=self.constant_weights, HELD=config.num_stages,
-            BLOCK_TOKENS=8 if tokens <= 8 else FEW_TOKENS, BLOCK_N=config.block_n,
+            tokens=tokens, CONSTANT=self.constant_weights, HELD=abs(config.num_stages), SHARED=config.num_stages < 0,
+            PREFETCH=config.prefetch * plan.pdl, EARLY_START=config.early_start,
+            SPREAD=config.slices, AHEAD=config.splits,
+            BLOCK_TOKENS=8 if tokens <= 8 else bucket(tokens), BLOCK_N=config.block_n,
             BLOCK_K=config.block_k, WARPS=config.num_warps, num_warps=config.num_warps,
             **self._prologue_arguments(total), **self._weight_arguments(),
-            **self._epilogue_arguments(out), **(scales or unscaled),
+            **self._epilogue_arguments(out), **unscaled | scales,
         )  # fmt: skip
         return out
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.linear.base import LinearOp, by_sibling
-from fusion_kernels.linear.config import FEW_TOKENS
+from fusion_kernels.linear.config import FEW_TOKENS, bucket
 from fusion_kernels.linear.four_bit_config import (
     FourBitConfig,
     Grid,
@@ -18,7 +18,9 @@ from fusion_kernels.linear.four_bit_config import (
     four_bit_config,
     fragments,
     step_columns,
+    tiles,
 )
+from fusion_kernels.quant import nibbles
 from fusion_kernels.quant.four_bit import FourBitFormat, Stored, values_in
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
@@ -109,6 +111,8 @@ class FourBitLinear(LinearOp):
             call, total = call._without_prologue(plan, total), None
         if self.x_order is not None:
             call = replace(call, x=plan.call(_reordered, call.x, self.x_order))
+        if config.splits:
+            return [call._launch_tiles(plan, config, stored), *totals]
         return [call._launch_words(plan, config, stored, total), *totals]
 
     def _as_words(self, plan: Plan) -> "FourBitLinear":
@@ -152,16 +156,43 @@ class FourBitLinear(LinearOp):
         programs = self._blocks(config.block_n) * cdiv(tokens, block_tokens)
         plan.kernel(
             four_bit_kernel, programs + (0 if total is None else tokens), tokens=tokens, K=k,
-            FORMAT=_meaning(stored, self.stored[0], k), CONSTANT=self.constant_weights,
-            FRAGMENTS=fragments(packing, strides, k, block), HELD=config.held,
+            CONSTANT=self.constant_weights,
+            FRAGMENTS=fragments(packing, strides, k, block, config.held < 0 and config.block_k > 0), HELD=abs(config.held), SHARED=config.held < 0,
+            SPREAD=config.spread, PREFETCH=config.prefetch * plan.pdl, EARLY_START=config.early_start,
             BLOCK_TOKENS=block_tokens, BLOCK_N=config.block_n, BLOCK_K=block_k,
             WARPS=config.num_warps, num_warps=config.num_warps,
-            **by_sibling("w", self.weights), **by_sibling("s", self.weight_scales),
-            **by_sibling("z", self.weight_zeros or self.weight_offsets or []),
-            **by_sibling("f", self.weight_factors or []),
-            **self._prologue_arguments(total), **self._epilogue_arguments(out),
+            **self._stored_arguments(stored), **self._prologue_arguments(total),
+            **self._epilogue_arguments(out),
         )  # fmt: skip
         return out
+
+    def _launch_tiles(self, plan: Plan, config: FourBitConfig, stored: FourBitFormat) -> Tensor:
+        from fusion_kernels.linear.four_bit_gemm import four_bit_gemm_kernel
+
+        (tokens, k), packing = self.x.shape, stored.packing
+        out = plan.empty((tokens, sum(self.widths)), self.dtype)
+        partial = self._empty_partial(plan, config.splits)
+        stride = len(self.weights[0]) * packing.size("k") // 8
+        plan.kernel(
+            four_bit_gemm_kernel, self._blocks(config.block_n) * config.splits, x=self.x,
+            x_strides=self.x.stride(), partial=partial, tokens=tokens, K=k,
+            TILES=tiles(packing, stride, config.block_n, config.block_k),
+            BLOCK_TOKENS=max(bucket(tokens), 16), BLOCK_N=config.block_n, BLOCK_K=config.block_k,
+            SPLITS=config.splits, PREFETCH=config.prefetch * plan.pdl,
+            EARLY_START=config.early_start, num_warps=config.num_warps, num_stages=config.held,
+            **self._stored_arguments(stored), **self._epilogue_arguments(out),
+        )  # fmt: skip
+        self._sum_splits(plan, partial, config.splits, out)
+        return out
+
+    def _stored_arguments(self, stored: FourBitFormat) -> dict[str, Any]:
+        return {
+            "FORMAT": _meaning(stored, self.stored[0], self.x.shape[1]),
+            **by_sibling("w", self.weights),
+            **by_sibling("s", self.weight_scales),
+            **by_sibling("z", self.weight_zeros or self.weight_offsets or []),
+            **by_sibling("f", self.weight_factors or []),
+        }
 
 
 def _meaning(stored: FourBitFormat, first: Stored, k: int) -> Meaning:
@@ -169,25 +200,25 @@ def _meaning(stored: FourBitFormat, first: Stored, k: int) -> Meaning:
         down, across = _strides(values)
         return Grid(Places.of(order, down), across)
 
-    shifts, nibbles, order = None, None, stored.packing.zeros
+    shifts, bits, order = None, None, stored.packing.zeros
     if first.offsets is not None:
         shifts = grid(first.offsets, stored.scale_order)
     elif first.zeros is not None and first.has_packed_zeros:
         (down, across), places = _strides(first.zeros), Places.of(order or (1, 2, 4), 1)
         words = Places(tuple(step // 8 * down for step in places.steps), places.stride // 8 * down)
-        shifts, nibbles = Grid(words, across), Places(tuple(4 * (s % 8) for s in places.steps), 0)
+        shifts, bits = Grid(words, across), Places(tuple(4 * (s % 8) for s in places.steps), 0)
     elif first.zeros is not None:
         shifts = grid(first.zeros, order)
     return Meaning(
         weight_type=stored.weight_type,
-        zero=float(stored.zero),
+        zero=stored.zero + nibbles.base(stored.weight_type, stored.x_dtype),
         group=stored.block.columns or cdiv(k, 128) * 128,
         scale_code=stored.scale_code,
         factor_unit=stored.factor_unit,
         scales=grid(first.scales, stored.scale_order),
         shifts=shifts,
         has_offsets=first.offsets is not None,
-        zero_nibbles=nibbles,
+        zero_nibbles=bits,
         biases=Places.of(stored.packing.row_scales, 1),
     )
 

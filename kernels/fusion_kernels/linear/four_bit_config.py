@@ -21,6 +21,11 @@ class FourBitConfig:
     """Steps of weights in flight."""
     inline_norm: bool = False
     """Whether each program norms x for itself. Otherwise a kernel before it does."""
+    spread: int = 1
+    prefetch: int = 0
+    early_start: bool = True
+    splits: int = 0
+    block_k: int = 128
 
 
 def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> FourBitConfig:
@@ -86,10 +91,12 @@ class Fragments(NamedTuple):
     x_split: tuple[int, ...]
     x_order: tuple[int, ...]
     """The same for x, of which a thread holds `x_run` adjacent columns."""
+    registers: tuple
+    threads: tuple
 
 
 def fragments(
-    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int]
+    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int], swap=False
 ) -> Fragments:
     """`strides` lead to the next tile along N and K. `block` is warps, rows, columns and tokens."""
     warps, block_n, block_k, block_tokens = block
@@ -109,8 +116,13 @@ def fragments(
             break  # The load could cross the weight's edge.
         run += 1
     beyond = [("", 0)] * run + own[run:] + lane
+    readers = lane
+    if swap and packing.is_tiled and block_k >= 64:
+        x_run, readers = 16, [("k", 16), ("k", 32), *rows[:3]]
     # The two halves of a register are values 16 bits apart.
-    in_mma = [nibble[-1], *lane[:2], *(bit for bit in columns if bit not in (nibble[-1], *lane))]
+    first = nibble[-1], *readers[:2]
+    in_mma = [*first, *(bit for bit in columns if bit not in first)]
+    worth = {bit: 2**index for index, bit in enumerate(own + lane)}
     axes = [*(own + lane)[::-1], *nibble]
     low_rows = _bits("n", packing.size("n"))
     return Fragments(
@@ -128,7 +140,29 @@ def fragments(
         x_run=x_run,
         x_split=(warps, *[2] * len(columns), block_tokens),
         x_order=(0, *(len(columns) - columns.index(bit) for bit in in_mma[::-1]), len(columns) + 1),
+        registers=tuple(worth[bit] for bit in own + lane if bit not in readers),
+        threads=tuple(worth[bit] for bit in readers),
     )
+
+
+class Tiles(NamedTuple):
+    """A block of a tiled weight as `four_bit_gemm_kernel` reads it, in the order of memory."""
+
+    columns: int
+    stride: int
+    """In words, from a tile to the next one along K."""
+    split: tuple[int, ...]
+    order: tuple[int, ...]
+    """As in `Fragments`, but leading to [rows, columns]."""
+
+
+def tiles(packing: Packing, stride: int, block_n: int, block_k: int) -> Tiles:
+    rows, columns = _bits("n", block_n), _bits("k", block_k)
+    beyond = [bit for bit in rows + columns if bit not in packing.tile]
+    nibble, words = packing.tile[: packing.word_bits], packing.tile[packing.word_bits :]
+    axes = [*[*words, *beyond][::-1], *nibble]
+    order = tuple(axes.index(bit) for bit in (columns + rows)[::-1])
+    return Tiles(packing.size("k"), stride, (2,) * len(axes), order)
 
 
 def _bits(axis: str, size: int) -> list[Bit]:
@@ -147,6 +181,7 @@ class Meaning(NamedTuple):
 
     weight_type: str
     zero: float
+    """With the `base` that unpacking adds."""
     group: int
     scale_code: str
     factor_unit: float

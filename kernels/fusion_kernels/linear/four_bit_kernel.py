@@ -8,41 +8,41 @@ each weight. A program takes `BLOCK_TOKENS` tokens; programs that share weights 
 import triton.language as tl
 from triton.experimental.gluon import language as gl
 
-from fusion_kernels.linear.few_tokens import load_inputs
+from fusion_kernels.linear.columns import column_roles, load_inputs, normed, token_sums
 from fusion_kernels.linear.tiles import choose, finish, locate_lanes, write_total
-from fusion_kernels.norm.norm import norm_gain, norm_scale
-from fusion_kernels.quant.nibbles import floats, integers, scale_values, whole_bytes
+from fusion_kernels.norm.norm import norm_scale
+from fusion_kernels.quant.nibbles import bit_sum, place_of, scale_values, unpacked
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     narrow,
+    prefetch,
     start_successor,
     wait_for_inputs,
 )
-from fusion_kernels.runtime.layouts import axis, constant, jit, laid_out, lanes, mma, renamed, zeros
+from fusion_kernels.runtime.layouts import axis, constant, constexpr_function, jit, lanes, mma, renamed, zeros
+from fusion_kernels.runtime.queues import await_all_but, commit, dequeue, enqueue, new_queue
 
 
-@jit
-def _bit_sum(index: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    """The sum of the steps whose bits are set."""
-    total = index * 0
-    for bit in tl.static_range(len(STEPS)):
-        if STEPS[bit] != 0:
-            total += index // (1 << bit) % 2 * STEPS[bit]
-    return total
+@constexpr_function
+def _read_layout(fragments, warps):
+    width = 4 * fragments.words
+    registers, threads = ([[0, bit // width, bit % width] for bit in bits] for bits in (fragments.registers, fragments.threads))
+    return gl.DistributedLinearLayout(registers, threads, [[2**i, 0, 0] for i in range(warps.bit_length() - 1)], [], [warps, 8, width])
 
 
-@jit
-def _place(row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
-    return _bit_sum(row, constant(PLACES.steps)) + row // (1 << len(PLACES.steps)) * PLACES.stride
+@constexpr_function
+def _stored_layout(fragments):
+    together = 4 * fragments.threads[0] if fragments.x_run == 16 and fragments.threads[0] <= 4 else 4
+    return gl.SwizzledSharedLayout(together, 1, min(32, 4 * fragments.words) // together, [2, 1, 0])
 
 
 @jit
 def _rows_at(start: tl.tensor, span: tl.tuple, rows: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
     """`span` is a block's first row, and unless all blocks are whole the last that there is."""
     if len(span) == 1:
-        found = start + _place(span[0], PLACES) + _place(rows, PLACES)
+        found = start + place_of(span[0], PLACES) + place_of(rows, PLACES)
     else:
-        found = start + _place(tl.minimum(span[0] + rows, span[1]), PLACES)
+        found = start + place_of(tl.minimum(span[0] + rows, span[1]), PLACES)
     return found
 
 
@@ -56,36 +56,76 @@ def _load(pointers: tl.tensor, k: tl.tensor, END: tl.constexpr, EVICT: tl.conste
 
 
 @jit
-def _load_step(
+def _grid_at(
+    values: tl.tensor, own: tl.tensor, start: tl.tensor, STRIDE: tl.constexpr, ROUND: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """Where the scales or shifts lie for columns `own` of the round from `start`."""
+    if ROUND % GROUP == 0:  # Then a round adds a constant to an address.
+        found = values + own // GROUP * STRIDE + start // GROUP * STRIDE
+    else:
+        found = values + (start + own) // GROUP * STRIDE
+    return found
+
+
+@jit
+def _load_round(
     sources: tl.tuple,
     columns: tl.tuple,
-    step: tl.tensor,
+    index: tl.tensor,
     END: tl.constexpr,
     FORMAT: tl.constexpr,
     FRAGMENTS: tl.constexpr,
+    SPREAD: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    SHARED: tl.constexpr = False,
 ) -> tl.tuple:
-    """For each half of a gate: its words, and each group's scales and shifts, all as stored."""
+    """For each half of a gate: each step's words, and each group's scales and shifts, as stored."""
     WARPS: tl.constexpr = FRAGMENTS.split[0]
-    found, start = (), step * WARPS * BLOCK_K
+    STEP: tl.constexpr = WARPS * BLOCK_K
+    ROUND: tl.constexpr = SPREAD * STEP
+    GROUP: tl.constexpr = FORMAT.group
+    found, start = (), index * ROUND
     for half in tl.static_range(len(sources)):
         weights, scales, shifts = sources[half][0], sources[half][1], sources[half][2]
-        weights += step * WARPS * FRAGMENTS.step_stride
-        loaded = (_load(weights, start + columns[0], END, "evict_first"),)
-        for part in tl.static_range(0, BLOCK_K, min(FORMAT.group, BLOCK_K)):
-            k = start + part + columns[1]
-            if WARPS * BLOCK_K % FORMAT.group == 0:  # Then a step adds a constant to an address.
-                own, before = (part + columns[1]) // FORMAT.group, start // FORMAT.group
-            else:
-                own, before = k // FORMAT.group, 0
-            at = scales + own * FORMAT.scales.group_stride + before * FORMAT.scales.group_stride
-            scale = _load(at, k, END, "")
+        weights += index * SPREAD * WARPS * FRAGMENTS.step_stride
+        words = ()
+        for own in tl.static_range(0, 0 if SHARED else ROUND if END is None else END % ROUND, STEP):
+            at, k = weights + own // BLOCK_K * FRAGMENTS.step_stride, start + own + columns[0]
+            words += (_load(at, k, None if END is None or own + STEP <= END % ROUND else END, "evict_first"),)
+        loaded = (words,)
+        for part in tl.static_range(0, BLOCK_K, min(GROUP, BLOCK_K)):
+            own_k = part + columns[1]
+            at = _grid_at(scales, own_k, start, FORMAT.scales.group_stride, ROUND, GROUP)
+            scale = _load(at, start + own_k, END, "")
             shift = scale
             if FORMAT.shifts is not None:
-                at = shifts + own * FORMAT.shifts.group_stride + before * FORMAT.shifts.group_stride
-                shift = _load(at, k, END, "")
+                at = _grid_at(shifts, own_k, start, FORMAT.shifts.group_stride, ROUND, GROUP)
+                shift = _load(at, start + own_k, END, "")
             loaded += ((scale, shift),)
         found += (loaded,)
+    return found
+
+
+@jit
+def _enqueue(queue, slot, sources, columns, index, END: tl.constexpr, FRAGMENTS: tl.constexpr, SPREAD: tl.constexpr, BLOCK_K: tl.constexpr):
+    WARPS: tl.constexpr = FRAGMENTS.split[0]
+    STEP: tl.constexpr = WARPS * BLOCK_K
+    ROUND: tl.constexpr = SPREAD * STEP
+    for own in tl.static_range(0, ROUND if END is None else END % ROUND, STEP):
+        for half in tl.static_range(len(sources)):
+            at = sources[half][0] + (index * SPREAD * WARPS + own // BLOCK_K) * FRAGMENTS.step_stride
+            mask = None if END is None or own + STEP <= END % ROUND else index * ROUND + own + columns[0] < END
+            enqueue(queue, (slot * len(sources) + half) * SPREAD + own // STEP, at, mask)
+
+
+@jit
+def _dequeue(queue, slot, grids, COUNT: tl.constexpr, SPREAD: tl.constexpr, WORDS: tl.constexpr):
+    found = ()
+    for half in tl.static_range(len(grids)):
+        words = ()
+        for step in tl.static_range(COUNT):
+            words += (dequeue(queue, (slot * len(grids) + half) * SPREAD + step, WORDS),)
+        found += ((words,) + grids[half][1:],)
     return found
 
 
@@ -99,11 +139,22 @@ def _each_row(sums: tl.tensor, ROWS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.t
 
 
 @jit
-def _add_step(
+def _product(
+    words: tl.tensor, x: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr, FRAGMENTS: tl.constexpr, BLOCK_N: tl.constexpr, SUMS: tl.constexpr
+) -> tl.tensor:
+    tile = unpacked(words, constant(FORMAT.weight_type), dtype)
+    tile = tl.permute(tl.reshape(tile, FRAGMENTS.split), FRAGMENTS.order)
+    tile = renamed(tl.reshape(tile, (x.shape[0], BLOCK_N, x.shape[1])), gl.DotOperandLayout(0, SUMS, 2))
+    return mma(tile, x, zeros((x.shape[0], BLOCK_N, x.shape[2]), SUMS))
+
+
+@jit
+def _add_round(
     state: tl.tuple,
     loaded: tl.tuple,
     sources: tl.tuple,
     inputs: tl.tuple,
+    own_step: tl.tensor,
     NORM: tl.constexpr,
     PRESENT: tl.constexpr,
     FORMAT: tl.constexpr,
@@ -111,63 +162,55 @@ def _add_step(
     SUMS: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tuple:
-    """`state` is each half's sums and then the squares of x. `PRESENT` is (x_residual, gain)."""
-    WEIGHTS: tl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
-    INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, 2)
+    """`state` is each half's sums and then the squares of x."""
     IS_FLOAT: tl.constexpr = FORMAT.weight_type == "float4_e2m1"
-    values, squares = inputs[0], state[len(loaded)]
+    values, squares = normed(inputs, state[len(loaded)], NORM, PRESENT, dtype)
     WARPS: tl.constexpr = values.shape[0]
     BLOCK_N: tl.constexpr = state[0].shape[1]
     BLOCK_K: tl.constexpr = values.shape[1]
-    if NORM is not None:
-        values = values.to(tl.float32)
-        if PRESENT[0]:
-            values += inputs[1].to(tl.float32)
-        squares += tl.sum(values * values, 1)
-        if PRESENT[1]:
-            values *= norm_gain(inputs[2], NORM)
-        values = narrow(values, dtype)
-
-    nothing, totals = zeros(state[0].shape, SUMS), state
+    totals = state
     for part in tl.static_range(1, len(loaded[0])):
         own = values
         if len(loaded[0]) > 2:
             k = axis(BLOCK_K, 1, gl.DotOperandLayout(1, SUMS, FRAGMENTS.x_run))
             own = tl.where(k // FORMAT.group == part - 1, values, narrow(k * 0.0, dtype))
         own = tl.permute(tl.reshape(own, FRAGMENTS.x_split), FRAGMENTS.x_order)
-        own = renamed(tl.reshape(own, values.shape), INPUTS)
+        own = renamed(tl.reshape(own, values.shape), gl.DotOperandLayout(1, SUMS, 2))
         if not IS_FLOAT:
-            ones = narrow(zeros((WARPS, 16, BLOCK_K), WEIGHTS) + 1.0, dtype)
+            ones = narrow(zeros((WARPS, 16, BLOCK_K), gl.DotOperandLayout(0, SUMS, 2)) + 1.0, dtype)
             x_sums = mma(ones, own, zeros((WARPS, 16, values.shape[2]), SUMS))
             x_sums = _each_row(x_sums, BLOCK_N, SUMS)
         before, totals = totals, ()
         for half in tl.static_range(len(loaded)):
-            words = loaded[half][0].to(tl.uint32, bitcast=True)
-            scale, shift = (
-                scale_values(loaded[half][part][0], constant(FORMAT.scale_code)),
-                loaded[half][part][1],
-            )
+            words, shift = loaded[half][0], loaded[half][part][1]
+            scale = scale_values(loaded[half][part][0], constant(FORMAT.scale_code))
+            # A column past the row's end keeps the first step's product, which its zeros make 0.
+            sums = _product(words[0], own, dtype, FORMAT, FRAGMENTS, BLOCK_N, SUMS)
+            for step in tl.static_range(1, len(words)):
+                product = _product(words[step], own, dtype, FORMAT, FRAGMENTS, BLOCK_N, SUMS)
+                sums = tl.where(own_step == step, product, sums)
             total = before[half]
-            if IS_FLOAT:
-                tile = floats(words, dtype)
-            else:
-                if FORMAT.weight_type == "int8":
-                    tile, base = whole_bytes(words, dtype), 0.0
-                else:
-                    tile, base = integers(words, FORMAT.weight_type == "int4", dtype)
-                zero = base + FORMAT.zero
+            if not IS_FLOAT:
                 if FORMAT.zero_nibbles is not None:
                     shift = (shift >> sources[half][3]) & 15
                 if FORMAT.has_offsets:
-                    total += x_sums * (exact_float(shift) - zero * scale)
+                    total += x_sums * (exact_float(shift) - FORMAT.zero * scale)
                 elif FORMAT.shifts is not None:
-                    total -= x_sums * ((shift.to(tl.float32) + zero) * scale)
+                    total -= x_sums * ((shift.to(tl.float32) + FORMAT.zero) * scale)
                 else:
-                    total -= x_sums * (zero * scale)
-            tile = tl.permute(tl.reshape(tile, FRAGMENTS.split), FRAGMENTS.order)
-            tile = renamed(tl.reshape(tile, (WARPS, BLOCK_N, BLOCK_K)), WEIGHTS)
-            totals += (total + mma(tile, own, nothing) * scale,)
+                    total -= x_sums * (FORMAT.zero * scale)
+            totals += (total + sums * scale,)
     return totals + (squares,)  # noqa: RUF005  Triton has no starred expressions.
+
+
+@jit
+def _words_at(
+    weights: tl.tensor, span: tl.tuple, word: tl.tensor, warp: tl.tensor, FRAGMENTS: tl.constexpr
+) -> tl.tensor:
+    """Where a warp's words of the first step lie. `word` is the first of a run."""
+    rows = bit_sum(word, constant(FRAGMENTS.rows))
+    within = warp * FRAGMENTS.step_stride + bit_sum(word, constant(FRAGMENTS.places))
+    return _rows_at(weights, span, rows, constant(FRAGMENTS.row_places)) + within
 
 
 @jit(do_not_specialize=["tokens"])
@@ -209,6 +252,10 @@ def four_bit_kernel(
     K: tl.constexpr,
     CONSTANT: tl.constexpr,
     HELD: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    EARLY_START: tl.constexpr,
+    SHARED: tl.constexpr,
+    SPREAD: tl.constexpr,
     WARPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -217,18 +264,19 @@ def four_bit_kernel(
 ) -> None:
     """`w` are int32 words, `s` scales, `z` zero points or offsets, and `f` factors.
 
-    In a step each warp takes `BLOCK_K` columns. `HELD` steps of weights are in flight, the first
+    In a step each warp takes `BLOCK_K` columns. `HELD` rounds of weights are in flight, the first
     ones before the wait if they are `CONSTANT`.
     """
     WIDTHS: tl.constexpr = (N0, N1, N2)
     HALVES: tl.constexpr = 2 if EPILOGUE.gated else 1
     STEP: tl.constexpr = WARPS * BLOCK_K
-    WHOLE: tl.constexpr = K // STEP
-    STEPS: tl.constexpr = (K + STEP - 1) // STEP
-    ROUNDS: tl.constexpr = WHOLE // HELD - 1 if WHOLE >= 3 * HELD else 0
+    ROUND: tl.constexpr = SPREAD * STEP
+    WHOLE: tl.constexpr = K // ROUND
+    ROUNDS: tl.constexpr = (K + ROUND - 1) // ROUND
+    LOOPED: tl.constexpr = (WHOLE // HELD - 1) * HELD if WHOLE >= 3 * HELD else 0
     PRESENT: tl.constexpr = (x_residual is not None, gain is not None)
     WORDS: tl.constexpr = gl.BlockedLayout(
-        [1, 1, FRAGMENTS.words], [1, 32, 1], [WARPS, 1, 1], [2, 1, 0]
+        [1, 1, FRAGMENTS.words], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0]
     )
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, FRAGMENTS.x_run)
@@ -250,26 +298,24 @@ def four_bit_kernel(
 
     sibling, first, _, _ = locate_lanes(block, 0, WIDTHS, BLOCK_N)
     last = locate_lanes(block, BLOCK_N - 1, WIDTHS, BLOCK_N)[1]
-    own, warp = axis(FRAGMENTS.words, 2, WORDS), axis(WARPS, 0, WORDS)
-    word = axis(32, 1, WORDS) * FRAGMENTS.words + own // FRAGMENTS.run * FRAGMENTS.run
-    columns = (
-        warp * BLOCK_K + _bit_sum(word, constant(FRAGMENTS.columns)),
-        axis(WARPS, 0, SUMS) * BLOCK_K,
+    own, warp = axis(4 * FRAGMENTS.words, 2, WORDS), axis(WARPS, 0, WORDS)
+    word = axis(8, 1, WORDS) * 4 * FRAGMENTS.words + own // FRAGMENTS.run * FRAGMENTS.run
+    own_step, group_k = column_roles(0, tokens, BLOCK_TOKENS, SPREAD, SUMS)[1], axis(WARPS, 0, SUMS) * BLOCK_K
+    if SPREAD > 1:
+        group_k += own_step * STEP
+    columns = warp * BLOCK_K + bit_sum(word, constant(FRAGMENTS.columns)), group_k
+    rows, sources, runs = axis(BLOCK_N, 1, SUMS), (), ()
+    RUNS: tl.constexpr = gl.BlockedLayout(
+        [1, 1, FRAGMENTS.words // FRAGMENTS.run], [1, 32, 1], [WARPS, 1, 1], [2, 1, 0]
     )
-    within = (
-        warp * FRAGMENTS.step_stride
-        + _bit_sum(word, constant(FRAGMENTS.places))
-        + own % FRAGMENTS.run
-    )
-    rows, sources = axis(BLOCK_N, 1, SUMS), ()
+    run = axis(32, 1, RUNS) * FRAGMENTS.words + axis(FRAGMENTS.words // FRAGMENTS.run, 2, RUNS) * FRAGMENTS.run
     for half in tl.static_range(HALVES):
         span = (first + half * (N0 if w1 is None else 0),)
         if N0 % BLOCK_N + N1 % BLOCK_N + N2 % BLOCK_N > 0:
             span += (last + half * (N0 if w1 is None else 0),)
         weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half]
-        weights = _rows_at(
-            weights, span, _bit_sum(word, constant(FRAGMENTS.rows)), constant(FRAGMENTS.row_places)
-        )
+        runs += (_words_at(weights, span, run, axis(WARPS, 0, RUNS), FRAGMENTS),)
+        weights = _words_at(weights, span, word, warp, FRAGMENTS) + own % FRAGMENTS.run
         scales = choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half]
         scales = _rows_at(scales, span, rows, constant(FORMAT.scales.rows))
         shifts, nibbles = scales, rows
@@ -278,71 +324,138 @@ def four_bit_kernel(
             shifts = _rows_at(shifts, span, rows, constant(FORMAT.shifts.rows))
         if FORMAT.zero_nibbles is not None:
             nibbles = _rows_at(0, span, rows, constant(FORMAT.zero_nibbles)).to(tl.int32)
-        sources += ((weights + within, scales, shifts, nibbles),)
+        sources += ((weights, scales, shifts, nibbles),)
     input_k = axis(WARPS, 0, INPUTS) * BLOCK_K + axis(BLOCK_K, 1, INPUTS)
-    # Tokens past the end repeat the last one, so that reading x needs no mask.
-    token = tl.minimum(first_token + axis(BLOCK_TOKENS, 2, INPUTS), tokens - 1).to(tl.int64)
+    token, input_step = column_roles(first_token, tokens, BLOCK_TOKENS, SPREAD, INPUTS)
+    if SPREAD > 1:
+        input_k += input_step * STEP
     x += token * x_strides[0]
     if x_residual is not None:
         x_residual += token * x_residual_strides[0]
     strides = x_strides[1], x_residual_strides[1], gain_stride
-    start_successor(PDL)
+    start_successor(PDL and EARLY_START == 1)
     wait_for_inputs(PDL and not CONSTANT)
 
-    held = ()
-    for step in tl.static_range(min(HELD, STEPS)):
-        held += (
-            _load_step(
-                sources, columns, step, None if step < WHOLE else K, FORMAT, FRAGMENTS, BLOCK_K
-            ),
+    if SHARED:
+        DEPTH: tl.constexpr = min(HELD, ROUNDS)
+        queue = new_queue(
+            tl.int32, [DEPTH * HALVES * SPREAD, WARPS, 8, 4 * FRAGMENTS.words], _stored_layout(FRAGMENTS)
         )
-    wait_for_inputs(PDL and CONSTANT)
-
-    nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
-    squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
-    state = (nothing, nothing, squares)[2 - HALVES :]
-    # A round uses what is held and loads as much again. The last steps are unrolled below.
-    if ROUNDS > 0:
-        for done in range(0, ROUNDS * HELD, HELD):
-            coming = ()
-            for index in tl.static_range(HELD):
-                k = (done + index) * STEP + input_k
-                state = _add_step(
-                    state, held[index], sources,
-                    load_inputs(x, x_residual, gain, strides, k, K, True), NORM, PRESENT, FORMAT,
-                    FRAGMENTS, SUMS, dtype,
-                )  # fmt: skip
-                ahead = done + index + HELD
-                coming += (_load_step(sources, columns, ahead, None, FORMAT, FRAGMENTS, BLOCK_K),)
-            held = coming
-    for step in tl.static_range(ROUNDS * HELD, STEPS):
-        inputs = load_inputs(x, x_residual, gain, strides, step * STEP + input_k, K, step < WHOLE)
-        state = _add_step(
-            state, held[step - ROUNDS * HELD], sources, inputs, NORM, PRESENT, FORMAT, FRAGMENTS,
-            SUMS, dtype,
-        )  # fmt: skip
-        if step + HELD < STEPS:
+        READ: tl.constexpr = _read_layout(FRAGMENTS, WARPS)
+        for index in tl.static_range(DEPTH):
+            _enqueue(queue, index, sources, columns, index, None if index < WHOLE else K, FRAGMENTS, SPREAD, BLOCK_K)
+            commit(queue)
+        EDGE: tl.constexpr = None if WHOLE == ROUNDS else K
+        grids = _load_round(sources, columns, 0, EDGE, FORMAT, FRAGMENTS, SPREAD, BLOCK_K, True)
+        if PDL and ROUNDS > 1:
+            # Each thread takes a group, and the rows' scales lie side by side.
+            thread = lanes(32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+            for half in tl.static_range(HALVES):
+                row = first + half * (N0 if w1 is None else 0) + thread % (BLOCK_N // 16) * 16
+                for at in tl.static_range(0, K // FORMAT.group, 32 * WARPS // (BLOCK_N // 16)):
+                    group = tl.minimum(at + thread // (BLOCK_N // 16), K // FORMAT.group - 1)
+                    prefetch(choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half] + row * FORMAT.scales.rows.stride // (1 << len(FORMAT.scales.rows.steps)) + group * FORMAT.scales.group_stride)
+                    if FORMAT.shifts is not None:
+                        prefetch(choose(sibling, z0, z1, z2, 0, EPILOGUE.gated)[half] + row * FORMAT.shifts.rows.stride // (1 << len(FORMAT.shifts.rows.steps)) + group * FORMAT.shifts.group_stride)
+        for step in range(HELD * SPREAD, min(HELD * SPREAD + PREFETCH // STEP, K // STEP)):
+            for half in tl.static_range(HALVES):
+                prefetch(runs[half] + step * WARPS * FRAGMENTS.step_stride)
+        wait_for_inputs(PDL and CONSTANT)
+        start_successor(PDL and (EARLY_START == 0 or (EARLY_START >= 2 and ROUNDS - HELD < 2)))
+        nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
+        squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
+        state = (nothing, nothing, squares)[2 - HALVES :]
+        inputs = load_inputs(x, x_residual, gain, strides, input_k, K, WHOLE > 0)
+        for done in range(ROUNDS - 1):
+            present, own_grids, slot = inputs, grids, done % DEPTH
+            inputs = load_inputs(x, x_residual, gain, strides, (done + 1) * ROUND + input_k, K, EDGE is None)
+            grids = _load_round(sources, columns, done + 1, EDGE, FORMAT, FRAGMENTS, SPREAD, BLOCK_K, True)
+            if EARLY_START >= 2 and ROUNDS - HELD >= 2:
+                if done == ROUNDS - HELD - 1:
+                    start_successor(PDL)
+            await_all_but(queue, DEPTH - 1)
+            loaded = _dequeue(queue, slot, own_grids, SPREAD, SPREAD, READ)
+            if DEPTH < WHOLE:
+                if done + DEPTH < WHOLE:
+                    _enqueue(queue, slot, sources, columns, done + DEPTH, None, FRAGMENTS, SPREAD, BLOCK_K)
+            if DEPTH < ROUNDS and EDGE is not None:
+                if ROUNDS == 2:
+                    _enqueue(queue, slot, sources, columns, WHOLE, K, FRAGMENTS, SPREAD, BLOCK_K)
+                elif done + DEPTH == WHOLE:
+                    _enqueue(queue, slot, sources, columns, WHOLE, K, FRAGMENTS, SPREAD, BLOCK_K)
+            commit(queue)
+            state = _add_round(state, loaded, sources, present, own_step, NORM, PRESENT, FORMAT, FRAGMENTS, SUMS, dtype)
+        await_all_but(queue, 0)
+        last_loaded = _dequeue(queue, (ROUNDS - 1) % DEPTH, grids, (K - (ROUNDS - 1) * ROUND + STEP - 1) // STEP, SPREAD, READ)
+        state = _add_round(state, last_loaded, sources, inputs, own_step, NORM, PRESENT, FORMAT, FRAGMENTS, SUMS, dtype)
+    else:
+        held = ()
+        for index in tl.static_range(min(HELD, ROUNDS)):
             held += (
-                _load_step(
-                    sources, columns, step + HELD, None if step + HELD < WHOLE else K, FORMAT,
-                    FRAGMENTS, BLOCK_K,
+                _load_round(
+                    sources, columns, index, None if index < WHOLE else K, FORMAT, FRAGMENTS, SPREAD,
+                    BLOCK_K,
                 ),
             )  # fmt: skip
+        for step in range(HELD * SPREAD, min(HELD * SPREAD + PREFETCH // STEP, K // STEP)):
+            for half in tl.static_range(HALVES):
+                prefetch(runs[half] + step * WARPS * FRAGMENTS.step_stride)
+        for later in range(HELD, min(HELD + PREFETCH // ROUND, WHOLE)):
+            for half in tl.static_range(HALVES):
+                prefetch(_grid_at(sources[half][1], group_k, later * ROUND, FORMAT.scales.group_stride, ROUND, FORMAT.group))
+                if FORMAT.shifts is not None:
+                    prefetch(_grid_at(sources[half][2], group_k, later * ROUND, FORMAT.shifts.group_stride, ROUND, FORMAT.group))
+        wait_for_inputs(PDL and CONSTANT)
+        start_successor(PDL and (EARLY_START == 0 or (EARLY_START >= 2 and ROUNDS - HELD < 2)))
+
+        nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
+        squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
+        state = (nothing, nothing, squares)[2 - HALVES :]
+        inputs = load_inputs(x, x_residual, gain, strides, input_k, K, WHOLE > 0)
+        # The loop uses what is held and loads as much again. The last rounds are unrolled below.
+        if LOOPED > 0:
+            for done in range(0, LOOPED, HELD):
+                coming = ()
+                for index in tl.static_range(HELD):
+                    k, present = (done + index + 1) * ROUND + input_k, inputs
+                    inputs = load_inputs(x, x_residual, gain, strides, k, K, True)
+                    state = _add_round(
+                        state, held[index], sources, present, own_step, NORM, PRESENT, FORMAT,
+                        FRAGMENTS, SUMS, dtype,
+                    )  # fmt: skip
+                    ahead = done + index + HELD
+                    coming += (_load_round(sources, columns, ahead, None, FORMAT, FRAGMENTS, SPREAD, BLOCK_K),)
+                held = coming
+        for index in tl.static_range(LOOPED, ROUNDS):
+            k, present = (index + 1) * ROUND + input_k, inputs
+            if index + 1 < ROUNDS:
+                inputs = load_inputs(x, x_residual, gain, strides, k, K, index + 1 < WHOLE)
+            state = _add_round(
+                state, held[index - LOOPED], sources, present, own_step, NORM, PRESENT, FORMAT,
+                FRAGMENTS, SUMS, dtype,
+            )  # fmt: skip
+            if index + HELD < ROUNDS:
+                held += (
+                    _load_round(
+                        sources, columns, index + HELD, None if index + HELD < WHOLE else K, FORMAT,
+                        FRAGMENTS, SPREAD, BLOCK_K,
+                    ),
+                )  # fmt: skip
 
     results = ()
     for half in tl.static_range(HALVES):
-        part = tl.sum(state[half], 0)
+        part = token_sums(state[half], SPREAD, RESULT)
         if f0 is not None:
             factor = tl.load(choose(sibling, f0, f1, f2, 0, EPILOGUE.gated)[half])
             part *= exact_float(factor) * FORMAT.factor_unit
-        if NORM is not None:
-            scale = norm_scale(tl.sum(state[HALVES], 0), eps, K)
-            part *= laid_out(scale, gl.SliceLayout(0, RESULT))[None, :]
         results += (part,)
     result, up = results[0], results[HALVES - 1]  # type: ignore[misc]
+    if NORM is not None:
+        norm = norm_scale(token_sums(state[HALVES][:, None, :], SPREAD, RESULT), eps, K)
+        result, up = result * norm, up * norm
     place = locate_lanes(block, lanes(BLOCK_N, gl.SliceLayout(1, RESULT)), WIDTHS, BLOCK_N)
-    place = place[0], _place(place[1], constant(FORMAT.biases)), place[2], place[3]
-    column = first_token + lanes(BLOCK_TOKENS, gl.SliceLayout(0, RESULT))[None, :].to(tl.int64)
+    place = place[0], place_of(place[1], constant(FORMAT.biases)), place[2], place[3]
+    column = first_token + lanes(BLOCK_TOKENS // SPREAD, gl.SliceLayout(0, RESULT))[None, :].to(tl.int64)
     finish(
         result, up, column, column < tokens, place, b0, b1, b2, residual,
         residual_strides, out, WIDTHS, EPILOGUE,

@@ -98,7 +98,7 @@ class FusedLinear(LinearOp):
             return [left._launch_cublas(plan, self.has_prologue), *totals]
         # The kernels scale by the norm after the product. Tensor cores would then be fed the
         # unnormalised `x * gain`, which can overflow float16.
-        inline = config.inline_norm and config.splits == 1 and self.dtype != torch.float16
+        inline = config.inline_norm and (config.splits == 1 or config.kernel != 'gemm') and self.dtype != torch.float16
         if config.kernel == "gemv" or (inline and not self.measures_first):
             return [self._launch_triton(plan, config, total), *totals]
         return [self._without_prologue(plan, total)._launch_triton(plan, config, None), *totals]

@@ -27,6 +27,9 @@ class QuantConfig:
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
     block_tokens: int = MAX_TOKENS
     """The most tokens that a `gemm` program takes."""
+    prefetch: int = 0
+    inline_norm: bool = True
+    early_start: bool = True
 
 
 def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:

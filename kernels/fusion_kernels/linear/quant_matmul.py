@@ -125,7 +125,7 @@ class QuantMatmul(Scheme, FourBitLinear):
         config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
         call = self._readable(plan)
         if config.kernel == "few_tokens":
-            return call._launch_weight_only(plan, config)
+            return call._launch_in_registers(plan, config)
         if config.kernel == "inline":
             totals = self._total(plan.empty)
             return [call._launch_gemv(plan, config, totals[0] if totals else None), *totals]
@@ -164,43 +164,55 @@ class QuantMatmul(Scheme, FourBitLinear):
         return replace(left, x=x, x_scales=x_scales, out_dtype=self.dtype), totals
 
     def _scale_arguments(self) -> dict[str, Any]:
-        return {
-            **by_sibling("s", self.weight_scales),
-            "SCALE_BLOCK": self.weight_format.block,
-            "SCALE_STRIDES": self._scale_strides().pop(),
-        }
-
-    def _arguments(self, config: QuantConfig, out: Tensor) -> dict[str, Any]:
         x_scales, strides = self.x_scales, (0, 0)
         if x_scales is not None:
             strides = x_scales.stride(0) * (len(x_scales) > 1), x_scales.stride(1)
         return {
-            **self._weight_arguments(),
-            **self._scale_arguments(),
-            **self._epilogue_arguments(out),
+            **by_sibling("s", self.weight_scales),
+            "SCALE_BLOCK": self.weight_format.block,
+            "SCALE_STRIDES": self._scale_strides().pop(),
             "x_scales": x_scales,
             "x_scale_strides": strides,
             "X_GROUP": self.x_group,
+        }
+
+    def _arguments(self, config: QuantConfig, out: Tensor) -> dict[str, Any]:
+        return {
+            **self._weight_arguments(),
+            **self._scale_arguments(),
+            **self._epilogue_arguments(out),
             "BLOCK_N": config.block_n,
             "num_warps": config.num_warps,
         }
 
-    def _launch_weight_only(self, plan: Plan, config: QuantConfig) -> list[Tensor]:
+    def _launch_in_registers(self, plan: Plan, config: QuantConfig) -> list[Tensor]:
         """As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it."""
-        totals = self._total(plan.empty)
-        call, total = self, totals[0] if totals else None
-        if self.dtype == torch.float16:
-            call, total = self._without_prologue(plan, total), None
-        tiles = LinearConfig(*astuple(config)[:5])
-        return [call._launch_few_tokens(plan, tiles, total, **self._scale_arguments()), *totals]
+        if self.quantize:
+            is_inline = config.inline_norm and len(self.x) == 1 and not self.group
+        else:
+            is_inline = config.inline_norm and self.dtype != torch.float16
+        call, totals = (self, self._total(plan.empty)) if is_inline else self._after_producer(plan)
+        tiles = LinearConfig(
+            *astuple(config)[:5], 8 if call.quantize else config.folds, config.splits, config.prefetch,
+            early_start=config.early_start,
+        )  # fmt: skip
+        out = call._launch_few_tokens(
+            plan, tiles, totals[0] if totals and is_inline else None, **call._scale_arguments(),
+            **call._quantiser_arguments(plan),
+        )  # fmt: skip
+        return [out, *totals]
+
+    def _quantiser_arguments(self, plan: Plan) -> dict[str, Any]:
+        if not self.quantize:
+            return {"scale": None, "scale_ub": None, "SCHEME": None}
+        scheme = self.constants(self.weights[0].dtype, self.source, plan.card)
+        return {"scale": self.static_scale, "scale_ub": self.scale_ub, "SCHEME": scheme}
 
     def _launch_gemv(self, plan: Plan, config: QuantConfig, total: Tensor | None) -> Tensor:
         out = plan.empty((1, sum(self.widths)), self.dtype)
-        steps = self.weights[0].dtype
-        scheme = self.constants(steps, self.source, plan.card) if self.quantize else None
         plan.kernel(
             quant_gemv_kernel, self._blocks(config.block_n) + (total is not None),
-            scale=self.static_scale, scale_ub=self.scale_ub, SCHEME=scheme,
+            **self._quantiser_arguments(plan),
             CONSTANT=self.constant_weights, BLOCK_K=config.block_k,
             HELD=min(config.stages, cdiv(self.x.shape[1], config.block_k)),
             **self._prologue_arguments(total), **self._arguments(config, out),

@@ -1,12 +1,21 @@
 """Device functions that turn 4-bit values into 16-bit floats by moving bits, two at a time."""
 
+import torch
+import triton
 import triton.language as tl
 
 from fusion_kernels.runtime.device_functions import INTERPRETED, exact_float
-from fusion_kernels.runtime.layouts import jit
+from fusion_kernels.runtime.layouts import constant
 
 
-@jit
+def base(weight_type: str, dtype: torch.dtype) -> float:
+    """What `unpacked` adds to each value."""
+    if weight_type not in ("uint4", "int4"):
+        return 0.0
+    return (128.0 if dtype == torch.bfloat16 else 64.0) + 8 * (weight_type == "int4")
+
+
+@triton.jit
 def _and_xor(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
     """In both halves of each word, and in one instruction."""
     if INTERPRETED:
@@ -17,35 +26,33 @@ def _and_xor(words: tl.tensor, MASK: tl.constexpr, BITS: tl.constexpr) -> tl.ten
     return words
 
 
-@jit
+@triton.jit
 def _four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     return tl.join(tl.join(a, b), tl.join(c, d))
 
 
-@jit
+@triton.jit
 def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     pairs = tl.join(words.to(tl.uint16), (words >> 16).to(tl.uint16)).to(dtype, bitcast=True)
     return exact_float(pairs) if INTERPRETED else pairs
 
 
-@jit
-def integers(words: tl.tensor, SIGNED: tl.constexpr, dtype: tl.constexpr) -> tl.tuple:
-    """The nibbles plus a number, and that number. Three new axes are the bits of a nibble's place.
+@triton.jit
+def _integers(words: tl.tensor, SIGNED: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """The nibbles plus their `base`. Three new axes are the bits of a nibble's place.
 
     A nibble goes into the mantissa of a power of two, whose last place there is worth 1.
     """
     FLIP: tl.constexpr = 8 if SIGNED else 0
     if dtype == tl.bfloat16:
-        base = 128.0 + FLIP
         words = _and_xor(_four(words, words >> 4, words >> 8, words >> 12), 0xF, 0x4300 + FLIP)
     else:
-        base = 64.0 + FLIP
         words = _and_xor(_four(words << 4, words, words >> 4, words >> 8), 0xF0, 0x5400 + 16 * FLIP)
-    return _halves(words, dtype), base
+    return _halves(words, dtype)
 
 
-@jit
-def whole_bytes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+@triton.jit
+def _whole_bytes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """The signed bytes themselves, with two new axes. In bfloat16 each nibble goes by itself."""
     words = tl.join(words, words >> 8)
     if dtype == tl.bfloat16:
@@ -56,9 +63,9 @@ def whole_bytes(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return values
 
 
-@jit
-def floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """E2M1 values, with the axes of `integers`.
+@triton.jit
+def _floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """E2M1 values, with the axes of `_integers`.
 
     The three low bits go where `dtype`'s exponent meets its mantissa. A multiplication then makes
     up for the difference between the two formats' exponent biases.
@@ -87,7 +94,34 @@ def floats(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     return values
 
 
-@jit
+@triton.jit
+def unpacked(words: tl.tensor, TYPE: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    words = words.to(tl.uint32, bitcast=True)
+    if TYPE == "float4_e2m1":
+        values = _floats(words, dtype)
+    elif TYPE == "int8":
+        values = _whole_bytes(words, dtype)
+    else:
+        values = _integers(words, TYPE == "int4", dtype)
+    return values
+
+
+@triton.jit
+def bit_sum(index: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    """The sum of the steps whose bits are set."""
+    total = index * 0
+    for bit in tl.static_range(len(STEPS)):
+        if STEPS[bit] != 0:
+            total += index // (1 << bit) % 2 * STEPS[bit]
+    return total
+
+
+@triton.jit
+def place_of(row: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    return bit_sum(row, constant(PLACES.steps)) + row // (1 << len(PLACES.steps)) * PLACES.stride
+
+
+@triton.jit
 def scale_values(stored: tl.tensor, CODE: tl.constexpr) -> tl.tensor:
     """As float32. `CODE` is the format's `scale_code`."""
     if CODE == "e8m0":

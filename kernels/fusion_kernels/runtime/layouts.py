@@ -13,6 +13,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from fusion_kernels.runtime.device_functions import INTERPRETED, dot
 
 jit = triton.jit if INTERPRETED.value else gluon.jit
+constexpr_function = (lambda function: function) if INTERPRETED.value else gluon.constexpr_function
 constant = (lambda value: value) if INTERPRETED.value else tl.constexpr
 """Marks a tuple inside a constant as one too, which Triton 3.6 needs to pass it on."""
 
