@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.runtime.ambient import isolated, isolated_in_float32
@@ -100,6 +101,7 @@ class Plan:
         arguments["PDL"] = self.pdl
         if self.pdl and overlap:
             arguments["launch_pdl"] = True
+        _hash_callees_first(kernel)
         compiled = self._first_launch(kernel, programs, arguments)
         values = [arguments[name] for name in kernel.arg_names]
         pointers = [(i, self._slot(v)) for i, v in enumerate(values) if isinstance(v, Tensor)]
@@ -135,6 +137,17 @@ class Plan:
             if known is tensor:
                 return slot
         raise LookupError("a launch used a tensor that its plan did not make")
+
+
+def _hash_callees_first(function: Any) -> None:
+    """Give a kernel the same key in Triton's cache in every process.
+
+    Triton mixes a callee's constants into the key only if it has hashed that callee before.
+    """
+    if isinstance(function, JITFunction) and function.hash is None:
+        for name in set(function.fn.__code__.co_names) - {function.__name__}:  # As in `tl.load`.
+            _hash_callees_first(function.__globals__.get(name))
+        function.cache_key  # noqa: B018
 
 
 class _Address(int):

@@ -16,24 +16,24 @@ new_queue: Any = gl.allocate_shared_memory
 
 
 @gluon.jit
-def enqueue(queue: Any, slot: tl.tensor, pointers: tl.tensor, mask: tl.tensor) -> None:
+def enqueue(queue: gl.shared_memory_descriptor, slot: tl.tensor, pointers: tl.tensor, mask: tl.tensor) -> None:
     async_copy.async_copy_global_to_shared(
         queue.index(slot), pointers, mask, eviction_policy="evict_first"
     )
 
 
 @gluon.jit
-def commit(queue: Any) -> None:
+def commit(queue: gl.shared_memory_descriptor) -> None:
     async_copy.commit_group()
 
 
 @gluon.jit
-def await_all_but(queue: Any, GROUPS: tl.constexpr) -> None:
+def await_all_but(queue: gl.shared_memory_descriptor, GROUPS: tl.constexpr) -> None:
     async_copy.wait_group(GROUPS)
 
 
 @gluon.jit
-def dequeue(queue: Any, slot: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
+def dequeue(queue: gl.shared_memory_descriptor, slot: tl.tensor, LAYOUT: tl.constexpr) -> tl.tensor:
     return queue.index(slot).load(LAYOUT)
 
 
