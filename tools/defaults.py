@@ -53,7 +53,7 @@ _NAMES = {
 }
 _FACTS: dict[str, Facts] = {
     "in CUDA graphs": {"captured": True},
-    "after a kernel of ours": {"chained": True},
+    "beside a kernel of ours": {"chained": True},
     "with FP8 storage": {"fp8": True},
     "with block scales": {"scales": "blocks"},
     "a bare FP8 product with scales per tensor": {"scales": "tensor"},
@@ -86,6 +86,7 @@ _SIZES: dict[str, dict[str, Facts]] = {
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "mla_decode": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
+    "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},
 }
 """The first is the usual problem of its op."""

@@ -243,8 +243,8 @@ def hybrid_cases():
     cells, state = state, empty(8, 32, 64, 128)
     call = GatedRecurrence.bind(k, k, v[..., :64], gates, state, "selective", **by_slot)
     yield "selective update", call, None
-    normed = {"gate": v, "norm_weight": v[0, 0], "transposed": True, "settled": True}
-    yield "settled states", GatedRecurrence.bind(k, k, v, gates, cells, **delta, **normed), None
+    early = {"transposed": True, "settled": True}
+    yield "settled states", GatedRecurrence.bind(k, k, v, gates, cells, **delta, **early), None
     yield "copy", CopyRows.bind(v[..., 64:]), None
     x, weight = empty(8, 8192), empty(8192, 4)
     yield "gate before the norm", GatedRmsNorm.bind(x, x, x[0], group=1024, gate_first=True), None

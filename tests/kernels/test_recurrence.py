@@ -91,19 +91,28 @@ def test_a_decode_with_grouped_heads(form, dtype, state_dtype, transposed):
     assert_accurate(new[0].mT if transposed else new[0], book[0][1], book[1][1])
 
 
-@pytest.mark.parametrize("activation", ["silu", pytest.param("sigmoid", marks=slow)])
-def test_the_gated_norm_of_each_head(activation):
-    given, state = operands("delta", 2), randn(1, 2, 12, 20, dtype=F32)
-    gate, weight = randn(2, 2, 40)[..., 20:], randn(20)
-    norm = {"gate": gate, "norm_weight": weight, "norm_eps": 0.1, "activation": activation}
-    call = {"state": state.mT.contiguous(), "transposed": True, "query_starts": indices([0, 2])}
-    out, _ = check(given | norm | call | {"settled": True}, RecurrenceConfig(16))
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "v_dim"), [("delta", 128), ("selective", 80)])
+def test_settled_states_wait_for_a_slow_producer(form, v_dim):
+    given = operands(form, 3, heads=32, groups=8, k_dim=128, v_dim=v_dim) | {"transposed": True}
+    width, slots = 32 * v_dim, indices([2, 0, 1])
+    x, weight, taps = randn(3, 8192), randn(width, 8192, scale=0.01), randn(width, 4)
+    before = randn(3, 3, width).mT, randn(3, 32, v_dim, 128, dtype=F32)
 
-    def book(dtype):
-        rows, opening = by_the_book(given, state[0].to(dtype), dtype)[0], getattr(F, activation)
-        return F.rms_norm(rows, [20], weight.to(dtype), 0.1) * opening(gate.to(dtype))
+    def layer(settled):
+        history, state = (each.clone() for each in before)
+        shared = {"slots": slots, "first_slot": 1, "settled": settled}
+        rows = torch.ops.fusion.fused_linear(x, [weight], [])[0]
+        v = torch.ops.fusion.short_conv(rows, taps, history, **shared).view(3, 32, v_dim)
+        return op(**given | {"v": v}, state=state, **shared), history, state
 
-    assert_accurate(out, book(F32).to(BF16), book(torch.float64))
+    expected, _ = layer(False), layer(True)  # Nothing may compile during the capture.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = layer(True)
+    for _ in range(5):
+        graph.replay()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    check(given | {"state": before[1], "settled": True})
 
 
 @slow
@@ -221,9 +230,6 @@ def test_a_slot_past_32_bit_offsets():
         ({"slots": indices([0, 1])}, "2 requests need as many tokens, not 3"),
         ({"accepted": indices([1, 1, 1])}, "accepted needs a row of slots"),
         ({"query_starts": indices([0, 3])}, "query_starts needs 4 entries"),
-        ({"gate": randn(3, 2, 20)}, "gate and norm_weight go together"),
-        ({"gate": randn(3, 40), "norm_weight": randn(20)}, r"but gate is \[3, 40\]"),
-        ({"activation": "gelu"}, "activation must be one of"),
         ({"l2_eps": -1.0}, "l2_eps must be finite and not negative"),
     ],
 )

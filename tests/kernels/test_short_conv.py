@@ -41,7 +41,7 @@ def test_decodes_in_both_layouts(width, columns, dtype):
     x, weight = randn(5, 3 * CHANNELS, dtype=dtype)[:, ::3], randn(CHANNELS, width, dtype=dtype)
     bias, state = randn(CHANNELS, dtype=torch.float32), x.new_zeros(1, CHANNELS, columns)
     state = state if width == columns else state.mT.contiguous().mT
-    per_thread = 1 if width == 3 else None
+    per_thread = 4 if width == 3 else None
     outs = [both(row[None], weight, state, bias, True, per_thread=per_thread) for row in x]
     assert_continues(torch.cat(outs), x, weight, bias, silu=True)
     assert torch.equal(state[0], x[-columns:].t())

@@ -318,8 +318,8 @@ def test_all_sizes_symbolic():
     assert "rule" in arguments(check(delta_rule, *delta_inputs(3), passes=PASS, dynamic=True))
 
 
-def test_by_default_the_untimed_kernels_stay_off():
+def test_by_default_a_state_of_an_untimed_size_stays():
     backend = RecordingBackend(PASS, force=False, card=HOPPER)
     check(layer, *layer_inputs(), backend=backend)
-    assert backend.after[0].code == backend.before[0].code
-    assert reasons(backend).count("not yet timed") == 2
+    assert "short_conv" in backend.after[0].code and "recurrence" not in backend.after[0].code
+    assert reasons(backend).count("on states of 128") == 1

@@ -10,7 +10,6 @@ from torch import Tensor
 
 import fusion_kernels
 from fusion_kernels.linear_attention.lightning import LightningAttention
-from fusion_kernels.linear_attention.recurrence import GatedRecurrence
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import copy_bandwidth
 from tools.bench.attention import COLD_BYTES, Call, check_calls, time_layers
@@ -140,38 +139,76 @@ def gated_norm() -> Measurements:
             yield row(f"gated norm, {tokens} tokens", "GPU us", name, time_calls(call, examples))
 
 
+@dataclass
+class Mixer:
+    """A decode of Qwen3.5-4B's delta net or of Nemotron-H 8B's Mamba2, with vLLM's layouts."""
+
+    is_delta: bool
+    batch: int
+
+    def __post_init__(self) -> None:
+        groups, heads, size = (16, 32, 128) if self.is_delta else (8, 128, 64)
+        self.shape = self.batch + 1, heads, size, HEAD_DIM
+        widths = [groups * HEAD_DIM, groups * HEAD_DIM, heads * size]
+        self.qkv = randn(self.batch, sum(widths))
+        parts = zip(self.qkv.split(widths, 1), (groups, groups, heads), strict=True)
+        self.q, self.k, self.v = (x.unflatten(1, (count, -1)) for x, count in parts)
+        self.decay, self.beta = randn(2, self.batch, heads)
+        self.rates, self.bias, self.skip = -randn(3, heads).abs().float()
+        self.slots = torch.randperm(self.batch, device="cuda").int() + 1
+
+    def ours(self, state: Tensor) -> Tensor:
+        delta = {"beta": self.beta, "l2_eps": 1e-6, "log_rates": True, "sigmoid": True}
+        return torch.ops.fusion.gated_recurrence(
+            self.q, self.k, self.v, self.decay, state, rates=self.rates, decay_bias=self.bias,
+            transposed=True, slots=self.slots, settled=True,
+            **delta if self.is_delta else {"rule": "selective", "skip": self.skip},
+        )  # fmt: skip
+
+    def vllm(self, state: Tensor) -> Tensor:
+        from vllm.model_executor.layers.mamba.ops.mamba_ssm import selective_state_update
+        from vllm.third_party.flash_linear_attention import ops
+
+        out = self.v.new_empty(self.v.shape)
+        if self.is_delta:
+            ops.fused_recurrent_gated_delta_rule_packed_decode(
+                mixed_qkv=self.qkv, a=self.decay, b=self.beta, A_log=self.rates, dt_bias=self.bias,
+                scale=1.0, initial_state=state, out=out[:, None], ssm_state_indices=self.slots,
+                use_qk_l2norm_in_kernel=True,
+            )  # fmt: skip
+            return out
+        each = (self.decay, self.rates, self.skip, self.bias)
+        steps, rates, skip, bias = (x[..., None].expand(*x.shape, out.shape[2]) for x in each)
+        selective_state_update(
+            state, self.v, steps, rates[..., None].expand(self.shape[1:]), self.k, self.q, D=skip,
+            dt_bias=bias, dt_softplus=True, state_batch_indices=self.slots, out=out,
+        )  # fmt: skip
+        return out
+
+
 def recurrence() -> Measurements:
-    """A decode of Qwen3.5-4B's delta net, on the states of transformers and of vLLM."""
-
-    def operands(batch: int, transposed: bool) -> dict[str, Any]:
-        q, k, v = randn(batch, 64, HEAD_DIM).split([16, 16, 32], 1)
-        gates = {"decay": randn(batch, 32), "beta": randn(batch, 32), "rates": randn(32)}
-        options = {"l2_eps": 1e-6, "log_rates": True, "sigmoid": True, "transposed": transposed}
-        return {"q": q, "k": k, "v": v, **gates, **options}
-
-    def step(given: dict[str, Any], state: Tensor) -> Tensor:
-        return torch.ops.fusion.gated_recurrence(**given, state=state)
-
     fusion_kernels.set_pdl(False)
-    layouts = {"ours": False, "ours, transposed": True}
-    cases = [(n, t, name) for n in DECODES for t in ("float32", "bfloat16") for name in layouts]
-    for batch, dtype, name in cases:
-        given = operands(batch, layouts[name])
-        state = randn(batch, 32, HEAD_DIM, HEAD_DIM).to(getattr(torch, dtype))
-        expected = GatedRecurrence.bind(**given, state=state.clone()).reference()
-        assert relative_error(step(given, state), expected.double()) < 0.01
+    cases = {
+        f"recurrence of {name}, {dtype} state, batch {n}": (Mixer(name == "Qwen3.5", n), dtype)
+        for name in ("Qwen3.5", "Nemotron-H")
+        for dtype in ("float32", "bfloat16")
+        for n in DECODES
+    }
+    for mixer, dtype in cases.values():
+        state = randn(*mixer.shape).to(getattr(torch, dtype))
+        assert relative_error(mixer.ours(state.clone()), mixer.vllm(state)) < 0.01
     torch.cuda.empty_cache()
     yield None
 
     bandwidth = copy_bandwidth()
-    for batch, dtype, name in cases:
-        state = randn(batch, 32, HEAD_DIM, HEAD_DIM).to(getattr(torch, dtype))
-        layers = [state.clone() for _ in range(min(-(-COLD_BYTES // state.nbytes), 64))]
-        timing = time_layers(functools.partial(step, operands(batch, layouts[name])), layers)
-        case = f"recurrence, {dtype} state, batch {batch}"
-        yield row(case, "GPU us", name, timing)
-        if batch >= 32:
-            yield row(case, "share of copy", name, 2 * state.nbytes / bandwidth / timing.us)
+    for case, (mixer, dtype) in cases.items():
+        state = randn(*mixer.shape).to(getattr(torch, dtype))
+        size = state[1:].nbytes
+        layers = [state.clone() for _ in range(min(-(-COLD_BYTES // size), 64))]
+        for name, call in (("vLLM", mixer.vllm), ("ours", mixer.ours)):
+            yield row(case, "GPU us", name, timing := time_layers(call, layers))
+            if mixer.batch >= 32:
+                yield row(case, "share of copy", name, 2 * size / bandwidth / timing.us)
 
 
 def jobs() -> list[Job]:

@@ -65,20 +65,14 @@ class DeltaNetCore(Core):
     def __call__(self, mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor) -> None:
         if (requests := self.requests()) is None:
             self.theirs(mixed_qkv=mixed_qkv, b=b, a=a, core_attn_out=core_attn_out)
-        else:
-            self.decode(requests, mixed_qkv, b, a, core_attn_out)
-
-    def decode(
-        self, requests: Requests, mixed: Tensor, b: Tensor, a: Tensor, out: Tensor, *norm: Any
-    ) -> None:
-        """`norm` are the recurrence's arguments from `gate` on."""
+            return
         layer, tokens = self.layer, requests.tokens
         keys, values = layer.key_dim // layer.tp_size, layer.value_dim // layer.tp_size
-        q, k, v = self.convolve(mixed, requests).split([keys, keys, values], 1)
+        q, k, v = self.convolve(mixed_qkv, requests).split([keys, keys, values], 1)
         q, k = (x.unflatten(1, (-1, layer.head_k_dim)) for x in (q, k))
         GatedRecurrence.run_into(
-            [out[:tokens]], q, k, v.unflatten(1, (-1, layer.head_v_dim)), a[:tokens],
+            [core_attn_out[:tokens]], q, k, v.unflatten(1, (-1, layer.head_v_dim)), a[:tokens],
             layer.kv_cache[1], "delta", b[:tokens], layer.A_log, layer.dt_bias, None,
             layer.head_k_dim**-0.5, _L2_EPS, True, True, getattr(layer, "beta_scale", 1.0), True,
-            *requests.options(requests.slots), *norm,
+            *requests.options(requests.slots),
         )  # fmt: skip

@@ -2,7 +2,7 @@
 
 vLLM cuts its graphs at the mixer's op, and leaves small kernels on both sides of the cut: copies of
 the gates, a fill with zeros and the gated norm. Our forward hands that op the two projections as
-they are, so that a decode needs only the convolution, and the recurrence with the norm.
+they are. A decode is then three launches of ours, which overlap with their neighbours.
 """
 
 import copy
@@ -50,14 +50,11 @@ class _Packed:
     def __call__(self, qkvz: Tensor, ba: Tensor, z_out: Tensor, core_attn_out: Tensor) -> None:
         mixed, b, a, gate, weight, eps, activation = _unpacked(self.layer, qkvz, ba)
         core, out = self.layer._forward_core, core_attn_out.view(gate.shape)
-        if isinstance(core, DeltaNetCore) and (requests := core.requests()):
-            norm = gate[: requests.tokens], weight, eps, activation
-            core.decode(requests, mixed, b, a, out, *norm)
-            if requests.tokens < len(out):
-                out[requests.tokens :].zero_()
-        else:
-            core(mixed_qkv=mixed, b=b, a=a, core_attn_out=(rows := torch.zeros_like(out)))
-            GatedRmsNorm.run_into([out], rows, gate, weight, activation, eps)
+        requests = core.requests() if isinstance(core, DeltaNetCore) else None
+        is_filled = requests is not None and requests.tokens == len(out)
+        rows = torch.empty_like(out) if is_filled else torch.zeros_like(out)
+        core(mixed_qkv=mixed, b=b, a=a, core_attn_out=rows)
+        GatedRmsNorm.run_into([out], rows, gate, weight, activation, eps)
 
 
 class DeltaNetLayer(DeltaNetDecodes):

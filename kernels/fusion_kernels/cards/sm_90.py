@@ -27,6 +27,10 @@ def _up_to(problem: Problem, limit: int, reason: str) -> str | None:
     return None if problem.tokens.is_at_most(limit) else reason.format(limit)
 
 
+def _small_launch(problem: Problem) -> str | None:
+    return None if problem.chained else _ALONE
+
+
 def _quantiser(problem: Problem) -> str | None:
     if not problem.captured and problem.tokens.may_be_at_most(512):
         return "up to 512 tokens its call may cost more than it saves"
@@ -126,6 +130,13 @@ def _lightning(problem: Problem) -> str | None:
     return None if is_timed else "only known to be faster on Hopper, in bfloat16, for heads of 128"
 
 
+def _recurrence(problem: Problem) -> str | None:
+    """The widths are those of k and v, in either order."""
+    is_timed = problem.dtype.itemsize == 2 and max(problem.widths, default=0) == 128
+    reason = "only known to be faster in 16 bits, on states of 128 by 64 to 128"
+    return None if is_timed and min(problem.widths) >= 64 else Untimed(reason)
+
+
 def _untimed_experts(problem: Problem) -> str | None:
     if problem.dtype.itemsize != 2:
         return "the experts' kernels are tuned for Hopper and 16-bit activations"
@@ -176,9 +187,8 @@ _FINDINGS = {
     # Asked for every site of every rule, before the rule's own question.
     ("any_rewrite", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("add_rms_norm", Baseline.INDUCTOR): Finding(lambda _: _ALONE, portable=True),
-    ("gated_activation", Baseline.INDUCTOR): Finding(lambda _: _ALONE, portable=True),
-    ("gated_rms_norm", Baseline.INDUCTOR): Finding(
-        lambda problem: None if problem.chained else _ALONE, portable=True),
+    ("gated_activation", Baseline.INDUCTOR): Finding(_small_launch, portable=True),
+    ("gated_rms_norm", Baseline.INDUCTOR): Finding(_small_launch, portable=True),
     ("quantize", Baseline.INDUCTOR): Finding(_quantiser, portable=True),
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
@@ -207,12 +217,9 @@ _FINDINGS = {
     ("mla_sparse", Baseline.VLLM_LAYER): Finding(
         lambda _: "vLLM's kernels for sparse attention and top-k are faster"),
     ("lightning_attention", Baseline.VLLM_LAYER): Finding(_lightning),
-    ("gated_recurrence", Baseline.INDUCTOR): _untimed(
-        "the recurrence's kernel is not yet timed on a GPU"),
-    ("short_conv", Baseline.INDUCTOR): _untimed(
-        "the short convolution's kernel is not yet timed on a GPU"),
-    ("gated_recurrence", Baseline.VLLM_LAYER): _untimed(
-        "the kernels for a delta net's decodes are not yet timed on a GPU"),
+    ("gated_recurrence", Baseline.INDUCTOR): Finding(_recurrence),
+    ("short_conv", Baseline.INDUCTOR): Finding(lambda _: None),
+    ("gated_recurrence", Baseline.VLLM_LAYER): Finding(_recurrence),
     ("moe_experts", Baseline.INDUCTOR): Finding(_experts),
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.

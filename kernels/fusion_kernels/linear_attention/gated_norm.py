@@ -37,7 +37,7 @@ GATES = ("sigmoid", "silu")
 
 
 @triton.jit
-def opening_of(gate: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+def _opening(gate: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
     return tl.sigmoid(gate) * gate if SILU else tl.sigmoid(gate)
 
 
@@ -82,7 +82,7 @@ def gated_norm_kernel(
             if GATE_FIRST:
                 gates = gate + row_offsets(row, sizes, gate_strides)
                 gates += (first + start + lanes) * gate_strides[3]
-                piece *= opening_of(load(gates, live & (start + lanes < WIDTH)), SILU)
+                piece *= _opening(load(gates, live & (start + lanes < WIDTH)), SILU)
             mean += tl.sum(piece * piece, 1, keep_dims=True) / WIDTH
 
     if gate is None:
@@ -92,7 +92,7 @@ def gated_norm_kernel(
         for start in range(0, WIDTH, BLOCK_WIDTH):
             column, mask = first + start + lanes, live & (start + lanes < WIDTH)
             values = load(x + column * x_strides[3], mask)
-            opening = opening_of(load(gate + column * gate_strides[3], mask), SILU)
+            opening = _opening(load(gate + column * gate_strides[3], mask), SILU)
             if GATE_FIRST:
                 values, opening = values * opening, 1.0
             if weight is not None:

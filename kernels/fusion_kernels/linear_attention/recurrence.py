@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.linear_attention.gated_norm import GATES, GatedRmsNorm
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM
 from fusion_kernels.linear_attention.recurrence_kernel import recurrence_kernel
 from fusion_kernels.linear_attention.requests import OPTIONS, Stateful
@@ -16,7 +15,7 @@ from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, register, require, require_float, require_vector, widen
 
 RULES = ("delta", "selective")
-_OPERANDS = ("q", "k", "v", "decay", "beta", "rates", "decay_bias", "skip", "gate", "norm_weight")
+_OPERANDS = ("q", "k", "v", "decay", "beta", "rates", "decay_bias", "skip")
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,17 @@ class RecurrenceConfig:
     num_warps: int = 4
     run: int = 8
     """How many threads read side by side, 16 bytes each."""
-    max_registers: int | None = None
 
 
-def recurrence_config(block_k: int, card: Card) -> RecurrenceConfig:
-    """A tile of 4096 cells is 32 a thread, which leaves room for several programs on an SM."""
-    return RecurrenceConfig(MAX_HEAD_DIM if card.is_interpreter else 4096 // block_k)
+def recurrence_config(heads: int, along_k: bool, card: Card) -> RecurrenceConfig:
+    """`heads` counts those of all requests. With `along_k`, k's channels lie side by side."""
+    if card.is_interpreter:
+        return RecurrenceConfig(MAX_HEAD_DIM)
+    if along_k:
+        return RecurrenceConfig(16, num_warps=2, run=16)
+    return RecurrenceConfig(
+        16 if heads <= 64 else 32
+    )  # Narrow rows fill the card, but read slowly.
 
 
 @register
@@ -42,9 +46,7 @@ class GatedRecurrence(Stateful):
         "gated_recurrence(Tensor q, Tensor k, Tensor v, Tensor decay, Tensor(a!) state, "
         'str rule="delta", Tensor? beta=None, Tensor? rates=None, Tensor? decay_bias=None, '
         "Tensor? skip=None, float scale=1.0, float? l2_eps=None, bool log_rates=False, "
-        f"bool sigmoid=False, float beta_scale=1.0, bool transposed=False, {OPTIONS}, "
-        'Tensor? gate=None, Tensor? norm_weight=None, float norm_eps=1e-06, str activation="silu")'
-        " -> Tensor"
+        f"bool sigmoid=False, float beta_scale=1.0, bool transposed=False, {OPTIONS}) -> Tensor"
     )
 
     q: Tensor
@@ -62,10 +64,6 @@ class GatedRecurrence(Stateful):
     sigmoid: bool
     beta_scale: float
     transposed: bool
-    gate: Tensor | None
-    norm_weight: Tensor | None
-    norm_eps: float
-    activation: str
 
     @property
     def cells(self) -> Tensor:
@@ -96,7 +94,6 @@ class GatedRecurrence(Stateful):
         eps = self.l2_eps or 0.0
         require(0 <= eps < math.inf, "l2_eps must be finite and not negative, not {}", eps)
         self._check_gates()
-        self._check_norm()
         self.check_requests(q.shape[0], takes_table=True)
         has_table = self.slots is not None and self.slots.dim() == 2
         require(self.accepted is None or has_table, "accepted needs a row of slots for a request")
@@ -122,15 +119,6 @@ class GatedRecurrence(Stateful):
             fits = self.rates is not None and decay.dim() == 2
             require(fits, "the selective update needs rates, and one decay for each head")
 
-    def _check_norm(self) -> None:
-        gate, name, eps = self.gate, self.activation, self.norm_eps
-        require((gate is None) == (self.norm_weight is None), "gate and norm_weight go together")
-        if gate is not None:
-            require(gate.shape == self.v.shape, "v is {} but gate is {}", self.v.shape, gate.shape)
-        require_vector(self.v.shape[2], norm_weight=self.norm_weight)
-        require(name in GATES, "activation must be one of {}, not {!r}", GATES, name)
-        require(0 <= eps < math.inf, "norm_eps must be finite and not negative, not {}", eps)
-
     def outputs(self, empty: Empty) -> Tensor:
         return empty(self.v.shape, self.out_dtype or self.v.dtype)
 
@@ -154,11 +142,7 @@ class GatedRecurrence(Stateful):
             change = beta * (v - (k * held).sum(1))
         held = held + k * change[:, None]
         out = (q * held).sum(1) * self.scale
-        out = out if self.skip is None else out + widen(self.skip)[:, None] * v
-        if self.gate is not None:
-            options = self.norm_weight, self.activation, self.norm_eps
-            out = GatedRmsNorm.bind(out, self.gate[token], *options).reference()
-        return out, held
+        return out if self.skip is None else out + widen(self.skip)[:, None] * v, held
 
     def reference(self) -> Tensor:
         out = self.outputs(lambda shape, dtype: self.v.new_zeros(shape, dtype=dtype))
@@ -174,9 +158,9 @@ class GatedRecurrence(Stateful):
     def launch(self, plan: Plan, config: RecurrenceConfig | None = None) -> Tensor:
         out, (tokens, heads, v_dim) = self.outputs(plan.empty), self.v.shape
         block_k = next_power_of_2(self.k.shape[2])
-        config = config or recurrence_config(block_k, plan.card)
-        block_v = next_power_of_2(v_dim if self.gate is not None else min(v_dim, config.block_v))
         along_k, vector = self.cells.stride(2) == 1, 16 // self.state.itemsize
+        config = config or recurrence_config(self.requests * heads, along_k, plan.card)
+        block_v = min(next_power_of_2(v_dim), config.block_v)
         operands = {name: getattr(self, name) for name in _OPERANDS}
         strides = {name: None if x is None else x.stride() for name, x in operands.items()}
         requests, arguments = self.request_arguments(tokens, self.depth)
@@ -192,7 +176,6 @@ class GatedRecurrence(Stateful):
             scale=float(self.scale),
             l2_eps=None if self.l2_eps is None else float(self.l2_eps),
             beta_scale=float(self.beta_scale),
-            norm_eps=float(self.norm_eps),
             HEADS=heads,
             GROUP=heads // self.k.shape[1],
             K_DIM=self.k.shape[2],
@@ -200,7 +183,6 @@ class GatedRecurrence(Stateful):
             PER_CHANNEL=self.decay.dim() == 3,
             LOG_RATES=self.log_rates,
             SIGMOID=self.sigmoid,
-            SILU=self.activation == "silu",
             DRAFTS=self.depth > 1,
             ALONG_K=along_k,
             VECTOR=vector,
@@ -211,6 +193,5 @@ class GatedRecurrence(Stateful):
             BLOCK_V=block_v,
             num_warps=config.num_warps,
             num_stages=1,
-            **({"maxnreg": config.max_registers} if config.max_registers else {}),
         )
         return out

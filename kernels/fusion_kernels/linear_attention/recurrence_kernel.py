@@ -11,7 +11,6 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
-from fusion_kernels.linear_attention.gated_norm import opening_of
 from fusion_kernels.linear_attention.requests import COUNTS, locate
 from fusion_kernels.runtime.device_functions import (
     INTERPRETED,
@@ -59,8 +58,6 @@ def recurrence_kernel(
     rates: tl.tensor,
     decay_bias: tl.tensor,
     skip: tl.tensor,
-    gate: tl.tensor,
-    norm_weight: tl.tensor,
     state: tl.tensor,
     out: tl.tensor,
     slots: tl.tensor,
@@ -75,8 +72,6 @@ def recurrence_kernel(
     rates_strides: tl.tuple,
     decay_bias_strides: tl.tuple,
     skip_strides: tl.tuple,
-    gate_strides: tl.tuple,
-    norm_weight_strides: tl.tuple,
     state_strides: tl.tuple,
     index_strides: tl.tuple,
     requests: tl.tensor,
@@ -87,7 +82,6 @@ def recurrence_kernel(
     scale: tl.tensor,
     l2_eps: tl.tensor,
     beta_scale: tl.tensor,
-    norm_eps: tl.tensor,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     K_DIM: tl.constexpr,
@@ -95,7 +89,6 @@ def recurrence_kernel(
     PER_CHANNEL: tl.constexpr,
     LOG_RATES: tl.constexpr,
     SIGMOID: tl.constexpr,
-    SILU: tl.constexpr,
     DRAFTS: tl.constexpr,
     SETTLED: tl.constexpr,
     ALONG_K: tl.constexpr,
@@ -107,10 +100,7 @@ def recurrence_kernel(
     BLOCK_V: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """With `beta` it is the delta rule, and otherwise the selective update.
-
-    With `gate`, a program has all of a head's columns, and normalises its output.
-    """
+    """With `beta` it is the delta rule, and otherwise the selective update."""
     LAYOUT: tl.constexpr = (
         gl.BlockedLayout([VECTOR, 1], [RUN, THREADS // RUN], [1, WARPS], [0, 1])
         if ALONG_K  # Then a sum over k stays within a warp.
@@ -152,9 +142,6 @@ def recurrence_kernel(
     if rates is not None:
         rate = tl.load(rates + head * rates_strides[0]).to(tl.float32)
         rate = -_exp(rate) if LOG_RATES else rate
-    if gate is not None:
-        gain = load(norm_weight + column * norm_weight_strides[0], in_v)
-        gate += head * gate_strides[1] + column * gate_strides[2]
     q += head // GROUP * q_strides[1] + channel * q_strides[2]
     k += head // GROUP * k_strides[1] + channel * k_strides[2]
     v += head * v_strides[1] + column * v_strides[2]
@@ -170,8 +157,6 @@ def recurrence_kernel(
             step = tl.load(decay + token * decay_strides[0]).to(tl.float32)
         if beta is not None:
             share = tl.load(beta + token * beta_strides[0] + head * beta_strides[1]).to(tl.float32)
-        if gate is not None:
-            opening = load(gate + token * gate_strides[0], in_v)
         if DRAFTS:
             entry = request * index_strides[0] + tl.minimum(index, depth - 1) * index_strides[4]
             target = tl.load(slots + entry).to(tl.int64)
@@ -195,10 +180,6 @@ def recurrence_kernel(
         result = _over_k(held * query) * scale
         if skip is not None:
             result += passed * value
-        if gate is not None:
-            result = tl.where(in_v, result, 0.0)
-            result *= tl.rsqrt(tl.sum(result * result, 1)[:, None] / V_DIM + norm_eps)
-            result *= gain * opening_of(opening, SILU)
         store(out + token * (HEADS * V_DIM), result, in_v)
         if DRAFTS:
             is_slot = (target >= first_slot) & (target < slot_count)

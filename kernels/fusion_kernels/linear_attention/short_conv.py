@@ -171,7 +171,8 @@ class ShortConv(Stateful):
 
     def launch(self, plan: Plan, per_thread: int | None = None) -> Tensor:
         out, (tokens, channels) = self.outputs(plan.empty), self.x.shape
-        threads, per_thread = plan.card.warp_size, per_thread or 2
+        threads = plan.card.warp_size
+        per_thread = per_thread or (2 if self.state.stride(1) == 1 else 1)
         requests, arguments = self.request_arguments(tokens, self.depth)
         plan.kernel(
             short_conv_kernel,
