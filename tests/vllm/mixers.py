@@ -11,7 +11,6 @@ from vllm.config.mamba import MambaBackendEnum, MambaConfig
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.layernorm import RMSNormGated
 from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import QwenGatedDeltaNetAttention
-from vllm.model_executor.layers.mamba.mamba_mixer import MambaMixer
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.model_executor.layers.mamba.ops import mamba_ssm, ssu_dispatch
@@ -204,7 +203,7 @@ def what_is_left_is_named():
         (install(mamba2(cache_config=Has(mamba_cache_mode="all"))), "prefix caching moves"),
         (install(mamba2(), enable_stochastic_rounding=True), "round the state stochastically"),
         (install(mamba2(), False, backend=MambaBackendEnum.FLASHINFER), "only against Mamba2's"),
-        (install(object.__new__(MambaMixer)), "MambaMixer hides its convolution and state"),
+        (install(Has(mamba_type=Has(name="MAMBA1"))), "Namespace hides its convolution and state"),
     ]
     for installation, reason in cases:
         assert not installation.report.counts and reason in str(installation.report), reason

@@ -55,7 +55,7 @@ def qwen3_5(family, layer_types, **changes):
 def test_qwen3_5(tmp_path, environment):
     model = qwen3_5("qwen3_5_text", ["linear_attention", "full_attention", "full_attention"])
     assert fused_in_decodes(tmp_path, environment, model, mode=0) == (
-        "fused: qk_norm_rope x2, rope_kv_cache x2, add_rms_norm x5, gated_activation x3, "
+        "fused: qk_norm_rope x2, rope_kv_cache x2, add_rms_norm x5, gated_activation x5, "
         "fused_linear x12, attention x2, linear_attention x2; " + PREFILLS
     )
 
@@ -67,8 +67,8 @@ def test_a_mixture(tmp_path, environment):
     sizes |= {"shared_expert_intermediate_size": 32}
     model = qwen3_5("qwen3_5_moe_text", ["full_attention", "linear_attention"], **sizes)
     assert fused_in_decodes(tmp_path, environment, model, mode=3) == (
-        "fused: qk_norm_rope x1, rope_kv_cache x1, add_rms_norm x3, fused_linear x4, "
-        "attention x1, linear_attention x2, moe x6; " + PREFILLS
+        "fused: qk_norm_rope x1, rope_kv_cache x1, add_rms_norm x3, gated_activation x1, "
+        "fused_linear x4, attention x1, linear_attention x2, moe x6; " + PREFILLS
     )
 
 
