@@ -183,7 +183,7 @@ _FINDINGS = {
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
     # The kernel that the linear ops would take for 2 to 16 tokens, against their other settings.
-    ("few_tokens", Baseline.CUBLAS): _untimed("it has not been timed"),
+    ("few_tokens", Baseline.CUBLAS): Finding(lambda _: None),
     ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour(
         "a LayerNorm, a norm with a bias or a shared norm"),
     ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),

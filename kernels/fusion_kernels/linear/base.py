@@ -196,21 +196,20 @@ class LinearOp(Op):
         from fusion_kernels.linear.few_tokens import few_tokens_kernel
 
         tokens = len(self.x)
+        assert tokens <= FEW_TOKENS
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         unscaled = {
-            **by_sibling("s", []), **dict.fromkeys(("x_scales", "scale", "scale_ub", "SCHEME")),
-            "SCALE_BLOCK": ScaleBlock(), "SCALE_STRIDES": (0, 0), "x_scale_strides": (0, 0),
-            "X_GROUP": 0,
+            **by_sibling("s", []), "SCALE_BLOCK": ScaleBlock(), "SCALE_STRIDES": (0, 0),
+            "x_scales": None, "x_scale_strides": (0, 0), "X_GROUP": 0,
         }  # fmt: skip
         plan.kernel(
             few_tokens_kernel, self._blocks(config.block_n) + (0 if total is None else tokens),
-            tokens=tokens, CONSTANT=self.constant_weights, HELD=abs(config.num_stages), SHARED=config.num_stages < 0,
-            PREFETCH=config.prefetch * plan.pdl, EARLY_START=config.early_start,
-            SPREAD=config.slices, AHEAD=config.splits,
-            BLOCK_TOKENS=8 if tokens <= 8 else bucket(tokens), BLOCK_N=config.block_n,
+            tokens=tokens, CONSTANT=self.constant_weights, HELD=config.num_stages,
+            SPREAD=config.slices,
+            BLOCK_TOKENS=8 if tokens <= 8 else FEW_TOKENS, BLOCK_N=config.block_n,
             BLOCK_K=config.block_k, WARPS=config.num_warps, num_warps=config.num_warps,
             **self._prologue_arguments(total), **self._weight_arguments(),
-            **self._epilogue_arguments(out), **unscaled | scales,
+            **self._epilogue_arguments(out), **(scales or unscaled),
         )  # fmt: skip
         return out
 
@@ -254,6 +253,12 @@ class LinearOp(Op):
                 sum_splits_kernel, len(out) * self._blocks(_SUM_BLOCK), partial=partial,
                 SPLITS=splits, BLOCK_N=_SUM_BLOCK, num_warps=1, **self._epilogue_arguments(out),
             )  # fmt: skip
+
+
+def can_queue(x: Tensor) -> bool:
+    """Whether the rows of a matrix consist of aligned runs of 16 bytes."""
+    sizes = x.data_ptr(), x.stride(0) * x.itemsize, x.shape[1] * x.itemsize
+    return x.stride(1) == 1 and x.stride(0) % 16 == 0 and all(size % 16 == 0 for size in sizes)
 
 
 def by_sibling(prefix: str, tensors: Sequence[Tensor]) -> dict[str, Tensor | None]:

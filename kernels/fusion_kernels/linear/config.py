@@ -26,6 +26,8 @@ _MAX_ROW = 32768
 """`gemv` and `few_tokens` unroll their loop along a row. Longer ones have not been timed."""
 _MAX_HELD = 8192
 """The longest rows that fit into the registers of an untuned `gemv` program."""
+_LAYERS = range(512, 65537)
+"""The rows of weights for which the rules above one token were timed: no routers, and no heads."""
 _MAX_THREADS = 1024
 _MAX_TILE = 2**20
 """The most values that Triton takes in one tensor."""
@@ -56,13 +58,13 @@ class LinearConfig:
     num_stages: int = 1
     """Tiles of K in flight. `gemv` and `few_tokens` load this many before the wait."""
     slices: int = 1
-    """Tiles of K that the warps of one `gemm` program take side by side."""
+    """Tiles of K that the warps of one `gemm` program, or the columns of `few_tokens`, take."""
     splits: int = 1
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
     prefetch: int = 0
     """Columns of its weight rows that a program pulls into L2 before it waits for its input."""
     inline_norm: bool = False
-    """Whether `gemm` applies the norm itself. Otherwise a kernel before it does."""
+    """Whether the kernel applies the norm itself. Otherwise a kernel before it does."""
     early_start: bool = False
     """Whether the next kernel may start before this one has its input, rather than after."""
 
@@ -74,26 +76,46 @@ def bucket(tokens: int) -> int:
     return next((size for size in TOKEN_BUCKETS if tokens <= size), tokens)
 
 
-def linear_config(sizes: LinearSizes, card: Card) -> LinearConfig:
+def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> LinearConfig:
+    """`tokens` is the call's own count, which may be under that of its bucket."""
     if sizes.tokens > MAX_TOKENS:
         return CUBLAS
     if card.is_interpreter:
         return _interpreter_config(sizes)
-    if takes_few_tokens(sizes, card):
-        return few_tokens_config(sizes)
+    if tokens and tokens <= 8 and takes_few_tokens(sizes, card):  # Tables are tuned at 16.
+        return few_tokens_config(sizes, tokens)
     return table(card.arch).get(sizes) or untuned_config(sizes, card)
 
 
 def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
     """Whether the kernel for 2 to 16 tokens can run these sizes at full speed, and pays."""
-    fits = sizes.tokens == FEW_TOKENS and sizes.k % 16 == 0 and sizes.k <= _MAX_ROW
     problem = Problem(Count(sizes.tokens), widths=(sizes.n, sizes.k))
+    fits = sizes.tokens == FEW_TOKENS and _is_layer(sizes)
     return fits and not card.loses("few_tokens", problem, against=Baseline.CUBLAS)
 
 
-def few_tokens_config(sizes: LinearSizes) -> LinearConfig:
-    """Eight tiles of 16 x 64 weights are in flight for each warp, whatever the shape."""
-    return LinearConfig("few_tokens", 16, 64, 4, 4 if sizes.gated else 8, inline_norm=True)
+def _is_layer(sizes: LinearSizes) -> bool:
+    rows = sizes.n * (2 if sizes.gated else 1)
+    return rows in _LAYERS and sizes.k % 16 == 0 and sizes.k <= _MAX_ROW
+
+
+def few_tokens_config(sizes: LinearSizes, tokens: int = FEW_TOKENS) -> LinearConfig:
+    """A program has 64 KB of weights in flight, whatever the shape, so three share an SM.
+
+    Above 4 tokens, a norm in every program costs more than a launch.
+    """
+    stages, spread = 4 if sizes.gated else 8, 2 if tokens <= 4 else 1
+    return LinearConfig("few_tokens", 16, 64, 4, stages, spread, inline_norm=tokens <= 4)
+
+
+def gemm_config(sizes: LinearSizes, card: Card) -> LinearConfig:
+    """All programs must run at once: a second wave would have too few to keep memory busy."""
+    blocks = cdiv(sizes.n, 64)
+    block_k = 64 if sizes.gated or blocks > card.sms else 128
+    stage = 2 * block_k * (64 * (2 if sizes.gated else 1) + sizes.tokens)
+    stages = min((card.shared_memory // cdiv(blocks, card.sms) - 1024) // stage, 5)
+    splits = max(min(card.sms // blocks, sizes.k // 512, 8), 1)
+    return LinearConfig("gemm", 64, block_k, 4, stages, 1, splits, 512) if stages > 2 else CUBLAS
 
 
 def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:
@@ -109,7 +131,11 @@ def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:
 
 
 def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
-    """For sizes that nobody has timed. Unaligned rows cannot be read at full speed."""
+    """For sizes that no table has. Unaligned rows cannot be read at full speed."""
+    if takes_few_tokens(sizes, card):
+        return few_tokens_config(sizes)
+    if FEW_TOKENS < sizes.tokens <= MAX_TOKENS and card.has_large_tiles and _is_layer(sizes):
+        return gemm_config(sizes, card)
     if sizes.tokens > 1 or sizes.k % 8 or sizes.k > _MAX_ROW or not card.capability:
         return CUBLAS
     if sizes.k < 2048 and sizes.n > 32768:  # A narrow model's head: 0.93x at 151936 x 896.

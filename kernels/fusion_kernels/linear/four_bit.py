@@ -157,8 +157,8 @@ class FourBitLinear(LinearOp):
         plan.kernel(
             four_bit_kernel, programs + (0 if total is None else tokens), tokens=tokens, K=k,
             CONSTANT=self.constant_weights,
-            FRAGMENTS=fragments(packing, strides, k, block, config.held < 0 and config.block_k > 0), HELD=abs(config.held), SHARED=config.held < 0,
-            SPREAD=config.spread, PREFETCH=config.prefetch * plan.pdl, EARLY_START=config.early_start,
+            FRAGMENTS=fragments(packing, strides, k, block), HELD=config.held,
+            SPREAD=config.spread, X_RUN=8 if config.prefetch else 2 if packing.is_tiled else block_k // 4,
             BLOCK_TOKENS=block_tokens, BLOCK_N=config.block_n, BLOCK_K=block_k,
             WARPS=config.num_warps, num_warps=config.num_warps,
             **self._stored_arguments(stored), **self._prologue_arguments(total),
@@ -173,16 +173,18 @@ class FourBitLinear(LinearOp):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
         stride = len(self.weights[0]) * packing.size("k") // 8
+        block = config.block_n, config.block_k, max(bucket(tokens), 16)
+        stages = min(config.held, k // config.block_k // config.splits + 1)
         plan.kernel(
             four_bit_gemm_kernel, self._blocks(config.block_n) * config.splits, x=self.x,
-            x_strides=self.x.stride(), partial=partial, tokens=tokens, K=k,
-            TILES=tiles(packing, stride, config.block_n, config.block_k),
-            BLOCK_TOKENS=max(bucket(tokens), 16), BLOCK_N=config.block_n, BLOCK_K=config.block_k,
-            SPLITS=config.splits, PREFETCH=config.prefetch * plan.pdl,
-            EARLY_START=config.early_start, num_warps=config.num_warps, num_stages=config.held,
+            x_stride=self.x.stride(0), partial=partial, tokens=tokens, K=k,
+            TILES=tiles(packing, stride, block), BLOCK_N=block[0], BLOCK_K=block[1],
+            BLOCK_TOKENS=block[2], SPLITS=config.splits, STAGES=stages,
+            CONSTANT=self.constant_weights, PREFETCH=config.prefetch * plan.pdl,
+            EARLY_START=config.early_start, num_warps=config.block_n // 16,
             **self._stored_arguments(stored), **self._epilogue_arguments(out),
         )  # fmt: skip
-        self._sum_splits(plan, partial, config.splits, out)
+        replace(self, biases=[])._sum_splits(plan, partial, config.splits, out)
         return out
 
     def _stored_arguments(self, stored: FourBitFormat) -> dict[str, Any]:

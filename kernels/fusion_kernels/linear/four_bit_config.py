@@ -91,12 +91,10 @@ class Fragments(NamedTuple):
     x_split: tuple[int, ...]
     x_order: tuple[int, ...]
     """The same for x, of which a thread holds `x_run` adjacent columns."""
-    registers: tuple
-    threads: tuple
 
 
 def fragments(
-    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int], swap=False
+    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int]
 ) -> Fragments:
     """`strides` lead to the next tile along N and K. `block` is warps, rows, columns and tokens."""
     warps, block_n, block_k, block_tokens = block
@@ -116,13 +114,8 @@ def fragments(
             break  # The load could cross the weight's edge.
         run += 1
     beyond = [("", 0)] * run + own[run:] + lane
-    readers = lane
-    if swap and packing.is_tiled and block_k >= 64:
-        x_run, readers = 16, [("k", 16), ("k", 32), *rows[:3]]
     # The two halves of a register are values 16 bits apart.
-    first = nibble[-1], *readers[:2]
-    in_mma = [*first, *(bit for bit in columns if bit not in first)]
-    worth = {bit: 2**index for index, bit in enumerate(own + lane)}
+    in_mma = [nibble[-1], *lane[:2], *(bit for bit in columns if bit not in (nibble[-1], *lane))]
     axes = [*(own + lane)[::-1], *nibble]
     low_rows = _bits("n", packing.size("n"))
     return Fragments(
@@ -140,29 +133,50 @@ def fragments(
         x_run=x_run,
         x_split=(warps, *[2] * len(columns), block_tokens),
         x_order=(0, *(len(columns) - columns.index(bit) for bit in in_mma[::-1]), len(columns) + 1),
-        registers=tuple(worth[bit] for bit in own + lane if bit not in readers),
-        threads=tuple(worth[bit] for bit in readers),
     )
 
 
 class Tiles(NamedTuple):
-    """A block of a tiled weight as `four_bit_gemm_kernel` reads it, in the order of memory."""
+    """A block of a tiled weight, in the order of memory, and how it fills a warp group's operand.
+
+    The operand's rows are in the order that lets a warp read adjacent words.
+    """
 
     columns: int
     stride: int
     """In words, from a tile to the next one along K."""
+    holders: tuple[tuple[int, ...], ...]
+    """What each bit of a register's, a thread's and a warp's number adds to a word's."""
     split: tuple[int, ...]
     order: tuple[int, ...]
-    """As in `Fragments`, but leading to [rows, columns]."""
+    """As in `Fragments`."""
+    rows: tuple[int, ...]
+    """What each bit of the operand's row adds to the weight's."""
+    row_split: tuple[int, ...]
+    row_order: tuple[int, ...]
+    """The sums' shape with an axis for each of those bits, and the order that undoes them."""
 
 
-def tiles(packing: Packing, stride: int, block_n: int, block_k: int) -> Tiles:
-    rows, columns = _bits("n", block_n), _bits("k", block_k)
-    beyond = [bit for bit in rows + columns if bit not in packing.tile]
-    nibble, words = packing.tile[: packing.word_bits], packing.tile[packing.word_bits :]
-    axes = [*[*words, *beyond][::-1], *nibble]
-    order = tuple(axes.index(bit) for bit in (columns + rows)[::-1])
-    return Tiles(packing.size("k"), stride, (2,) * len(axes), order)
+def tiles(packing: Packing, stride: int, block: tuple[int, int, int]) -> Tiles:
+    """`block` is rows, columns and tokens."""
+    rows, columns = _bits("n", block[0]), _bits("k", block[1])
+    nibble = packing.tile[: packing.word_bits]
+    word = [*packing.tile[packing.word_bits :]]
+    word += [bit for bit in rows + columns if bit not in packing.tile]
+    apart = [bit for bit in word if bit in rows]
+    thread, warp = [("k", 2), ("k", 4), *apart[:3]], apart[3:]
+    holders = [bit for bit in word if bit not in thread + warp], thread, warp
+    axes, in_mma = [*word[::-1], *nibble], [*apart[:3], ("n", 8), *warp]
+    return Tiles(
+        columns=packing.size("k"),
+        stride=stride,
+        holders=tuple(tuple(2 ** word.index(bit) for bit in bits) for bits in holders),
+        split=(2,) * len(axes),
+        order=tuple(axes.index(bit) for bit in (columns + in_mma)[::-1]),
+        rows=tuple(size for _, size in in_mma),
+        row_split=(*[2] * len(rows), block[2]),
+        row_order=(*(in_mma[::-1].index(bit) for bit in rows[::-1]), len(rows)),
+    )
 
 
 def _bits(axis: str, size: int) -> list[Bit]:

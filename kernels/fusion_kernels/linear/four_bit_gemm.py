@@ -1,27 +1,59 @@
-"""Linear layers on tiled 4-bit weights for up to 64 tokens, with x in shared memory.
+"""Linear layers on tiled 4-bit weights for up to 64 tokens, by Hopper's warp groups.
 
 With so many tokens, scaling each group's sums would cost more than scaling the weights. So each
-weight is rounded to 16 bits before the product, as in the kernels that these packings were made for.
+weight is rounded to 16 bits before the product, as in the kernels that these packings are made for.
 """
 
-import triton
 import triton.language as tl
+from triton.experimental.gluon import language as gl
 
 from fusion_kernels.linear.tiles import choose, finish, locate_lanes, store_partial
-from fusion_kernels.quant.nibbles import place_of, scale_values, unpacked
+from fusion_kernels.quant.nibbles import bit_sum, place_of, scale_values, unpacked
 from fusion_kernels.runtime.device_functions import (
     INTERPRETED,
-    dot,
     exact_float,
     narrow,
     prefetch,
     start_successor,
     wait_for_inputs,
 )
-from fusion_kernels.runtime.layouts import constant
+from fusion_kernels.runtime.layouts import (
+    axis,
+    constant,
+    constexpr_function,
+    jit,
+    laid_out,
+    lanes,
+    renamed,
+    zeros,
+)
+from fusion_kernels.runtime.queues import (
+    await_all_but,
+    commit,
+    dequeue,
+    enqueue,
+    new_queue,
+    operand,
+    shared_mma,
+)
 
 
-@triton.jit
+@constexpr_function
+def _words_layout(holders, deep, width):  # type: ignore[no-untyped-def]
+    bases = [[[step // width, step % width] for step in steps] for steps in holders]
+    return gl.DistributedLinearLayout(*bases, [], [deep, width])
+
+
+@constexpr_function
+def _groups_layout(rows, columns, group):  # type: ignore[no-untyped-def]
+    """That of the weights' operand, as [rows, groups, a group's columns]."""
+    n = [[2**bit, 0, 0] for bit in range(rows.bit_length() - 1)]
+    k = [[0, 2**bit // group, 2**bit % group] for bit in range(columns.bit_length() - 1)]
+    registers, threads = [k[0], n[3], *k[3:]], [k[1], k[2], *n[:3]]
+    return gl.DistributedLinearLayout(registers, threads, n[4:], [], [rows, columns // group, group])
+
+
+@jit
 def _scaled(
     values: tl.tensor, zero: tl.tensor, scale: tl.tensor, offset: tl.tensor, dtype: tl.constexpr
 ) -> tl.tensor:
@@ -42,7 +74,7 @@ def _scaled(
     return values
 
 
-@triton.jit
+@jit
 def _load_grids(sources: tl.tuple, k: tl.tensor, FORMAT: tl.constexpr) -> tl.tuple:
     """For each half of a gate, the scales and shifts of the groups at columns `k`."""
     found = ()
@@ -55,30 +87,57 @@ def _load_grids(sources: tl.tuple, k: tl.tensor, FORMAT: tl.constexpr) -> tl.tup
     return found
 
 
-@triton.jit
+@jit
 def _weights(
     words: tl.tensor,
     grids: tl.tuple,
     nibbles: tl.tensor,
     FORMAT: tl.constexpr,
     TILES: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    SHAPE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    UNIT: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    scale, shift = scale_values(grids[0], constant(FORMAT.scale_code)), grids[1]
-    zero = tl.zeros((1, 1, 1), tl.float32) + FORMAT.zero
+    """Their values, as [rows, columns] and in units of `UNIT`."""
+    scale, shift = grids
+    if scale.dtype != dtype:
+        scale = narrow(scale_values(scale, constant(FORMAT.scale_code)) * (1.0 / UNIT), dtype)
+    nothing = zeros((1, 1, 1), GROUPS)
+    zero = nothing + FORMAT.zero
     if FORMAT.zero_nibbles is not None:
         zero += ((shift >> nibbles) & 15).to(tl.float32)
-    offset = shift if FORMAT.has_offsets else narrow(zero * 0.0, dtype)
     tile = unpacked(words, constant(FORMAT.weight_type), dtype)
     tile = tl.permute(tl.reshape(tile, TILES.split), TILES.order)
-    tile = tl.reshape(tile, (scale.shape[0], scale.shape[1], BLOCK_K // scale.shape[1]))
-    scale = grids[0] if grids[0].dtype == dtype else narrow(scale, dtype)
+    tile = renamed(tl.reshape(tile, SHAPE), GROUPS)
+    offset = shift if FORMAT.has_offsets else narrow(nothing, dtype)
     tile = _scaled(tile, narrow(zero, dtype), scale, offset, dtype)
-    return tl.reshape(tile, (scale.shape[0], BLOCK_K))
+    return tl.reshape(tile, (SHAPE[0], SHAPE[1] * SHAPE[2]))
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@jit
+def _enqueue_words(
+    queue: gl.shared_memory_descriptor, slot: tl.tensor, sources: tl.tuple, offset: tl.tensor
+) -> None:
+    for half in tl.static_range(len(sources)):
+        enqueue(queue, slot * len(sources) + half, sources[half][0] + offset)
+
+
+@jit
+def _offsets(
+    ROWS: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr, WARPS: tl.constexpr
+) -> tl.tuple:
+    """The rows and columns of a tile to copy, of which a thread takes `RUN` at a time."""
+    ALONG: tl.constexpr = min(WIDTH // RUN, 32)
+    ACROSS: tl.constexpr = min(WIDTH // RUN // ALONG, WARPS)
+    LAYOUT: tl.constexpr = gl.BlockedLayout(
+        [1, RUN], [32 // ALONG, ALONG], [WARPS // ACROSS, ACROSS], [1, 0]
+    )
+    rows = lanes(ROWS, gl.SliceLayout(1, LAYOUT))[:, None]
+    return rows, lanes(WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@jit(do_not_specialize=["tokens"])
 def four_bit_gemm_kernel(
     x: tl.tensor,
     w0: tl.tensor,
@@ -100,7 +159,7 @@ def four_bit_gemm_kernel(
     out: tl.tensor,
     partial: tl.tensor,
     tokens: tl.tensor,
-    x_strides: tl.tuple,
+    x_stride: tl.tensor,
     residual_strides: tl.tuple,
     FORMAT: tl.constexpr,
     TILES: tl.constexpr,
@@ -113,6 +172,8 @@ def four_bit_gemm_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLITS: tl.constexpr,
+    CONSTANT: tl.constexpr,
+    STAGES: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY_START: tl.constexpr,
     PDL: tl.constexpr,
@@ -120,71 +181,107 @@ def four_bit_gemm_kernel(
     """The blocks divide the weights. With `SPLITS` above 1 it leaves its sums in `partial`."""
     WIDTHS: tl.constexpr = (N0, N1, N2)
     HALVES: tl.constexpr = 2 if EPILOGUE.gated else 1
+    WARPS: tl.constexpr = BLOCK_N // 16
     STEPS: tl.constexpr = K // BLOCK_K
     GROUP: tl.constexpr = min(FORMAT.group, BLOCK_K)
     DEEP: tl.constexpr = BLOCK_K // TILES.columns
-    WORDS: tl.constexpr = BLOCK_N * TILES.columns // 8
+    WIDTH: tl.constexpr = BLOCK_N * TILES.columns // 8
+    # Six times the largest of Marlin's NVFP4 scales would overflow float16.
+    UNIT: tl.constexpr = 8.0 if FORMAT.scale_code == "e5m3" else 1.0
+    SUMS: tl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, BLOCK_TOKENS, 16])
+    WORDS: tl.constexpr = _words_layout(constant(TILES.holders), DEEP, WIDTH)
+    GROUPS: tl.constexpr = _groups_layout(BLOCK_N, BLOCK_K, GROUP)
+    RESULT: tl.constexpr = gl.BlockedLayout([4, 1], [16, 2], [1, WARPS], [0, 1])
     dtype: tl.constexpr = out.dtype.element_ty
     split, block = tl.program_id(0) % SPLITS, tl.program_id(0) // SPLITS
     begin, end = split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
     sibling, first, _, _ = locate_lanes(block, 0, WIDTHS, BLOCK_N)
-    start_successor(PDL and EARLY_START == 1)
 
+    tile, word = _offsets(DEEP, WIDTH, 4, WARPS)
     sources = ()
     for half in tl.static_range(HALVES):
-        row = tl.multiple_of(first + half * (N0 if w1 is None else 0), BLOCK_N)
-        weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half] + row * (TILES.columns // 8)
-        if PREFETCH > 0:
-            ahead = tl.minimum(begin * DEEP + tl.arange(0, PREFETCH // TILES.columns), end * DEEP - 1)
-            prefetch(weights + ahead[:, None] * TILES.stride + 16 * tl.arange(0, WORDS // 16)[None, :])
-        weights += tl.arange(0, DEEP)[:, None] * TILES.stride + tl.arange(0, WORDS)[None, :]
-        rows = row + tl.arange(0, BLOCK_N)[:, None, None]
+        row = first + half * (N0 if w1 is None else 0)
+        weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half] + row // BLOCK_N * WIDTH
+        rows = row + bit_sum(axis(BLOCK_N, 0, GROUPS), constant(TILES.rows))
         scales = choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half]
+        at = scales + place_of(row, constant(FORMAT.scales.rows))
         scales += place_of(rows, constant(FORMAT.scales.rows))
-        shifts, nibbles = scales, rows
+        shifts, nibbles, shift_at = scales, rows, at
         if z0 is not None:
             shifts = choose(sibling, z0, z1, z2, 0, EPILOGUE.gated)[half]
+            shift_at = shifts + place_of(row, constant(FORMAT.shifts.rows))
             shifts += place_of(rows, constant(FORMAT.shifts.rows))
         if FORMAT.zero_nibbles is not None:
             nibbles = place_of(rows, constant(FORMAT.zero_nibbles)).to(tl.int32)
-        sources += ((weights, scales, shifts, nibbles),)
-    group_k = GROUP * tl.arange(0, BLOCK_K // GROUP)[None, :, None]
-    token = tl.arange(0, BLOCK_TOKENS)[None, :].to(tl.int64)
-    x += tl.minimum(token, tokens - 1) * x_strides[0] + tl.arange(0, BLOCK_K)[:, None].to(tl.int64) * x_strides[1]
-    nothing = tl.zeros((BLOCK_N, BLOCK_TOKENS), tl.float32)
-    sums = (nothing, nothing)[:HALVES]
-    wait_for_inputs(PDL)
-    start_successor(PDL and EARLY_START == 0)
+        sources += ((weights + tile * TILES.stride + word, scales, shifts, nibbles),)
+        if PREFETCH:
+            group = begin * BLOCK_K // FORMAT.group + lanes(32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+            group = tl.minimum(group, (end * BLOCK_K - 1) // FORMAT.group)
+            prefetch(at + group * FORMAT.scales.group_stride)
+            if z0 is not None:
+                prefetch(shift_at + group * FORMAT.shifts.group_stride)
+    group_k = GROUP * axis(BLOCK_K // GROUP, 1, GROUPS)
+    token, k = _offsets(BLOCK_TOKENS, BLOCK_K, 8, WARPS)
+    x += tl.minimum(token, tokens - 1).to(tl.int64) * x_stride + k
+    plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
+    words = new_queue(tl.int32, [STAGES * HALVES, DEEP, WIDTH], plain)
+    inputs = new_queue(dtype, [STAGES, BLOCK_TOKENS, BLOCK_K], gl.NVMMASharedLayout(128, 16))
+    start_successor(PDL and EARLY_START)
+    wait_for_inputs(PDL and not CONSTANT)
 
-    # Triton does not pipeline loads as narrow as a scale, so those are a step ahead by hand.
+    # Every split has at least the steps that fill the queues.
+    for slot in tl.static_range(STAGES - 1):
+        _enqueue_words(words, slot, sources, (begin + slot).to(tl.int64) * (DEEP * TILES.stride))
     coming = _load_grids(sources, begin * BLOCK_K + group_k, FORMAT)
-    for step in range(begin, end):
-        grids = coming
-        coming = _load_grids(sources, tl.minimum(step + 1, STEPS - 1) * BLOCK_K + group_k, FORMAT)
-        values, totals = tl.load(x + step * BLOCK_K * x_strides[1]), ()
-        for half in tl.static_range(HALVES):
-            at = sources[half][0] + step * (DEEP * TILES.stride)
-            words = tl.load(at, eviction_policy="evict_first")
-            tile = _weights(words, grids[half], sources[half][3], FORMAT, TILES, BLOCK_K, dtype)
-            totals += (dot(tile, values, sums[half]),)
-        sums = totals
+    wait_for_inputs(PDL and CONSTANT)
+    start_successor(PDL and not EARLY_START)
+    for slot in tl.static_range(STAGES - 1):
+        enqueue(inputs, slot, x + (begin + slot) * BLOCK_K, None, True)
+        commit()
 
-    start_successor(PDL and EARLY_START == 2)
+    nothing = zeros((BLOCK_N, BLOCK_TOKENS), SUMS)
+    sums = (nothing, nothing)[:HALVES]
+    for step in range(begin, end):
+        grids, ahead = coming, step + STAGES - 1
+        coming = _load_grids(sources, tl.minimum(step + 1, end - 1) * BLOCK_K + group_k, FORMAT)
+        await_all_but(STAGES - 2)
+        if ahead < end:
+            free = (ahead - begin) % STAGES
+            _enqueue_words(words, free, sources, tl.cast(ahead, tl.int64) * (DEEP * TILES.stride))
+            enqueue(inputs, free, x + ahead * BLOCK_K, None, True)
+        commit()
+        own, before, sums = (step - begin) % STAGES, sums, ()
+        values = operand(inputs, own)
+        for half in tl.static_range(HALVES):
+            found = _weights(
+                dequeue(words, own * HALVES + half, WORDS), grids[half], sources[half][3], FORMAT,
+                TILES, (BLOCK_N, BLOCK_K // GROUP, GROUP), GROUPS, UNIT, dtype,
+            )  # fmt: skip
+            found = renamed(found, gl.DotOperandLayout(0, SUMS, 2))
+            sums += (shared_mma(found, values, before[half]),)
+
+    place = locate_lanes(block, lanes(BLOCK_N, gl.SliceLayout(1, RESULT)), WIDTHS, BLOCK_N)
     results = ()
     for half in tl.static_range(HALVES):
-        part = sums[half]
+        part = tl.permute(tl.reshape(sums[half], TILES.row_split), TILES.row_order)
+        part = laid_out(tl.reshape(part, (BLOCK_N, BLOCK_TOKENS)), RESULT) * UNIT
         if f0 is not None:
             factor = tl.load(choose(sibling, f0, f1, f2, 0, EPILOGUE.gated)[half])
             part *= exact_float(factor) * FORMAT.factor_unit
+        if b0 is not None:  # They are in the packing's order, which `sum_splits_kernel` cannot read.
+            bias = choose(sibling, b0, b1, b2, N0, EPILOGUE.gated)[half]
+            bias = tl.load(bias + place_of(place[1], constant(FORMAT.biases)))
+            part += tl.where(split == 0, bias.to(tl.float32), 0.0)[:, None]
         results += (part,)
-    result, up, live = results[0], results[HALVES - 1], token < tokens  # type: ignore[misc]
-    place = locate_lanes(block, tl.arange(0, BLOCK_N), WIDTHS, BLOCK_N)
+    result, up = results[0], results[HALVES - 1]  # type: ignore[misc]
+    column = lanes(BLOCK_TOKENS, gl.SliceLayout(0, RESULT))[None, :].to(tl.int64)
     if SPLITS == 1:
-        place = place[0], place_of(place[1], constant(FORMAT.biases)), place[2], place[3]
         finish(
-            result, up, token, live, place, b0, b1, b2, residual, residual_strides, out, WIDTHS,
-            EPILOGUE,
+            result, up, column, column < tokens, place, None, None, None, residual,
+            residual_strides, out, WIDTHS, EPILOGUE,
         )  # fmt: skip
     else:
-        slot = token * SPLITS + split
-        store_partial(result, up, slot, live, place, partial, WIDTHS, EPILOGUE.gated)
+        store_partial(
+            result, up, column * SPLITS + split, column < tokens, place, partial, WIDTHS,
+            EPILOGUE.gated,
+        )  # fmt: skip

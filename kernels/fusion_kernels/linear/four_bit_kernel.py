@@ -15,25 +15,10 @@ from fusion_kernels.quant.nibbles import bit_sum, place_of, scale_values, unpack
 from fusion_kernels.runtime.device_functions import (
     exact_float,
     narrow,
-    prefetch,
     start_successor,
     wait_for_inputs,
 )
-from fusion_kernels.runtime.layouts import axis, constant, constexpr_function, jit, lanes, mma, renamed, zeros
-from fusion_kernels.runtime.queues import await_all_but, commit, dequeue, enqueue, new_queue
-
-
-@constexpr_function
-def _read_layout(fragments, warps):
-    width = 4 * fragments.words
-    registers, threads = ([[0, bit // width, bit % width] for bit in bits] for bits in (fragments.registers, fragments.threads))
-    return gl.DistributedLinearLayout(registers, threads, [[2**i, 0, 0] for i in range(warps.bit_length() - 1)], [], [warps, 8, width])
-
-
-@constexpr_function
-def _stored_layout(fragments):
-    together = 4 * fragments.threads[0] if fragments.x_run == 16 and fragments.threads[0] <= 4 else 4
-    return gl.SwizzledSharedLayout(together, 1, min(32, 4 * fragments.words) // together, [2, 1, 0])
+from fusion_kernels.runtime.layouts import axis, constant, jit, laid_out, lanes, mma, renamed, zeros
 
 
 @jit
@@ -77,7 +62,6 @@ def _load_round(
     FRAGMENTS: tl.constexpr,
     SPREAD: tl.constexpr,
     BLOCK_K: tl.constexpr,
-    SHARED: tl.constexpr = False,
 ) -> tl.tuple:
     """For each half of a gate: each step's words, and each group's scales and shifts, as stored."""
     WARPS: tl.constexpr = FRAGMENTS.split[0]
@@ -89,9 +73,12 @@ def _load_round(
         weights, scales, shifts = sources[half][0], sources[half][1], sources[half][2]
         weights += index * SPREAD * WARPS * FRAGMENTS.step_stride
         words = ()
-        for own in tl.static_range(0, 0 if SHARED else ROUND if END is None else END % ROUND, STEP):
+        for own in tl.static_range(0, ROUND if END is None else END % ROUND, STEP):
             at, k = weights + own // BLOCK_K * FRAGMENTS.step_stride, start + own + columns[0]
-            words += (_load(at, k, None if END is None or own + STEP <= END % ROUND else END, "evict_first"),)
+            if END is None or own + STEP <= END % ROUND:
+                words += (_load(at, k, None, "evict_first"),)
+            else:
+                words += (_load(at, k, END, "evict_first"),)
         loaded = (words,)
         for part in tl.static_range(0, BLOCK_K, min(GROUP, BLOCK_K)):
             own_k = part + columns[1]
@@ -103,29 +90,6 @@ def _load_round(
                 shift = _load(at, start + own_k, END, "")
             loaded += ((scale, shift),)
         found += (loaded,)
-    return found
-
-
-@jit
-def _enqueue(queue, slot, sources, columns, index, END: tl.constexpr, FRAGMENTS: tl.constexpr, SPREAD: tl.constexpr, BLOCK_K: tl.constexpr):
-    WARPS: tl.constexpr = FRAGMENTS.split[0]
-    STEP: tl.constexpr = WARPS * BLOCK_K
-    ROUND: tl.constexpr = SPREAD * STEP
-    for own in tl.static_range(0, ROUND if END is None else END % ROUND, STEP):
-        for half in tl.static_range(len(sources)):
-            at = sources[half][0] + (index * SPREAD * WARPS + own // BLOCK_K) * FRAGMENTS.step_stride
-            mask = None if END is None or own + STEP <= END % ROUND else index * ROUND + own + columns[0] < END
-            enqueue(queue, (slot * len(sources) + half) * SPREAD + own // STEP, at, mask)
-
-
-@jit
-def _dequeue(queue, slot, grids, COUNT: tl.constexpr, SPREAD: tl.constexpr, WORDS: tl.constexpr):
-    found = ()
-    for half in tl.static_range(len(grids)):
-        words = ()
-        for step in tl.static_range(COUNT):
-            words += (dequeue(queue, (slot * len(grids) + half) * SPREAD + step, WORDS),)
-        found += ((words,) + grids[half][1:],)
     return found
 
 
@@ -165,6 +129,7 @@ def _add_round(
     """`state` is each half's sums and then the squares of x."""
     IS_FLOAT: tl.constexpr = FORMAT.weight_type == "float4_e2m1"
     values, squares = normed(inputs, state[len(loaded)], NORM, PRESENT, dtype)
+    values = laid_out(values, gl.DotOperandLayout(1, SUMS, FRAGMENTS.x_run))
     WARPS: tl.constexpr = values.shape[0]
     BLOCK_N: tl.constexpr = state[0].shape[1]
     BLOCK_K: tl.constexpr = values.shape[1]
@@ -252,9 +217,7 @@ def four_bit_kernel(
     K: tl.constexpr,
     CONSTANT: tl.constexpr,
     HELD: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    EARLY_START: tl.constexpr,
-    SHARED: tl.constexpr,
+    X_RUN: tl.constexpr,
     SPREAD: tl.constexpr,
     WARPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -276,10 +239,10 @@ def four_bit_kernel(
     LOOPED: tl.constexpr = (WHOLE // HELD - 1) * HELD if WHOLE >= 3 * HELD else 0
     PRESENT: tl.constexpr = (x_residual is not None, gain is not None)
     WORDS: tl.constexpr = gl.BlockedLayout(
-        [1, 1, FRAGMENTS.words], [1, 8, 4], [WARPS, 1, 1], [2, 1, 0]
+        [1, 1, FRAGMENTS.words], [1, 32, 1], [WARPS, 1, 1], [2, 1, 0]
     )
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
-    INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, FRAGMENTS.x_run)
+    INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, X_RUN)
     RESULT: tl.constexpr = gl.SliceLayout(0, SUMS)
     dtype: tl.constexpr = out.dtype.element_ty
     block = tl.program_id(0)
@@ -298,23 +261,19 @@ def four_bit_kernel(
 
     sibling, first, _, _ = locate_lanes(block, 0, WIDTHS, BLOCK_N)
     last = locate_lanes(block, BLOCK_N - 1, WIDTHS, BLOCK_N)[1]
-    own, warp = axis(4 * FRAGMENTS.words, 2, WORDS), axis(WARPS, 0, WORDS)
-    word = axis(8, 1, WORDS) * 4 * FRAGMENTS.words + own // FRAGMENTS.run * FRAGMENTS.run
-    own_step, group_k = column_roles(0, tokens, BLOCK_TOKENS, SPREAD, SUMS)[1], axis(WARPS, 0, SUMS) * BLOCK_K
+    own, warp = axis(FRAGMENTS.words, 2, WORDS), axis(WARPS, 0, WORDS)
+    word = axis(32, 1, WORDS) * FRAGMENTS.words + own // FRAGMENTS.run * FRAGMENTS.run
+    own_step = column_roles(0, tokens, BLOCK_TOKENS, SPREAD, SUMS)[1]
+    group_k = axis(WARPS, 0, SUMS) * BLOCK_K
     if SPREAD > 1:
         group_k += own_step * STEP
     columns = warp * BLOCK_K + bit_sum(word, constant(FRAGMENTS.columns)), group_k
-    rows, sources, runs = axis(BLOCK_N, 1, SUMS), (), ()
-    RUNS: tl.constexpr = gl.BlockedLayout(
-        [1, 1, FRAGMENTS.words // FRAGMENTS.run], [1, 32, 1], [WARPS, 1, 1], [2, 1, 0]
-    )
-    run = axis(32, 1, RUNS) * FRAGMENTS.words + axis(FRAGMENTS.words // FRAGMENTS.run, 2, RUNS) * FRAGMENTS.run
+    rows, sources = axis(BLOCK_N, 1, SUMS), ()
     for half in tl.static_range(HALVES):
         span = (first + half * (N0 if w1 is None else 0),)
         if N0 % BLOCK_N + N1 % BLOCK_N + N2 % BLOCK_N > 0:
             span += (last + half * (N0 if w1 is None else 0),)
         weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half]
-        runs += (_words_at(weights, span, run, axis(WARPS, 0, RUNS), FRAGMENTS),)
         weights = _words_at(weights, span, word, warp, FRAGMENTS) + own % FRAGMENTS.run
         scales = choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half]
         scales = _rows_at(scales, span, rows, constant(FORMAT.scales.rows))
@@ -333,114 +292,52 @@ def four_bit_kernel(
     if x_residual is not None:
         x_residual += token * x_residual_strides[0]
     strides = x_strides[1], x_residual_strides[1], gain_stride
-    start_successor(PDL and EARLY_START == 1)
+    start_successor(PDL)
     wait_for_inputs(PDL and not CONSTANT)
 
-    if SHARED:
-        DEPTH: tl.constexpr = min(HELD, ROUNDS)
-        queue = new_queue(
-            tl.int32, [DEPTH * HALVES * SPREAD, WARPS, 8, 4 * FRAGMENTS.words], _stored_layout(FRAGMENTS)
-        )
-        READ: tl.constexpr = _read_layout(FRAGMENTS, WARPS)
-        for index in tl.static_range(DEPTH):
-            _enqueue(queue, index, sources, columns, index, None if index < WHOLE else K, FRAGMENTS, SPREAD, BLOCK_K)
-            commit(queue)
-        EDGE: tl.constexpr = None if WHOLE == ROUNDS else K
-        grids = _load_round(sources, columns, 0, EDGE, FORMAT, FRAGMENTS, SPREAD, BLOCK_K, True)
-        if PDL and ROUNDS > 1:
-            # Each thread takes a group, and the rows' scales lie side by side.
-            thread = lanes(32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-            for half in tl.static_range(HALVES):
-                row = first + half * (N0 if w1 is None else 0) + thread % (BLOCK_N // 16) * 16
-                for at in tl.static_range(0, K // FORMAT.group, 32 * WARPS // (BLOCK_N // 16)):
-                    group = tl.minimum(at + thread // (BLOCK_N // 16), K // FORMAT.group - 1)
-                    prefetch(choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half] + row * FORMAT.scales.rows.stride // (1 << len(FORMAT.scales.rows.steps)) + group * FORMAT.scales.group_stride)
-                    if FORMAT.shifts is not None:
-                        prefetch(choose(sibling, z0, z1, z2, 0, EPILOGUE.gated)[half] + row * FORMAT.shifts.rows.stride // (1 << len(FORMAT.shifts.rows.steps)) + group * FORMAT.shifts.group_stride)
-        for step in range(HELD * SPREAD, min(HELD * SPREAD + PREFETCH // STEP, K // STEP)):
-            for half in tl.static_range(HALVES):
-                prefetch(runs[half] + step * WARPS * FRAGMENTS.step_stride)
-        wait_for_inputs(PDL and CONSTANT)
-        start_successor(PDL and (EARLY_START == 0 or (EARLY_START >= 2 and ROUNDS - HELD < 2)))
-        nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
-        squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
-        state = (nothing, nothing, squares)[2 - HALVES :]
-        inputs = load_inputs(x, x_residual, gain, strides, input_k, K, WHOLE > 0)
-        for done in range(ROUNDS - 1):
-            present, own_grids, slot = inputs, grids, done % DEPTH
-            inputs = load_inputs(x, x_residual, gain, strides, (done + 1) * ROUND + input_k, K, EDGE is None)
-            grids = _load_round(sources, columns, done + 1, EDGE, FORMAT, FRAGMENTS, SPREAD, BLOCK_K, True)
-            if EARLY_START >= 2 and ROUNDS - HELD >= 2:
-                if done == ROUNDS - HELD - 1:
-                    start_successor(PDL)
-            await_all_but(queue, DEPTH - 1)
-            loaded = _dequeue(queue, slot, own_grids, SPREAD, SPREAD, READ)
-            if DEPTH < WHOLE:
-                if done + DEPTH < WHOLE:
-                    _enqueue(queue, slot, sources, columns, done + DEPTH, None, FRAGMENTS, SPREAD, BLOCK_K)
-            if DEPTH < ROUNDS and EDGE is not None:
-                if ROUNDS == 2:
-                    _enqueue(queue, slot, sources, columns, WHOLE, K, FRAGMENTS, SPREAD, BLOCK_K)
-                elif done + DEPTH == WHOLE:
-                    _enqueue(queue, slot, sources, columns, WHOLE, K, FRAGMENTS, SPREAD, BLOCK_K)
-            commit(queue)
-            state = _add_round(state, loaded, sources, present, own_step, NORM, PRESENT, FORMAT, FRAGMENTS, SUMS, dtype)
-        await_all_but(queue, 0)
-        last_loaded = _dequeue(queue, (ROUNDS - 1) % DEPTH, grids, (K - (ROUNDS - 1) * ROUND + STEP - 1) // STEP, SPREAD, READ)
-        state = _add_round(state, last_loaded, sources, inputs, own_step, NORM, PRESENT, FORMAT, FRAGMENTS, SUMS, dtype)
-    else:
-        held = ()
-        for index in tl.static_range(min(HELD, ROUNDS)):
+    held = ()
+    for index in tl.static_range(min(HELD, ROUNDS)):
+        held += (
+            _load_round(
+                sources, columns, index, None if index < WHOLE else K, FORMAT, FRAGMENTS, SPREAD,
+                BLOCK_K,
+            ),
+        )  # fmt: skip
+    wait_for_inputs(PDL and CONSTANT)
+
+    nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
+    squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
+    state = (nothing, nothing, squares)[2 - HALVES :]
+    inputs = load_inputs(x, x_residual, gain, strides, input_k, K, WHOLE > 0)
+    # The loop uses what is held and loads as much again. The last rounds are unrolled below.
+    if LOOPED > 0:
+        for done in range(0, LOOPED, HELD):
+            coming = ()
+            for index in tl.static_range(HELD):
+                k, present = (done + index + 1) * ROUND + input_k, inputs
+                inputs = load_inputs(x, x_residual, gain, strides, k, K, True)
+                state = _add_round(
+                    state, held[index], sources, present, own_step, NORM, PRESENT, FORMAT,
+                    FRAGMENTS, SUMS, dtype,
+                )  # fmt: skip
+                ahead = done + index + HELD
+                coming += (_load_round(sources, columns, ahead, None, FORMAT, FRAGMENTS, SPREAD, BLOCK_K),)
+            held = coming
+    for index in tl.static_range(LOOPED, ROUNDS):
+        k, present = (index + 1) * ROUND + input_k, inputs
+        if index + 1 < ROUNDS:
+            inputs = load_inputs(x, x_residual, gain, strides, k, K, index + 1 < WHOLE)
+        state = _add_round(
+            state, held[index - LOOPED], sources, present, own_step, NORM, PRESENT, FORMAT,
+            FRAGMENTS, SUMS, dtype,
+        )  # fmt: skip
+        if index + HELD < ROUNDS:
             held += (
                 _load_round(
-                    sources, columns, index, None if index < WHOLE else K, FORMAT, FRAGMENTS, SPREAD,
-                    BLOCK_K,
+                    sources, columns, index + HELD, None if index + HELD < WHOLE else K, FORMAT,
+                    FRAGMENTS, SPREAD, BLOCK_K,
                 ),
             )  # fmt: skip
-        for step in range(HELD * SPREAD, min(HELD * SPREAD + PREFETCH // STEP, K // STEP)):
-            for half in tl.static_range(HALVES):
-                prefetch(runs[half] + step * WARPS * FRAGMENTS.step_stride)
-        for later in range(HELD, min(HELD + PREFETCH // ROUND, WHOLE)):
-            for half in tl.static_range(HALVES):
-                prefetch(_grid_at(sources[half][1], group_k, later * ROUND, FORMAT.scales.group_stride, ROUND, FORMAT.group))
-                if FORMAT.shifts is not None:
-                    prefetch(_grid_at(sources[half][2], group_k, later * ROUND, FORMAT.shifts.group_stride, ROUND, FORMAT.group))
-        wait_for_inputs(PDL and CONSTANT)
-        start_successor(PDL and (EARLY_START == 0 or (EARLY_START >= 2 and ROUNDS - HELD < 2)))
-
-        nothing = zeros((WARPS, BLOCK_N, BLOCK_TOKENS), SUMS)
-        squares = zeros((WARPS, BLOCK_TOKENS), gl.SliceLayout(1, INPUTS))
-        state = (nothing, nothing, squares)[2 - HALVES :]
-        inputs = load_inputs(x, x_residual, gain, strides, input_k, K, WHOLE > 0)
-        # The loop uses what is held and loads as much again. The last rounds are unrolled below.
-        if LOOPED > 0:
-            for done in range(0, LOOPED, HELD):
-                coming = ()
-                for index in tl.static_range(HELD):
-                    k, present = (done + index + 1) * ROUND + input_k, inputs
-                    inputs = load_inputs(x, x_residual, gain, strides, k, K, True)
-                    state = _add_round(
-                        state, held[index], sources, present, own_step, NORM, PRESENT, FORMAT,
-                        FRAGMENTS, SUMS, dtype,
-                    )  # fmt: skip
-                    ahead = done + index + HELD
-                    coming += (_load_round(sources, columns, ahead, None, FORMAT, FRAGMENTS, SPREAD, BLOCK_K),)
-                held = coming
-        for index in tl.static_range(LOOPED, ROUNDS):
-            k, present = (index + 1) * ROUND + input_k, inputs
-            if index + 1 < ROUNDS:
-                inputs = load_inputs(x, x_residual, gain, strides, k, K, index + 1 < WHOLE)
-            state = _add_round(
-                state, held[index - LOOPED], sources, present, own_step, NORM, PRESENT, FORMAT,
-                FRAGMENTS, SUMS, dtype,
-            )  # fmt: skip
-            if index + HELD < ROUNDS:
-                held += (
-                    _load_round(
-                        sources, columns, index + HELD, None if index + HELD < WHOLE else K, FORMAT,
-                        FRAGMENTS, SPREAD, BLOCK_K,
-                    ),
-                )  # fmt: skip
 
     results = ()
     for half in tl.static_range(HALVES):

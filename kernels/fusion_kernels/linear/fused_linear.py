@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.gate.gated_activation import launch_gate
-from fusion_kernels.linear.base import LATER_SCHEMA, SCHEMA, LinearOp
+from fusion_kernels.linear.base import LATER_SCHEMA, SCHEMA, LinearOp, can_queue
 from fusion_kernels.linear.config import (
     LinearConfig,
     LinearSizes,
@@ -84,13 +84,15 @@ class FusedLinear(LinearOp):
         """Whether the weights are stored as `[inputs, outputs]`."""
         return self.weights[0].stride(1) != 1
 
-    def config_for(self, sizes: LinearSizes, card: Card) -> LinearConfig:
-        return (columns_config if self.by_columns else linear_config)(sizes, card)
+    def config_for(self, sizes: LinearSizes, card: Card, tokens: int | None = None) -> LinearConfig:
+        if self.by_columns:
+            return columns_config(sizes, card)
+        return linear_config(sizes, card, tokens)
 
     def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
         if self.x.shape[0] == 0:
             return self.outputs(plan.empty)
-        config = config or self.config_for(self.sizes, plan.card)
+        config = config or self.config_for(self.sizes, plan.card, len(self.x))
         totals = self._total(plan.empty)
         total = totals[0] if totals else None
         if config.kernel == "cublas" or not self._can_read(config):
@@ -98,7 +100,7 @@ class FusedLinear(LinearOp):
             return [left._launch_cublas(plan, self.has_prologue), *totals]
         # The kernels scale by the norm after the product. Tensor cores would then be fed the
         # unnormalised `x * gain`, which can overflow float16.
-        inline = config.inline_norm and (config.splits == 1 or config.kernel != 'gemm') and self.dtype != torch.float16
+        inline = config.inline_norm and config.splits == 1 and self.dtype != torch.float16
         if config.kernel == "gemv" or (inline and not self.measures_first):
             return [self._launch_triton(plan, config, total), *totals]
         return [self._without_prologue(plan, total)._launch_triton(plan, config, None), *totals]
@@ -128,8 +130,9 @@ class FusedLinear(LinearOp):
         return {"x_gain": self.x_weight, "shift": self.norm_bias, "PROLOGUE": prologue}
 
     def _can_read(self, config: LinearConfig) -> bool:
-        if config.kernel == "few_tokens" and self.dtype.itemsize > 2:
-            return False
+        if config.kernel == "few_tokens":
+            fits = self.dtype.itemsize == 2 and all(map(can_queue, self.weights))
+            return fits and self._kernels_can_read()
         if not self.by_columns:
             return self._kernels_can_read()
         step = self.weights[0].stride(1)

@@ -113,7 +113,7 @@ def gemv_kernel(
         indices = (place[3] - (place[0] > 0) * N0 - (place[0] > 1) * N1).to(tl.int64)
     rows, up_rows = rows + indices * ROW_STRIDE, up_rows + indices * ROW_STRIDE
     lanes = tl.arange(0, BLOCK_K)[None, :]
-    start_successor(PDL and EARLY_START == 1)
+    start_successor(PDL and EARLY_START)
     wait_for_inputs(PDL and not CONSTANT)
 
     held = ()
@@ -126,7 +126,7 @@ def gemv_kernel(
         prefetch_rows(rows, HELD, K, PREFETCH)
         prefetch_rows(up_rows, HELD, K, PREFETCH if GATED else 0)
     wait_for_inputs(PDL and CONSTANT)
-    start_successor(PDL and EARLY_START == 0)
+    start_successor(PDL and not EARLY_START)
 
     result = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
     up = tl.zeros((BLOCK_N, BLOCK_K), tl.float32)
@@ -221,7 +221,7 @@ def gemm_kernel(
     split, place = program % SPLITS, locate(program // SPLITS, WIDTHS, BLOCK_N)
     rows, up_rows = choose(place[0], w0, w1, w2, N0 * ROW_STRIDE, GATED)
     rows, up_rows = rows + place[1] * ROW_STRIDE, up_rows + place[1] * ROW_STRIDE
-    start_successor(PDL and EARLY_START == 1)
+    start_successor(PDL and EARLY_START)
     # L2 is coherent, so a prefetch is safe even when an earlier kernel writes the weights.
     prefetch_rows(rows, split * SPAN, K, PREFETCH)
     prefetch_rows(up_rows, split * SPAN, K, PREFETCH if GATED else 0)
@@ -241,11 +241,13 @@ def gemm_kernel(
         squares = tl.zeros((SLICES, BLOCK_K, BLOCK_TOKENS), tl.float32)
     up = tl.zeros_like(result)
     wait_for_inputs(PDL)
-    start_successor(PDL and EARLY_START == 0)
+    # With many tokens, a successor that starts as the last weights load is 1.6% faster.
+    LATE: tl.constexpr = PDL and not EARLY_START and BLOCK_TOKENS > 16 and SPAN > 6 * STEP
+    start_successor(PDL and not EARLY_START and not LATE)
 
     for start in range(0, SPAN, STEP):
-        if EARLY_START > 2:
-            if start == SPAN - EARLY_START * STEP:
+        if LATE:  # noqa: SIM102  Only this test is a constant.
+            if start == SPAN - 6 * STEP:
                 start_successor(PDL)
         k = start + down
         mask = across < tokens if EVEN else (across < tokens) & (k < K)
@@ -261,7 +263,6 @@ def gemm_kernel(
         if GATED:
             up = dot(load_weights(up_rows, start + along, K, EVEN), values, up)
 
-    start_successor(PDL and EARLY_START == 2)
     if SLICES > 1:
         result, up, squares = tl.sum(result, 0), tl.sum(up, 0), tl.sum(squares, 0)
     if NORM is not None:

@@ -6,7 +6,7 @@ The rules come from timing chains of decoder layers on an H200 and an H100, for 
 from dataclasses import dataclass
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.linear.config import MAX_TOKENS, LinearSizes, takes_few_tokens
+from fusion_kernels.linear.config import FEW_TOKENS, MAX_TOKENS, LinearSizes, takes_few_tokens
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
 
 
@@ -15,7 +15,7 @@ class QuantConfig:
     kernel: str
     """`gemm` (tensor cores) or `gemv` (multiply-add, one token), each after a kernel that norms and
     quantises x; or `inline`, a `gemv` whose programs each do that for themselves; or
-    `few_tokens`, for an x in 16 bits."""
+    `few_tokens`, which also comes after that kernel."""
     block_n: int
     block_k: int
     num_warps: int
@@ -27,12 +27,15 @@ class QuantConfig:
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
     block_tokens: int = MAX_TOKENS
     """The most tokens that a `gemm` program takes."""
-    prefetch: int = 0
-    inline_norm: bool = True
-    early_start: bool = True
 
 
-def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
+SMALL_GEMM = QuantConfig("gemm", 64, 64, 4, 2)
+"""It fits any card."""
+
+
+def quant_config(
+    sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card, tokens: int = FEW_TOKENS
+) -> QuantConfig:
     """`grouped` scales change along K. `x_bytes` is the size of a value of x in the product."""
     if card.is_interpreter:
         block_k = min(max(next_power_of_2(sizes.k), 128), 1024)
@@ -41,16 +44,16 @@ def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) ->
         # The work that every program repeats grows with the weights. A launch costs the same.
         size = sizes.n * sizes.k * (2 if sizes.gated else 1)
         return gemv_config(sizes, grouped, inline=size <= (8e6 if sizes.norm else 17e6))
-    if x_bytes == 2 and takes_few_tokens(sizes, card):
+    if (x_bytes == 2 or (x_bytes == 1 and tokens <= 8)) and takes_few_tokens(sizes, card):
         return few_tokens_config(sizes)
     if not card.has_large_tiles or x_bytes > 2:
-        return QuantConfig("gemm", 64, 64, 4, 2)
+        return SMALL_GEMM
     return _gemm_config(sizes, grouped, x_bytes, card.sms)
 
 
 def few_tokens_config(sizes: LinearSizes) -> QuantConfig:
-    """No scale changes within 64 columns. More tiles in flight would spill registers."""
-    return QuantConfig("few_tokens", 16, 64, 4, 6 if sizes.gated else 12)
+    """As for 16-bit weights, 64 KB are in flight."""
+    return QuantConfig("few_tokens", 16, 128, 4, 4 if sizes.gated else 8)
 
 
 def gemv_config(sizes: LinearSizes, grouped: bool, inline: bool) -> QuantConfig:

@@ -1,6 +1,6 @@
 """`fusion.quant_matmul`: `fused_linear` on 8-bit or 4-bit weights. With 8, x may be quantised."""
 
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.linear import base
-from fusion_kernels.linear.base import by_sibling
+from fusion_kernels.linear.base import by_sibling, can_queue
 from fusion_kernels.linear.config import LinearConfig, bucket
 from fusion_kernels.linear.four_bit import FourBitLinear, dense_copy
-from fusion_kernels.linear.quant_config import QuantConfig, quant_config
+from fusion_kernels.linear.quant_config import SMALL_GEMM, QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.quant import four_bit, quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
@@ -122,17 +122,21 @@ class QuantMatmul(Scheme, FourBitLinear):
         require(stored.dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or stored.block.columns)
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
-        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
+        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card, len(self.x))
         call = self._readable(plan)
-        if config.kernel == "few_tokens":
-            return call._launch_in_registers(plan, config)
+        if config.kernel == "few_tokens" and not all(map(can_queue, call.weights)):
+            config = SMALL_GEMM
         if config.kernel == "inline":
             totals = self._total(plan.empty)
             return [call._launch_gemv(plan, config, totals[0] if totals else None), *totals]
         call, totals = call._after_producer(plan)
         if config.kernel == "gemv":
             return [call._launch_gemv(plan, config, None), *totals]
-        return [call._launch_gemm(plan, config), *totals]
+        if config.kernel == "gemm":
+            return [call._launch_gemm(plan, config), *totals]
+        block_k = call._unscaled_columns(config)
+        tiles = LinearConfig("few_tokens", config.block_n, block_k, config.num_warps, config.stages, config.folds)
+        return [call._launch_few_tokens(plan, tiles, None, **call._scale_arguments()), *totals]
 
     def _readable(self, plan: Plan) -> "QuantMatmul":
         """The same call, on copies if the kernels cannot read the parameters where they are."""
@@ -185,34 +189,17 @@ class QuantMatmul(Scheme, FourBitLinear):
             "num_warps": config.num_warps,
         }
 
-    def _launch_in_registers(self, plan: Plan, config: QuantConfig) -> list[Tensor]:
-        """As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it."""
-        if self.quantize:
-            is_inline = config.inline_norm and len(self.x) == 1 and not self.group
-        else:
-            is_inline = config.inline_norm and self.dtype != torch.float16
-        call, totals = (self, self._total(plan.empty)) if is_inline else self._after_producer(plan)
-        tiles = LinearConfig(
-            *astuple(config)[:5], 8 if call.quantize else config.folds, config.splits, config.prefetch,
-            early_start=config.early_start,
-        )  # fmt: skip
-        out = call._launch_few_tokens(
-            plan, tiles, totals[0] if totals and is_inline else None, **call._scale_arguments(),
-            **call._quantiser_arguments(plan),
-        )  # fmt: skip
-        return [out, *totals]
-
-    def _quantiser_arguments(self, plan: Plan) -> dict[str, Any]:
-        if not self.quantize:
-            return {"scale": None, "scale_ub": None, "SCHEME": None}
-        scheme = self.constants(self.weights[0].dtype, self.source, plan.card)
-        return {"scale": self.static_scale, "scale_ub": self.scale_ub, "SCHEME": scheme}
+    def _unscaled_columns(self, config: QuantConfig) -> int:
+        """The part of a tile in which no scale changes."""
+        return min(filter(None, (config.block_k, self.x_group, self.weight_format.block.columns)))
 
     def _launch_gemv(self, plan: Plan, config: QuantConfig, total: Tensor | None) -> Tensor:
         out = plan.empty((1, sum(self.widths)), self.dtype)
+        steps = self.weights[0].dtype
+        scheme = self.constants(steps, self.source, plan.card) if self.quantize else None
         plan.kernel(
             quant_gemv_kernel, self._blocks(config.block_n) + (total is not None),
-            **self._quantiser_arguments(plan),
+            scale=self.static_scale, scale_ub=self.scale_ub, SCHEME=scheme,
             CONSTANT=self.constant_weights, BLOCK_K=config.block_k,
             HELD=min(config.stages, cdiv(self.x.shape[1], config.block_k)),
             **self._prologue_arguments(total), **self._arguments(config, out),
@@ -224,9 +211,7 @@ class QuantMatmul(Scheme, FourBitLinear):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
         block_tokens = min(max(bucket(tokens), 16), config.block_tokens)
-        block_k = min(
-            filter(None, (config.block_k, self.x_group, self.weight_format.block.columns))
-        )
+        block_k = self._unscaled_columns(config)
         plan.kernel(
             quant_gemm_kernel,
             self._blocks(config.block_n) * config.splits * cdiv(tokens, block_tokens),

@@ -154,24 +154,24 @@ def _divided(a: tl.tensor, b: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+def _scale_for(peak: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     scale = peak.to(tl.float32, bitcast=True)
     if scale_ub is not None:
         scale = tl.minimum(scale, tl.load(scale_ub).to(tl.float32), tl.PropagateNan.ALL)
     scale = _divided(scale, SCHEME.divisor, SCHEME)
     if SCHEME.scale_offset > 0:
-        scale += tl.cast(SCHEME.scale_offset, tl.float32)
+        scale += tl.full(scale.shape, SCHEME.scale_offset, tl.float32)
     scale = _rounded(scale, SCHEME.scale_bits, SCHEME)
     scale = tl.maximum(
-        scale, tl.cast(SCHEME.min_scale, tl.float32), tl.PropagateNan.ALL
+        scale, tl.full(scale.shape, SCHEME.min_scale, tl.float32), tl.PropagateNan.ALL
     )
     if SCHEME.max_scale is not None:
         scale = tl.minimum(
-            scale, tl.cast(SCHEME.max_scale, tl.float32), tl.PropagateNan.ALL
+            scale, tl.full(scale.shape, SCHEME.max_scale, tl.float32), tl.PropagateNan.ALL
         )
     if SCHEME.power_of_two:
         power = (scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        floor = tl.cast(SCHEME.min_power, tl.float32)
+        floor = tl.full(scale.shape, SCHEME.min_power, tl.float32)
         scale = tl.where(
             scale == scale, tl.maximum(power.to(tl.float32, bitcast=True), floor), scale
         )
@@ -191,20 +191,6 @@ def _in_steps(x: tl.tensor, scale: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def peak_of(tiles: tl.tuple, SCHEME: tl.constexpr) -> tl.tensor:
-    """The largest size at each place of the tiles, in the form that `scale_for` takes."""
-    peak = _size(_rounded(tiles[0], SCHEME.source_bits, SCHEME))
-    for index in tl.static_range(1, len(tiles)):
-        peak = tl.maximum(peak, _size(_rounded(tiles[index], SCHEME.source_bits, SCHEME)))
-    return peak
-
-
-@triton.jit
-def steps_of(x: tl.tensor, scale: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
-    return _in_steps(_rounded(x, SCHEME.source_bits, SCHEME), scale, SCHEME)
-
-
-@triton.jit
 def row_scale(
     tiles: tl.tuple, scale: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.constexpr
 ) -> tl.tensor:
@@ -216,7 +202,10 @@ def row_scale(
     if scale is not None:
         result *= tl.load(scale).to(tl.float32)
     elif SCHEME.group == 0:
-        result = scale_for(tl.max(peak_of(tiles, SCHEME), 1, keep_dims=True), scale_ub, SCHEME)
+        peak = _size(_rounded(tiles[0], SCHEME.source_bits, SCHEME))
+        for index in tl.static_range(1, len(tiles)):
+            peak = tl.maximum(peak, _size(_rounded(tiles[index], SCHEME.source_bits, SCHEME)))
+        result = _scale_for(tl.max(peak, 1, keep_dims=True), scale_ub, SCHEME)
     return result
 
 
@@ -229,7 +218,7 @@ def quantise(x: tl.tensor, scale: tl.tensor, scale_ub: tl.tensor, SCHEME: tl.con
         steps, scales = _in_steps(x, scale, SCHEME), scale
     else:
         groups = tl.reshape(x, (x.shape[0], x.shape[1] // GROUP, GROUP))
-        scales = scale_for(tl.max(_size(groups), 2), scale_ub, SCHEME)
+        scales = _scale_for(tl.max(_size(groups), 2), scale_ub, SCHEME)
         steps = tl.reshape(_in_steps(groups, scales[:, :, None], SCHEME), x.shape)
     return steps, scales
 

@@ -49,13 +49,6 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def prefetch_span(pointers: tl.tensor, BYTES: tl.constexpr) -> None:
-    """The same for `BYTES` from each pointer, all in multiples of 16. From sm_90."""
-    ASM: tl.constexpr = f"cp.async.bulk.prefetch.L2.global [$1], {BYTES}; mov.b32 $0, 0;"
-    tl.inline_asm_elementwise(ASM, "=r,l", [pointers], tl.int32, False, 1)
-
-
-@triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Load as float32, with zeros where masked."""
     return tl.load(pointers, mask, 0.0).to(tl.float32)
