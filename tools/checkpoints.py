@@ -1,4 +1,4 @@
-"""The 8-bit checkpoint formats that vLLM loads: their configs, and writing a model in them."""
+"""The quantised checkpoint formats that vLLM loads: their configs, and writing a model in them."""
 
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,8 @@ from torch import Tensor
 from fusion_kernels.quant.quantiser import LARGEST
 from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
+from tools.four_bit import FORMATS as FOUR_BIT
+from tools.four_bit import packed
 
 _BLOCK = 128
 
@@ -43,6 +45,7 @@ FORMATS: dict[str, dict[str, Any] | None] = {
     "W8A8 FP8 static": _compressed_tensors("float", static=True),
     "W8A8 INT8": _compressed_tensors("int", static=False),
     "W8A8 INT8 static": _compressed_tensors("int", static=True),
+    **FOUR_BIT,
 }
 
 
@@ -61,7 +64,7 @@ def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
     """
     from safetensors.torch import save_file
 
-    dtype, stored = torch.int8 if "INT8" in name else FP8, {}
+    dtype, stored = torch.int8 if "INT8" in name else FP8, dict[str, Tensor | None]()
     layers = {
         path: layer
         for path, layer in model.named_modules()
@@ -75,6 +78,11 @@ def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
     model(sample)
     for (path, layer), hook in zip(layers.items(), hooks, strict=True):
         hook.remove()
+        if name in FOUR_BIT:
+            tensors, weight = packed(layer.weight, name)
+            layer.weight.copy_(weight)
+            stored |= {f"{path}.{key}": x for key, x in tensors.items()} | {f"{path}.weight": None}
+            continue
         steps, scales = _quantised(layer.weight.float(), name, dtype)
         layer.weight.copy_(dequantised(steps, scales, torch.float32))
         stored[f"{path}.weight"] = steps
@@ -82,7 +90,8 @@ def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
         stored[f"{path}.weight_scale{'_inv' if 'block' in name else ''}"] = scales
         if "static" in name:
             stored[f"{path}.input_scale"] = peaks[layer].float().reshape(1) / LARGEST[dtype]
-    tensors = {key: x.cpu().clone() for key, x in (model.state_dict() | stored).items()}
+    whole = model.state_dict() | stored
+    tensors = {key: x.cpu().contiguous().clone() for key, x in whole.items() if x is not None}
     save_file(tensors, folder / "model.safetensors")
     config = type(model.config).from_dict(model.config.to_dict())
     config.architectures, options = [type(model).__name__], configure(config, name)

@@ -2,16 +2,20 @@
 
 import argparse
 import datetime
+import functools
 import importlib
+import json
+import math
 import os
 import re
 import subprocess
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 
 from tools.bench import jobs
-from tools.bench.runner import Runner
+from tools.bench.runner import Runner, start_importing
 
 SUITES = (
     "kernels",
@@ -39,23 +43,40 @@ def _output(*command: str) -> str:
         return ""
 
 
-def main() -> None:
+def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--only", default="", help="a regular expression that job names must match")
-    parser.add_argument("--list", action="store_true", help="print the job names and stop")
-    parser.add_argument(
-        "--at-once", type=int, default=os.cpu_count(), help="jobs that prepare together"
-    )
-    parser.add_argument("--prepare-seconds", type=float, default=900)
-    parser.add_argument("--commit", default=_output("git", "rev-parse", "--short", "HEAD"))
-    parser.add_argument("--out", type=Path, default=RESULTS, help="the folder for results")
-    options = parser.parse_args()
+    add, numbers = parser.add_argument, {"type": int, "nargs": "+"}
+    add("suites", nargs="+", choices=SUITES)
+    add("--only", nargs="+", default=[""], help="regular expressions for job names, first to last")
+    add("--list", action="store_true", help="print the jobs and their GPU memory, and stop")
+    add("--share-weights", action="store_true", help="let layers share weights, to fit more jobs")
+    add("--kernels", **numbers, default=[], help="log vLLM's kernels at these batch sizes")
+    add("--clients", **numbers, default=jobs.Choices().clients, help="which of these to serve")
+    add("--at-once", type=int, default=os.cpu_count(), help="jobs that prepare together")
+    add("--prepare-seconds", type=float, default=900, help="for one job")
+    add("--seconds", type=float, default=math.inf, help="for all jobs")
+    add("--commit", default=_output("git", "rev-parse", "--short", "HEAD"))
+    add("--out", type=Path, default=RESULTS, help="the folder for results")
+    add("--log", type=Path, default=Path(os.devnull), help="a file for the jobs' own output")
+    return parser.parse_args()
 
-    suites = [importlib.import_module(f"tools.bench.{suite}") for suite in options.suites]
-    chosen = [job for suite in suites for job in suite.jobs() if re.search(options.only, job.name)]
+
+def _chosen(suites: list[str], patterns: list[str]) -> Iterator[jobs.Job]:
+    for suite in suites:
+        for job in importlib.import_module(f"tools.bench.{suite}").jobs():
+            if places := [i for i, pattern in enumerate(patterns) if re.search(pattern, job.name)]:
+                job.place = places[0]
+                yield job
+
+
+def main() -> None:
+    options = _options()
+    jobs.Choices(options.share_weights, options.kernels, options.clients).publish()
+    if not options.list:
+        start_importing()
+    chosen = sorted(_chosen(options.suites, options.only), key=lambda job: job.place)
     if options.list:
-        print(*(job.name for job in chosen), sep="\n")
+        print(*(f"{job.name} ({job.gigabytes:.0f} GB)" for job in chosen), sep="\n")
         return
     facts = _output("nvidia-smi", "--query-gpu=name,memory.free", "--format=csv,noheader,nounits")
     card, _, mebibytes = facts.partition("\n")[0].partition(", ")
@@ -63,18 +84,22 @@ def main() -> None:
         sys.exit("no job matches --only" if card else "the benchmarks need an NVIDIA GPU")
 
     path = options.out / (re.sub(r"\W+", "-", card.lower()) + ".jsonl")
-    rows = jobs.load(path)
     libraries = " ".join(f"{name}=={version(name)}" for name in ("torch", "triton", "transformers"))
     context = {"commit": options.commit, "date": str(datetime.date.today()), "with": libraries}
-
-    def emit(row: jobs.Row) -> None:
-        print(*row.values(), sep=" | ", flush=True)
-        rows.append(row | context)
-
+    context |= {"flags": "--share-weights"} if options.share_weights else {}
     room = int(mebibytes) * 2**20 / 1e9 - _TIMING_GIGABYTES
-    runner = Runner(emit, options.at_once, room, options.prepare_seconds)
-    if failed := runner.run(chosen, after_timing=lambda: jobs.save(path, rows)):
-        sys.exit(f"failed: {', '.join(failed)}")
+    with path.open("a") as results, options.log.open("a") as log:
+
+        def emit(row: jobs.Row) -> None:
+            print(*row.values(), sep=" | ", flush=True)
+            print(json.dumps(row | context), file=results, flush=True)
+
+        keep_log = functools.partial(print, file=log, flush=True)
+        runner = Runner(emit, options.at_once, room, options.prepare_seconds, keep_log)
+        unfinished = runner.run(chosen, options.seconds)
+    jobs.save(path, jobs.load(path))
+    if unfinished:
+        sys.exit(f"not finished: {', '.join(unfinished)}")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ import torch
 
 import fusion_passes
 from fusion_passes.timing import gpu_time
-from tools import models
-from tools.bench.huggingface import NEW_TOKENS, PROMPT, _model
+from tools.bench import sharing
+from tools.bench.huggingface import HYBRID, NEW_TOKENS, PROMPT, _model
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.wall import wall_time_in_turns
 
@@ -46,18 +46,23 @@ def wall(name: str, batch: int, implementation: str) -> Measurements:
     def run(choice: str, streamer: Any = None) -> None:
         model.generate(ids, **options, **_CHOICES[choice], pad_token_id=0, streamer=streamer)
 
-    for choice in _CHOICES:
+    # Eager decoding takes seconds, and its sampling is a small part of that.
+    choices = list(_CHOICES)[: 1 if implementation == "eager" else None]
+    for choice in choices:
         run(choice)
     if implementation == "ours":
         skipped = fusion_passes.report_of(model).skipped
         assert not [each for each in skipped if each.pass_name == "generate"], skipped
     yield None
 
-    for index, choice in enumerate(_CHOICES):
+    for index, choice in enumerate(choices):
         case = f"generate() {name}, batch {batch}, {choice}"
-        timing = yield from wall_time_in_turns(partial(run, choice), samples=1, rounds=3)
-        yield row(case, "wall us a token", implementation, timing.per(NEW_TOKENS))
         run(choice, watch := _Stopwatch())
+        whole: Any = watch.arrivals[-1] / NEW_TOKENS
+        if implementation != "eager":
+            timing = yield from wall_time_in_turns(partial(run, choice), samples=1, rounds=2)
+            whole = timing.per(NEW_TOKENS)
+        yield row(case, "wall us a token", implementation, whole)
         _, *arrivals = watch.arrivals
         gaps = [later - earlier for earlier, later in pairwise(arrivals)]
         yield row(case, "wall us to the first token", implementation, arrivals[0])
@@ -72,10 +77,10 @@ def jobs() -> list[Job]:
         Job(
             wall,
             {"name": name, "batch": batch, "implementation": side},
-            models.gigabytes(name) + 3,
+            sharing.gigabytes(name) + 2,
             f"generate {name} {batch}",
         )
-        for name in ("qwen3-0.6b", "qwen3-8b")
+        for name in ("qwen3-0.6b", "qwen3-8b", HYBRID)
         for batch in (1, 8)
         for side in _SIDES
     ]

@@ -11,11 +11,13 @@ import fusion_passes
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import capture, gpu_time
 from tools import models
+from tools.bench import sharing
 from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import randn
 from tools.bench.wall import wall_time_in_turns
 
 PROMPT, NEW_TOKENS = 128, 128
+HYBRID = "qwen3.5-4b"
 FEW_LAYERS = 4
 """The depth for shapes that only have to show no loss. Compiling takes a time linear in it."""
 
@@ -24,7 +26,7 @@ def _model(name: str, layers: int | None, **changes: Any) -> Any:
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device("cuda"), sharing.shared_weights():
         config = models.config(name, layers)
         config.update(changes)
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -58,11 +60,19 @@ def _step(
     for piece in ids[:, :prompt].split(1024, 1):
         model(piece, **given)
     ids = ids[:, prompt:].clone()
-    lengths = [layer.cumulative_length for layer in cache.layers]
+    lengths = [layer.cumulative_length for layer in cache.layers if hasattr(layer, "keys")]
+    states = [
+        (state, state.clone())
+        for layer in cache.layers
+        for kind in ("conv_states", "recurrent_states")
+        for state in getattr(layer, kind, {}).values()
+    ]
 
     def rewind() -> None:
         torch._foreach_zero_(lengths)
         torch._foreach_add_(lengths, prompt)
+        for state, old in states:
+            state.copy_(old)
 
     def forward(ids: Tensor) -> Tensor:
         return model(ids, **given).logits
@@ -227,9 +237,10 @@ def jobs() -> list[Job]:
 
     found = each_side(latent_layers, 12) + each_side(lightning_layer, 3)
     for name in models.HEADLINE:
-        whole = models.gigabytes(name) + 1.5
+        whole = sharing.gigabytes(name) + 1.5
         found += each_side(decode, whole, "max-autotune", "max-autotune with PDL", name=name)
         found += each_side(other_shapes, 9, name=name) + each_side(generate, whole, name=name)
+    found += each_side(decode, sharing.gigabytes(HYBRID) + 1.5, name=HYBRID)
     for name in ("qwen3-30b-a3b", "gpt-oss-20b"):
         found += each_side(mixture_layers, 8, name=name)
     for name in models.OTHER_SHAPES:

@@ -2,17 +2,35 @@
 
 A job is a generator function. It prepares and checks its result, yields `None` when it is ready,
 and then yields one `Row` for each measurement. A later `None` hands the turn to its rivals.
+After `UNTIMED` it goes on beside the other jobs, and yields nothing more.
 """
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Row = dict[str, Any]
-Measurements = Iterator[Row | None]
+Measurements = Iterator[Row | str | None]
+UNTIMED = "preparing"
+_CHOICES = "FUSION_BENCH_CHOICES"
+
+
+class Choices(NamedTuple):
+    """What the command line tells all jobs."""
+
+    share_weights: bool = False
+    kernels: Sequence[int] = ()
+    clients: Sequence[int] = (1, 8, 32, 128)
+
+    def publish(self) -> None:
+        os.environ[_CHOICES] = json.dumps(self)
+
+
+def choices() -> Choices:
+    return Choices(*json.loads(os.environ.get(_CHOICES, "[]")))
 
 
 def row(case: str, metric: str, implementation: str, result: Any) -> Row:
@@ -39,10 +57,12 @@ class Job:
     """Whether it starts before the larger jobs, so that the run does not end by waiting for it."""
     preamble: Callable[[], None] | None = None
     """Work that needs no GPU memory, which its process does while it waits for some."""
+    place: int = 0
+    """Jobs with a lower one start first."""
 
     @property
     def name(self) -> str:
-        return " ".join([self.function.__name__, *map(str, self.arguments.values())])
+        return " ".join([self.function.__name__, *filter(None, map(str, self.arguments.values()))])
 
 
 def cpu_seconds() -> float:

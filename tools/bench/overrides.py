@@ -11,9 +11,9 @@ import fusion_kernels
 from fusion_passes.timing import wall_samples
 from fusion_passes.vllm.timing import generator, randomise_weights
 from tools import models
+from tools.bench.engines import PROMPT, engine_options
 from tools.bench.jobs import Job, Measurements, Row, row
 from tools.bench.kernels import time_calls
-from tools.bench.vllm import PROMPT, engine_options
 from tools.bench.wall import side_by_side
 from tools.vllm_ops import Case, Cases, assert_same, outcome
 

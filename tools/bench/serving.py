@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from tools import models
-from tools.bench.jobs import Job, Measurements, row
+from tools.bench.engines import engine_options
+from tools.bench.jobs import Job, Measurements, choices, row
 from tools.bench.server import complete, serving
-from tools.bench.vllm import engine_options
 
-PROMPT, NEW_TOKENS, ROUNDS = 1024, 256, 2
+PROMPT, NEW_TOKENS = 1024, 256
 _CONTROL = "default again"
 """A second engine without us, whose ratio to the first shows the noise."""
 _DRAFT, _DRAFT_TOKENS, _ACCEPTED = "qwen3-0.6b", 3, 2.5
@@ -35,7 +35,7 @@ def _cache_bytes(name: str, clients: int, draft: str) -> int:
     return token * (PROMPT + NEW_TOKENS + 64) * (clients + 1)
 
 
-def serve(name: str, implementation: str, clients: tuple[int, ...], draft: str) -> Measurements:
+def serve(name: str, draft: str, clients: tuple[int, ...], implementation: str) -> Measurements:
     options = engine_options(name, "default" if implementation == _CONTROL else implementation)
     options |= {
         "max_model_len": PROMPT + NEW_TOKENS + 16,
@@ -51,17 +51,16 @@ def serve(name: str, implementation: str, clients: tuple[int, ...], draft: str) 
     def prompts(count: int) -> list[list[int]]:
         return [drawn.choices(range(1000), k=PROMPT) for _ in range(count)]
 
-    with serving(options, environment, Path(os.environ["TMPDIR"], "server.log")) as address:
+    with serving(options, environment, log := Path(os.environ["TMPDIR"], "server.log")) as address:
         for count in clients:
             complete(address, prompts(count), 8, count)
+        print(log.read_text())
         for count in clients:
-            replies, seconds = [], 0.0
-            for _ in range(ROUNDS):
-                yield None
-                # With twice as many requests as clients, later prompts meet running decodes.
-                requests, started = prompts(2 * count), time.perf_counter()
-                replies += complete(address, requests, NEW_TOKENS, count)
-                seconds += time.perf_counter() - started
+            yield None
+            # With twice as many requests as clients, later prompts meet running decodes.
+            requests, started = prompts(2 * count), time.perf_counter()
+            replies = complete(address, requests, NEW_TOKENS, count)
+            seconds = time.perf_counter() - started
             gaps = statistics.quantiles((gap for x in replies for gap in x.gaps), n=100)
             case = f"serving {name}{' with a draft' * bool(draft)}, {count} clients"
             yield row(case, "tokens/s", implementation, len(replies) * NEW_TOKENS / seconds)
@@ -79,11 +78,13 @@ def jobs() -> list[Job]:
         (small, (*both, _CONTROL), (1, 8, 32), ""),
     ]
     found = []
-    for name, sides, clients, draft in runs:
+    for name, sides, counts, draft in runs:
+        if not (clients := tuple(count for count in counts if count in choices().clients)):
+            continue
         gigabytes = models.gigabytes(name) + _cache_bytes(name, max(clients), draft) / 1e9 + 5
         # Two servers for 128 requests do not fit on one H100, so those take no turns.
         rivalry = f"serving {name} {draft}" if max(clients) < 128 else ""
         for side in sides:
-            given = {"name": name, "implementation": side, "clients": clients, "draft": draft}
-            found.append(Job(serve, given, gigabytes, rivalry))
+            given = {"name": name, "draft": draft, "clients": clients, "implementation": side}
+            found.append(Job(serve, given, gigabytes, rivalry, is_long=True))
     return found

@@ -1,5 +1,6 @@
 """vLLM with and without our passes: steps, start-up, and our RoPE kernel against its ops."""
 
+import contextlib
 import functools
 import json
 import os
@@ -7,8 +8,8 @@ import re
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -18,126 +19,125 @@ import fusion_kernels
 from fusion_passes.timing import Timing, copy_bandwidth
 from fusion_passes.vllm.timing import ENVIRONMENT, StepTimer, generator, randomise_weights
 from tools import checkpoints, models
-from tools.bench.jobs import Job, Measurements, cpu_seconds, forget_kernels, row
+from tools.bench import kernel_list, sharing
+from tools.bench.engines import ENGINES, PROMPT, Engine, engine_options
+from tools.bench.jobs import UNTIMED, Job, Measurements, choices, cpu_seconds, forget_kernels, row
 from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time_calls
 from tools.bench.wall import in_turns, wall_time_in_turns
 
-BATCHES, PREFILLS, PROMPT = (1, 8, 32, 64, 128, 256), (1024, 4096), 128
-LONG_PROMPT, LONG_BATCHES = 8192, (1, 8, 24)
-QUANTISED = [(models.HEADLINE[2], stored) for stored in ("FP8", "block FP8")]
-QUANTISED += [(models.HEADLINE[0], "FP8"), (models.HEADLINE[1], "W8A8 INT8")]
-PASSES = {"default": [], "ours": ["all"]}
+_ROUNDS, _STEPS = 4, 10
+_HEAD_START = 16_000_000
+"""In cycles. In that time the host queues a whole step."""
 
 
-def _architecture(name: str) -> str:
-    return type(models.config(name)).__name__.replace("Config", "ForCausalLM")
-
-
-def import_engine(name: str) -> None:
-    """vLLM inspects a model's class in another process, and stores what it finds."""
+def import_engine(engine: Engine) -> None:
+    """With the model's class, which vLLM would otherwise inspect in yet another process."""
     os.environ.update(ENVIRONMENT)
     from vllm import LLM, ModelRegistry  # noqa: F401
 
-    ModelRegistry.models[_architecture(name)].inspect_model_cls()
+    (name,) = models.for_vllm(models.config(engine.model))[0].architectures
+    for each in (name, "Qwen3_5MTP") if engine.drafts else (name,):
+        ModelRegistry.register_model(each, ModelRegistry.models[each].load_model_cls())
 
 
-def engine_options(
-    name: str, implementation: str, stored: str = "", layers: int | None = None
-) -> dict[str, Any]:
-    os.environ.update(ENVIRONMENT)
-    folder, config = tempfile.mkdtemp(dir=os.environ["TMPDIR"]), models.config(name, layers)
-    config.architectures = [_architecture(name)]
-    quantisation = checkpoints.configure(config, stored) if stored else {}
-    config.save_pretrained(folder)
-    return {
-        **quantisation,
-        "model": folder,
-        "load_format": "dummy",
-        "dtype": "bfloat16",
-        "skip_tokenizer_init": True,
-        "max_model_len": LONG_PROMPT + 256,
-        "max_num_seqs": BATCHES[-1],
-        "enable_prefix_caching": False,
-        "compilation_config": {"custom_passes": PASSES[implementation]},
-    }
-
-
-def _cache_plan(name: str, stored: str) -> tuple[list[int], int]:
-    """The batches of long prompts to time, and the bytes of KV cache that all steps need."""
-    request_bytes = models.cache_bytes(name) * (LONG_PROMPT + 256)
-    room = 12e9 if name in models.SHAPES else 3e9  # Two such engines fit into 80 GB.
-    batches = [] if stored else [each for each in LONG_BATCHES if each * request_bytes < room]
-    return batches, max([8, *batches]) * request_bytes
-
-
-def engine(name: str, implementation: str, stored: str = "") -> Measurements:
-    """`stored` is one of the 8-bit formats in `checkpoints`, or nothing for bfloat16."""
-    options, label = engine_options(name, implementation, stored), f"vLLM {name} {stored}".strip()
+def _start(engine: Engine, implementation: str) -> tuple[Any, float]:
+    """An engine, and the bytes that it does not hold because its layers share weights."""
     from vllm import LLM
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
-    if name not in models.SHAPES:
-        randomise_weights()
-    options["compilation_config"]["cudagraph_capture_sizes"] = list(BATCHES)
-    long_batches, cache_bytes = _cache_plan(name, stored)
-    llm = LLM(**options, kv_cache_memory_bytes=cache_bytes, gpu_memory_utilization=0.01)
+    is_mixture = engine.model in models.MOE_SHAPES | models.LATENT_SHAPES
+    if is_mixture or engine.stored in checkpoints.FOUR_BIT:
+        randomise_weights(telling=True)
+    sharing.share_autotuning()
+    DummyModelLoader.load_model = sharing.shared_weights()(DummyModelLoader.load_model)
+    llm = LLM(**engine.options(implementation))
+
+    def finish(model: Any) -> float:
+        for name, weight in model.named_parameters():
+            if is_mixture and "embed" in name:  # Each token then chooses experts of its own.
+                weight.data.mul_(2**15)
+        return sharing.saved_bytes(model)
+
+    return llm, llm.apply_model(finish)[0]
+
+
+def steps(engine: Engine, implementation: str) -> Measurements:
+    if engine.is_cold:
+        forget_kernels()
+    started = cpu_seconds()
+    llm, saved = _start(engine, implementation)
+    start_up = cpu_seconds() - started
     (timer,) = llm.collective_rpc(lambda worker: StepTimer(worker))
-    generate = generator(llm)
-    for batch, length in [*((b, PROMPT) for b in BATCHES), *((1, n) for n in PREFILLS)]:
-        generate(batch, length, 3)
+    generate, label = generator(llm), f"vLLM {engine.name}"
+    for batch in engine.batches:
+        generate(batch, engine.prompt, 3)
+    prefill = functools.partial(generate, 1, engine.prefill, 1)
+    prefill()
     torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    generate(engine.step_tokens // engine.prefill, engine.prefill, 1)
+    peak = torch.cuda.max_memory_allocated() + saved - engine.cache_bytes
     yield None
 
-    for batch in BATCHES:
-        case = f"{label}, batch {batch}"
-        yield from _decode_rows(llm, timer, case, implementation, batch)
-    for batch in long_batches:
-        timer.start(head_start=16_000_000)
-        generate(batch, LONG_PROMPT, 16 + batch)
-        case = f"{label}, batch {batch} at {LONG_PROMPT}"
-        yield row(case, "GPU us", implementation, timer.gpu_time(batch))
-    for length in PREFILLS:
-        case = f"{label}, prefill {length}"
-        timer.start()
-        prefill = functools.partial(generate, 1, length, 1)
-        wall = yield from wall_time_in_turns(prefill, samples=2, rounds=16)
-        yield row(case, "wall us", implementation, wall)
-        timer.start(head_start=int(4000 * wall.us))  # In cycles: twice the host's time.
-        for _ in range(4):
-            generate(1, length, 1)
-        yield row(case, "GPU us", implementation, timer.gpu_time(length))
-    # The largest batch that vLLM schedules is what it sizes the KV cache by.
-    torch.cuda.reset_peak_memory_stats()
-    generate(8, PREFILLS[-1], 1)
-    peak = torch.cuda.max_memory_allocated() - cache_bytes
-    yield row(f"{label}, prefill 4096", "peak MB", implementation, peak / 1e6)
+    for batch in engine.batches:
+        case = f"{label}, batch {batch}" + f" at {engine.prompt}" * (engine.prompt != PROMPT)
+        with _decoding(llm, timer, engine, batch) as step:
+            yield from _decode_rows(step, timer, case, implementation, batch, engine.drafts)
+    case = f"{label}, prefill {engine.prefill}"
+    wall = yield from wall_time_in_turns(prefill, samples=2, rounds=_ROUNDS)
+    yield row(case, "wall us", implementation, wall)
+    timer.start(head_start=int(3000 * wall.us))  # In cycles: 1.5 times the host's time.
+    for _ in range(4):
+        prefill()
+    yield row(case, "GPU us", implementation, timer.gpu_time(engine.prefill))
+    yield row(case, "peak MB", implementation, peak / 1e6)
+    if engine.prompt == PROMPT:
+        metric = "cold CPU s" if engine.is_cold else "CPU s"
+        yield row(f"{label}, start-up", metric, implementation, start_up)
+    if listed := [batch for batch in engine.batches if batch in choices().kernels]:
+        yield UNTIMED
+    for batch in listed:
+        with _decoding(llm, timer, engine, batch) as step:
+            print(f"Kernels of {label}, batch {batch}, {implementation}:")
+            print(*kernel_list.of(functools.partial(step, 1, _HEAD_START * 3)), sep="\n")
 
 
-def _decode_rows(
-    llm: Any, timer: StepTimer, case: str, implementation: str, batch: int
-) -> Measurements:
-    """One batch of requests, stepped by hand: first for the GPU's time, then for the wall time."""
+@contextlib.contextmanager
+def _decoding(llm: Any, timer: StepTimer, engine: Engine, batch: int) -> Iterator[Any]:
+    """A function that steps one batch of requests, all of which are past their prompts."""
     from vllm import SamplingParams
 
-    def steps(count: int, head_start: int = 0) -> None:
+    def step(count: int, head_start: int = 0) -> None:
         timer.start(head_start)
         for _ in range(count):
             llm.llm_engine.step()
         torch.cuda.synchronize()
 
-    def mean_step() -> float:
-        steps(12)
-        return statistics.mean(timer.wall_samples(batch)[3:])  # The queue is full by then.
-
-    sampling = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True, detokenize=False)
-    prompts = torch.randint(1000, (batch, PROMPT)).tolist()
+    sampling = SamplingParams(
+        temperature=0, max_tokens=engine.new_tokens, ignore_eos=True, detokenize=False
+    )
+    prompts = torch.randint(1000, (batch, engine.prompt)).tolist()
     add = llm.llm_engine.add_request
     names = [add(f"{batch}-{i}", {"prompt_token_ids": x}, sampling) for i, x in enumerate(prompts)]
-    steps(3 + batch * PROMPT // 4096)
-    steps(14, head_start=16_000_000)
-    yield row(case, "GPU us", implementation, timer.gpu_time(batch))
-    yield row(case, "wall us", implementation, Timing.of((yield from in_turns(mean_step))))
+    step(3 + batch * engine.prompt // (engine.step_tokens - batch))
+    yield step
     llm.llm_engine.abort_request(names, internal=True)
-    steps(2)
+    step(2)
+
+
+def _decode_rows(
+    step: Any, timer: StepTimer, case: str, implementation: str, batch: int, drafts: int
+) -> Measurements:
+    tokens = batch * (1 + drafts)
+
+    def mean_step() -> float:
+        step(_STEPS)
+        return statistics.mean(timer.wall_samples(tokens)[3:])  # The queue is full by then.
+
+    step(_STEPS, _HEAD_START * (3 if drafts else 1))
+    yield row(case, "GPU us", implementation, timer.gpu_time(tokens))
+    wall = yield from in_turns(mean_step, _ROUNDS)
+    yield row(case, "wall us", implementation, Timing.of(wall))
 
 
 def start_up(name: str, implementation: str) -> Measurements:
@@ -243,18 +243,14 @@ def paged_kernel() -> Measurements:
 
 
 def jobs() -> list[Job]:
-    plain = [(name, "") for name in (*models.HEADLINE, "deepseek-v2-lite", "qwen3-30b-a3b")]
     found = []
-    for name, stored in plain + QUANTISED:
-        weights = models.gigabytes(name) * (0.6 if stored else 1)
-        gigabytes = weights + _cache_plan(name, stored)[1] / 1e9 + 3
-        for implementation in PASSES:
-            given = {"name": name, "implementation": implementation}
-            given |= {"stored": stored} if stored else {}
-            preamble = functools.partial(import_engine, name)
-            found.append(Job(engine, given, gigabytes, f"{name} {stored}", preamble=preamble))
+    for engine in ENGINES:
+        preamble = functools.partial(import_engine, engine)
+        for side in engine.sides:
+            given = {"engine": engine, "implementation": side}
+            found.append(Job(steps, given, engine.gigabytes, str(engine), preamble=preamble))
     small = models.HEADLINE[0]
-    for implementation in PASSES:
+    for implementation in ("default", "ours"):
         given = {"name": small, "implementation": implementation}
         found.append(Job(start_up, given, 4, rivalry="start-up", is_long=True))
     return [*found, Job(paged_kernel)]
