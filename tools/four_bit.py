@@ -26,7 +26,7 @@ def _compressed_tensors(packing: str, group: int, **more: Any) -> dict[str, Any]
         "config_groups": {
             "group_0": {"targets": ["Linear"], "weights": weights | {"group_size": group} | more}
         },
-        "ignore": ["lm_head", "re:.*in_proj_[ab]$"],
+        "ignore": ["lm_head", "re:.*in_proj_[ab]$", "re:.*visual.*"],
     }
 
 
