@@ -32,8 +32,9 @@ SUITES = (
     "serving",
 )
 RESULTS = Path(__file__).parents[1] / "results"
-_TIMING_GIGABYTES = 18
-"""Kept free for the job that is being timed."""
+_TIMING_GIGABYTES, _SPARE_GIGABYTES = 18, 6
+"""Kept free for the job that is being timed. Whole models take what they need before that."""
+_WHOLE_MODELS = {"huggingface", "generate", "vllm", "serving"}
 
 
 def _output(*command: str) -> str:
@@ -87,7 +88,8 @@ def main() -> None:
     libraries = " ".join(f"{name}=={version(name)}" for name in ("torch", "triton", "transformers"))
     context = {"commit": options.commit, "date": str(datetime.date.today()), "with": libraries}
     context |= {"flags": "--share-weights"} if options.share_weights else {}
-    room = int(mebibytes) * 2**20 / 1e9 - _TIMING_GIGABYTES
+    spare = _SPARE_GIGABYTES if _WHOLE_MODELS.issuperset(options.suites) else _TIMING_GIGABYTES
+    room = int(mebibytes) * 2**20 / 1e9 - spare
     with path.open("a") as results, options.log.open("a") as log:
 
         def emit(row: jobs.Row) -> None:
