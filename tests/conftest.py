@@ -36,6 +36,11 @@ def pytest_addoption(parser):
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
 
 
+def pytest_collection_modifyitems(items):
+    """vLLM's engines on a GPU take longest, so they start first."""
+    items.sort(key=lambda item: not (item.path.parent.name == "vllm" and "gpu" in item.keywords))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -57,7 +57,7 @@ def configure(config: Any, name: str) -> dict[str, Any]:
     return {}
 
 
-def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
+def save(model: Any, folder: Path, name: str, sample: Tensor | None = None) -> dict[str, Any]:
     """Write `model` in a format, and leave it with the weights that were stored, dequantised.
 
     Static scales are calibrated on the token ids in `sample`. Returns the options of `configure`.
@@ -75,7 +75,8 @@ def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
         layer.register_forward_pre_hook(lambda m, args: peaks.update({m: args[0].abs().max()}))
         for layer in layers.values()
     ]
-    model(sample)
+    if "static" in name:
+        model(sample)
     for (path, layer), hook in zip(layers.items(), hooks, strict=True):
         hook.remove()
         if name in FOUR_BIT:
@@ -91,6 +92,8 @@ def save(model: Any, folder: Path, name: str, sample: Tensor) -> dict[str, Any]:
         if "static" in name:
             stored[f"{path}.input_scale"] = peaks[layer].float().reshape(1) / LARGEST[dtype]
     whole = model.state_dict() | stored
+    if model.config.tie_word_embeddings:
+        whole["lm_head.weight"] = None
     tensors = {key: x.cpu().contiguous().clone() for key, x in whole.items() if x is not None}
     save_file(tensors, folder / "model.safetensors")
     config = type(model.config).from_dict(model.config.to_dict())

@@ -56,7 +56,8 @@ def packed(weight: Tensor, name: str) -> tuple[dict[str, Tensor], Tensor]:
     groups = weight.float()[:, order].unflatten(1, (-1, group))
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     scales = (high - low) / 15 if name == "AWQ" else high.maximum(-low) / 7.5
-    scales = scales.to(weight.dtype).float()
+    fractions, exponents = scales.frexp()  # With 4 bits of it, each weight is exact in bfloat16.
+    scales = ((16 * fractions).ceil() / 16).ldexp(exponents)
     zeros = (-low / scales).round().clamp(0, 15) if name == "AWQ" else torch.full_like(scales, 8)
     steps = ((groups / scales).round() + zeros).clamp(0, 15)
     steps, meant = (x.flatten(1)[:, places] for x in (steps, (steps - zeros) * scales))

@@ -26,6 +26,8 @@ def host_environment(tmp_path_factory, pytestconfig):
     environment.pop(
         "PYTHONDONTWRITEBYTECODE", None
     )  # It doubles the time that vLLM takes to start.
+    # Otherwise each compiled model has a cache of its own.
+    environment.setdefault("TRITON_CACHE_DIR", os.path.expanduser("~/.triton/cache"))
     paths = [str(pytestconfig.rootpath), *filter(None, [os.environ.get("PYTHONPATH")])]
     if not torch.cuda.is_available():
         environment |= cpu_host.variables(tmp_path_factory.mktemp("driver"))

@@ -1,10 +1,12 @@
 """`python -m tests.vllm.engine JOB.json`: generate with vLLM, and write the results beside it."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 from vllm import LLM, SamplingParams
+from vllm.model_executor.models import registry
 
 from tests.vllm import stand_ins
 
@@ -12,6 +14,9 @@ from tests.vllm import stand_ins
 def main(path):
     job = json.loads(path.read_text())
     options, extra = job["options"], {}
+    if os.environ.get("VLLM_ENABLE_V1_MULTIPROCESSING") == "0":
+        # To inspect the model's class, it would import everything again in another process.
+        registry._run_in_subprocess = lambda function: function()
     for name in job.get("stand_ins", ()):
         getattr(stand_ins, name)()
     if passes := job.get("unpatched"):

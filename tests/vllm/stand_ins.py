@@ -27,6 +27,14 @@ def random_weights():
     DummyModelLoader.load_weights = load_weights
 
 
+def one_launch_setting():
+    """A hybrid model's prefill would compile over 100 for its kernels, to choose the fastest."""
+    from triton.runtime.autotuner import Autotuner
+
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
+
+
 def choose_experts_as_on_hopper():
     """vLLM's own choice, with FlashInfer installed. No kernel of it can run on the CPU."""
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method

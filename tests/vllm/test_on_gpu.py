@@ -35,11 +35,13 @@ def requests():
     return prompts, [rng.randint(2, 60) for _ in prompts]
 
 
-def launch(folder, name, environment, compilation, job=(), **options):
+def launch(folder, name, environment, compilation, job=(), forced=False, given=None, **options):
+    """`given` takes the place of `requests()`. Unless the test says so, it is all one process."""
     compilation = {"cudagraph_capture_sizes": [1, 2, 8, 16, 32, 64, 128, 256], **compilation}
-    environment = {k: v for k, v in environment.items() if k != "FUSION_PASSES_FORCE"}
+    environment = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", **environment}
+    environment["FUSION_PASSES_FORCE"] = str(int(forced))
     options = {**OPTIONS, "compilation_config": compilation, **options}
-    return start(folder, name, environment, *requests(), options, **dict(job))
+    return start(folder, name, environment, *(given or requests()), options, **dict(job))
 
 
 def saved_model(family, folder, layers=LAYERS, **changes):
@@ -59,6 +61,7 @@ def assert_as_accurate_as_transformers(run, model):
 @pytest.mark.parametrize("cache_dtype", ["auto", "fp8"])
 def test_against_stock_vllm(cache_dtype, tmp_path, environment):
     model = saved_model("qwen3", tmp_path)
+    environment["VLLM_ENABLE_V1_MULTIPROCESSING"] = "1"
     waits = [
         launch(tmp_path, name, environment, compilation, kv_cache_dtype=cache_dtype)
         for name, compilation in (("stock", {}), ("fused", {"custom_passes": ["all"]}))

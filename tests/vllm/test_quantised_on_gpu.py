@@ -1,10 +1,16 @@
-"""vLLM on a GPU with a checkpoint in each 8-bit format, against stock vLLM on the same one."""
+"""vLLM on a GPU with a checkpoint in each quantised format."""
+
+import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.families import tiny_model
-from tests.vllm.test_on_gpu import LAYERS, SIZES, launch
+from tests.vllm import cut_down
+from tests.vllm.test_on_gpu import LAYERS, SIZES, assert_as_accurate_as_transformers, launch
 from tools import checkpoints
 
 pytestmark = pytest.mark.gpu
@@ -22,10 +28,10 @@ SETTINGS = {
 
 
 @pytest.mark.parametrize("name", SETTINGS)
-def test_formats(name, tmp_path, environment):
+def test_8_bits_against_stock_vllm(name, tmp_path, environment):
     model = tiny_model("qwen3", LAYERS, **SIZES)
     options = checkpoints.save(model, tmp_path, name, torch.randint(1024, (8, 64), device="cuda"))
-    waits = [launch(tmp_path, "stock", environment, {}, **options)]
+    waits = [launch(tmp_path, "stock", environment, {}, enforce_eager=True, **options)]
     for index, compilation in enumerate(SETTINGS[name]):
         backend = {"attention_backend": "CUSTOM"} if compilation is IN_ATTENTION else {}
         compilation = {"custom_passes": ["all"], **compilation}
@@ -41,3 +47,32 @@ def test_formats(name, tmp_path, environment):
         assert error == pytest.approx(allowed, rel=0.1)
         assert f"norm_quant x{2 * LAYERS}" in fused.summary
         assert f"quant_matmul x{4 * LAYERS}" in fused.summary
+
+
+def assert_4_bits_are_fused(model, name, kernel, folder, environment, given=None):
+    """The judge is transformers, on exactly the weights that the checkpoint stands for."""
+    checkpoints.save(model, folder, name)
+    run = launch(folder, "job", environment, {"custom_passes": ["all"]}, forced=True, given=given)()
+    assert_as_accurate_as_transformers(run, model)
+    assert f"Using {kernel}" in run.log
+    assert f"quant_matmul x{4 * model.config.num_hidden_layers}" in run.summary.partition(";")[0]
+
+
+@pytest.mark.parametrize("name", ["AWQ", "GPTQ", "GPTQ act-order", "W4A16", "NVFP4", "MXFP4"])
+def test_4_bits(name, tmp_path, environment):
+    kernel = "Marlin" if "FP4" in name else "Machete"
+    assert_4_bits_are_fused(
+        tiny_model("qwen3", LAYERS, **SIZES), name, kernel, tmp_path, environment
+    )
+
+
+def test_real_weights_in_4_bits(tmp_path, environment):
+    if not (folder := os.environ.get(cut_down.VARIABLE)):
+        if os.environ.get("HF_HUB_OFFLINE") == "1":
+            pytest.skip(f"needs the model hub, or {cut_down.VARIABLE}")
+        cut_down.save(folder := tmp_path / "source")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).cuda()
+    text = json.loads(Path(folder, cut_down.TEXT).read_text())
+    prompts = [text[:length] for length in range(2, 400, 4)]
+    given = prompts, [2 + 7 * index % 59 for index in range(len(prompts))]
+    assert_4_bits_are_fused(model, "W4A16 by 32", "Marlin", tmp_path, environment, given)

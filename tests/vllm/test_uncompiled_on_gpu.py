@@ -3,8 +3,7 @@
 import pytest
 
 from fusion_passes.testing.accuracy import RATIO
-from tests.vllm.runs import start
-from tests.vllm.test_on_gpu import LAYERS, OPTIONS, launch, requests, saved_model
+from tests.vllm.test_on_gpu import LAYERS, assert_as_accurate_as_transformers, launch, saved_model
 
 pytestmark = pytest.mark.gpu
 UNCOMPILED = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}
@@ -13,18 +12,16 @@ PASSES = {**UNCOMPILED, "custom_passes": ["all"]}
 
 def forced(folder, environment, compilation, **options):
     compilation = {"cudagraph_capture_sizes": [1, 2, 8, 16, 32, 64, 72], **compilation}
-    options = {**OPTIONS, "compilation_config": compilation, **options}
-    return start(folder, "forced", environment, *requests(), options)()
+    return launch(folder, "forced", environment, compilation, forced=True, **options)()
 
 
 @pytest.mark.parametrize("runner", ["0", "1"], ids=["first runner", "second runner"])
 @pytest.mark.parametrize("overrides", [[], ["all"]], ids=["alone", "with overrides"])
-def test_against_stock_vllm(overrides, runner, tmp_path, environment):
+def test_against_transformers(overrides, runner, tmp_path, environment):
     model = saved_model("qwen3", tmp_path)
     environment["VLLM_USE_V2_MODEL_RUNNER"] = runner
-    stock = launch(tmp_path, "stock", environment, UNCOMPILED)()
     fused = forced(tmp_path, environment, {**PASSES, "custom_overrides": overrides})
-    assert fused.error(model) <= RATIO * stock.error(model)
+    assert_as_accurate_as_transformers(fused, model)
     counts = {"qk_norm_rope": LAYERS, "rope_kv_cache": LAYERS, "fused_linear": 4 * LAYERS}
     assert all(f"{name} x{count}" in fused.summary for name, count in counts.items())
     assert "skipped layer" not in fused.summary
@@ -32,9 +29,9 @@ def test_against_stock_vllm(overrides, runner, tmp_path, environment):
 
 def test_a_mixture_and_a_warm_start(tmp_path, environment):
     model = saved_model("qwen3_moe", tmp_path, moe_intermediate_size=256)
-    stock = launch(tmp_path, "stock", environment, UNCOMPILED)()
+    stock = launch(tmp_path, "stock", environment, UNCOMPILED)
     cold, warm = (forced(tmp_path, environment, PASSES) for _ in range(2))
-    assert max(cold.error(model), warm.error(model)) <= RATIO * stock.error(model)
+    assert max(cold.error(model), warm.error(model)) <= RATIO * stock().error(model)
     assert f"rope_kv_cache x{LAYERS}" in cold.summary and "skipped layer" not in cold.summary
     assert warm.summary == cold.summary
 
