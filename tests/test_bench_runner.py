@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tools.bench import runner, wall
-from tools.bench.jobs import Job, row
+from tools.bench.jobs import UNTIMED, Job, row
 
 
 def rival(name):
@@ -75,6 +75,30 @@ def test_rivals_take_turns_while_the_others_are_paused(tmp_path, isolated, capsy
         ("ticks", 0),
     ]
     assert "the ticker broke" in capsys.readouterr().out
+
+
+def lingerer(path):
+    yield None
+    yield row("lingerer", "", "", 1)
+    yield UNTIMED
+    Path(path).touch()
+    print("fusion-passes: still here", flush=True)
+    time.sleep(600)
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_untimed_work_holds_up_no_job_and_ends_at_the_deadline(tmp_path, isolated):
+    rows, logs, given = [], [], {"path": str(tmp_path / "ticks")}
+    jobs = [Job(holder, given, place=1), Job(lingerer, given)]
+
+    def emit(row):
+        rows.append(row["case"])
+        running.started -= 59 * (row["case"] == "holder")
+
+    running = runner.Runner(emit, 2, 5, 60, logs.append)
+    assert running.run(jobs, seconds=60) == [jobs[1].name]
+    assert rows == ["lingerer", "holder"] and "stopped" in logs[1] and "still here" in logs[1]
 
 
 def test_the_sides_of_one_process_take_turns():

@@ -6,7 +6,7 @@ from fusion_kernels.cards import sm_90
 from fusion_kernels.cards.card import MEASURED
 from fusion_kernels.cards.problem import Baseline, Finding
 from tools import coverage, defaults
-from tools.bench import tables
+from tools.bench import engine_tables, headline, jobs, results, tables
 from tools.pages import ROOT
 from tools.uncompiled import page as uncompiled
 
@@ -14,7 +14,22 @@ from tools.uncompiled import page as uncompiled
 def test_the_benchmark_tables_are_those_of_the_results():
     page = "".join(path.read_text() for path in tables.PAGES)
     assert tables.render(page) == page
-    assert all(f"<!-- table: {name} " in page for name in tables.TABLES)
+    assert all(f"<!-- table: {name} " in page for name in tables.TABLES | engine_tables.TABLES)
+
+
+def test_a_gain_never_spans_two_runs(monkeypatch, tmp_path):
+    def rows(*measured):
+        return [jobs.row(f"vLLM qwen3-8b, batch {n}", "wall us", *x) for n, *x in measured]
+
+    monkeypatch.setattr(results, "FILE", tmp_path / "card.jsonl")
+    old = [(batch, *side) for batch in (1, 8, 32) for side in (("default", 6), ("ours", 3))]
+    jobs.save(results.FILE, rows(*old))
+    (new := tmp_path / "new").mkdir()
+    both, only_theirs, only_ours = [(1, "default", 4), (1, "ours", 5)], 8, 32
+    jobs.save(new / "card.jsonl", rows(*both, (only_theirs, "default", 9), (only_ours, "ours", 1)))
+    results.add(new / "card.jsonl")
+    gains = [[*each.values()] for each in headline.gains(results.load()).values()]
+    assert gains == [[0.8], [2], []]
 
 
 def test_the_defaults_are_those_of_the_cards():

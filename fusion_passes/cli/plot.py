@@ -22,7 +22,8 @@ def draw(path: Path, panels: dict[str, Panel]) -> None:
     # Names stay text, and the same figures give the same file.
     style = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9}
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
-        figure = Figure(figsize=(9, 0.4 + 2.3 * len(panels)), layout="constrained")
+        most = max(sum(map(len, panel.values())) for panel in panels.values())
+        figure = Figure(figsize=(max(9, most / 3), 1 + 2.3 * len(panels)), layout="constrained")
         for row, (title, panel) in enumerate(panels.items()):
             axes = figure.add_subplot(len(panels), 1, row + 1)
             cases = list(dict.fromkeys(case for gains in panel.values() for case in gains))
@@ -40,8 +41,8 @@ def draw(path: Path, panels: dict[str, Panel]) -> None:
             axes.set_title(title, loc="left")
             axes.set_ylabel("times as fast")
             axes.use_sticky_edges = False
-            axes.margins(y=0.14)
+            axes.margins(x=0.01, y=0.1)
             axes.spines[["top", "right"]].set_visible(False)
             if row == 0:
-                axes.legend(frameon=False, ncols=3, loc="upper right")
+                figure.legend(frameon=False, ncols=3, loc="outside lower center")
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

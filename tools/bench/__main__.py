@@ -84,6 +84,7 @@ def main() -> None:
     if not card or not chosen:
         sys.exit("no job matches --only" if card else "the benchmarks need an NVIDIA GPU")
 
+    options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / (re.sub(r"\W+", "-", card.lower()) + ".jsonl")
     libraries = " ".join(f"{name}=={version(name)}" for name in ("torch", "triton", "transformers"))
     context = {"commit": options.commit, "date": str(datetime.date.today()), "with": libraries}

@@ -17,7 +17,7 @@ _SMALL_BATCHES = (1, 4, 8, 16, 32, 64)
 def engine_options(
     name: str, implementation: str, stored: str = "", layers: int | None = None
 ) -> dict[str, Any]:
-    """`implementation` is "ours", "default", or "Marlin" for the default without Machete."""
+    """`implementation` is "ours", "Marlin" for vLLM without Machete, or a name for its default."""
     os.environ.update(ENVIRONMENT)
     if implementation == "Marlin":
         os.environ["VLLM_DISABLED_KERNELS"] = "MacheteLinearKernel"
@@ -107,7 +107,8 @@ class Engine:
 _LARGE = (1, 8, 32, 64, 128, 256)
 ENGINES = [
     Engine("qwen3-8b", batches=_ALL_BATCHES, is_cold=True),
-    *(Engine(name, batches=_LARGE) for name in ("qwen3-0.6b", "llama-3.2-1b")),
+    Engine("qwen3-0.6b", batches=_LARGE, sides=("default", "default again", "ours")),
+    Engine("llama-3.2-1b", batches=_LARGE),
     *(Engine(name, batches=_SMALL_BATCHES) for name in ("llama-3.2-3b", "qwen3-14b")),
     Engine("qwen3-8b", "FP8", (1, 8, 32, 64)),
     Engine("qwen3-8b", "block FP8", _LARGE),

@@ -36,7 +36,7 @@ def _cache_bytes(name: str, clients: int, draft: str) -> int:
 
 
 def serve(name: str, draft: str, clients: tuple[int, ...], implementation: str) -> Measurements:
-    options = engine_options(name, "default" if implementation == _CONTROL else implementation)
+    options = engine_options(name, implementation)
     options |= {
         "max_model_len": PROMPT + NEW_TOKENS + 16,
         "max_num_seqs": max(clients),

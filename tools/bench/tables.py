@@ -1,19 +1,17 @@
-"""`python -m tools.bench.tables`: rewrite the manual's benchmark tables from the results."""
+"""`python -m tools.bench.tables [FILE...]`: add runs' results; remake the tables and the plot."""
 
 import re
 import statistics
+import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
-from tools import models
-from tools.bench import jobs
+from tools.bench import engine_tables, headline
+from tools.bench.results import Results, add, load, natural, number, share_of_floor
 from tools.pages import ROOT, fill, markdown
 
-RESULTS = ROOT / "tools/results/nvidia-h200.jsonl"
 PAGES = ROOT / "docs/benchmarks.md", ROOT / "docs/kernel-benchmarks.md"
-
-Results = dict[tuple[str, str], dict[str, float]]
-"""By case and metric, each implementation's value."""
 
 # For each table: the cases, the metric, and whether more is better.
 TABLES = {
@@ -22,15 +20,12 @@ TABLES = {
     "transformers-families": (r"transformers .*\((2 layers|1 lightning)", "GPU us", False),
     "transformers-generate": (r"transformers", "wall us a token", False),
     "transformers-host": (r"transformers", "wall us without CUDA graphs", False),
-    "vllm-gpu": (r"vLLM \S+,", "GPU us", False),
-    "vllm-wall": (r"vLLM \S+,", "wall us", False),
-    "vllm-quantised-gpu": (r"vLLM .*(FP8|INT8),", "GPU us", False),
-    "vllm-quantised-wall": (r"vLLM .*(FP8|INT8),", "wall us", False),
+    "accelerate": (r"generate\(\)", "wall us a token|wall us to the first token|GPU us", False),
     "quant-producers": (r"\w+_quant, ", "GPU us", False),
     "quant-bandwidth": (r"\w+_quant, ", "share of copy", True),
     "quant-placement": (r"placement ", "GPU us", False),
     "weight-only": (r"weight-only ", "GPU us", False),
-    "vllm-start-up": (r"vLLM \S+,", "cold s|warm s|peak MB", False),
+    "vllm-start-up": (r"vLLM \S+,", "cold s|warm s", False),
     "vllm-capacity": (r"vLLM", "KV-cache tokens", True),
     "bandwidth": (r"(?!paged decode|lightning|\w+_quant, )", "share of copy", True),
     "static-cache": (r"rope_kv_cache, ", "GPU us", False),
@@ -50,16 +45,8 @@ TABLES = {
     "overrides-eager": (r"eager ", "wall us", False),
     "lightning-bandwidth": (r"lightning ", "share of copy", True),
 }
-_GRIDS = r"vllm-(quantised-)?(gpu|wall)|transformers-(shapes|families|host)"
+_GRIDS = r"transformers-(shapes|families|host)"
 """The tables that have a cell for each model and step, instead of a row."""
-
-
-def _natural(key: tuple[str, str]) -> list[object]:
-    return [int(part) if part.isdigit() else part for part in re.split(r"(\d+)", " ".join(key))]
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def comparison(results: Results, cases: str, metrics: str, more_is_better: bool) -> Iterator[str]:
@@ -69,7 +56,7 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
         {name for key in chosen for name in results[key]}, key=lambda n: ("ours" in n, n)
     )
     rows, gains, floors = [], [], []
-    for case, metric in sorted(chosen, key=_natural):
+    for case, metric in sorted(chosen, key=lambda key: natural(*key)):
         values = results[case, metric]
         baselines = [value for name, value in values.items() if "ours" not in name]
         gain = ""
@@ -77,10 +64,12 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
             gains.append(ours / max(baselines) if more_is_better else min(baselines) / ours)
             gain = f"**{gains[-1]:.2f}x**"
         label = re.sub(
-            r"^(transformers|vLLM|placement|weight-only|mixture|eager|untuned) ", "", case
+            r"^(transformers|vLLM|generate\(\)|placement|weight-only|mixture|eager|untuned) ",
+            "",
+            case,
         ) + (f", {metric}" if "|" in metrics else "")
-        rows.append([label, *(_number(values.get(name)) for name in names), gain])
-        floors.append(_share_of_floor(results, label, values) if metric == "GPU us" else "")
+        rows.append([label, *(number(values.get(name)) for name in names), gain])
+        floors.append(share_of_floor(results, label, values) if metric == "GPU us" else "")
     header = ["", *names, "Gain"]
     if any(floors):
         header, rows = [*header, "Floor"], [[*r, f] for r, f in zip(rows, floors, strict=True)]
@@ -95,33 +84,25 @@ def grid(results: Results, cases: str, metric: str) -> Iterator[str]:
     cells: dict[tuple[str, str], str] = {}
     for case, _ in [key for key in results if re.match(cases, key[0]) and key[1] == metric]:
         values, label = results[case, metric], case.partition(" ")[2]
+        if "ours" not in values or len(values) == 1:
+            continue
         best, ours = min(x for name, x in values.items() if "ours" not in name), values["ours"]
-        floor = _share_of_floor(results, label, values) if metric == "GPU us" else ""
+        floor = share_of_floor(results, label, values) if metric == "GPU us" else ""
         model, _, step = label.rpartition(", ")
-        cells[model, step] = f"{_number(best)} / {_number(ours)} **{best / ours:.2f}x**"
+        cells[model, step] = f"{number(best)} / {number(ours)} **{best / ours:.2f}x**"
         cells[model, step] += f" ({floor})" * bool(floor)
-    across, down = (
-        sorted({*axis}, key=lambda x: _natural((x, ""))) for axis in zip(*cells, strict=True)
-    )
+    across, down = (sorted({*axis}, key=natural) for axis in zip(*cells, strict=True))
     if len(across) > len(down):
         across, down, cells = down, across, {(y, x): cell for (x, y), cell in cells.items()}
     return markdown(["", *across], [[y, *(cells.get((x, y), "") for x in across)] for y in down])
 
 
-def _share_of_floor(results: Results, label: str, values: dict[str, float]) -> str:
-    model, _, work = label.partition(", ")
-    if model not in models.SHAPES or not re.fullmatch(r"batch \d+", work) or "ours" not in values:
-        return ""
-    floor = models.weight_bytes(model) / (1e6 * results["copy", "TB/s"]["copy"])
-    return f"{floor / values['ours']:.0%}"
-
-
 def compile_times(results: Results) -> Iterator[str]:
     rows = []
-    for case, metric in sorted(results, key=_natural):
+    for case, metric in sorted(results, key=lambda key: natural(*key)):
         if metric == "s in our passes" and re.fullmatch(r"\S+ \S+, batch 1", case):
             passes, whole = results[case, metric]["ours"], results[case, "compile s"]
-            cells = [_number(value) for value in (whole.get("inductor"), whole["ours"], passes)]
+            cells = [number(value) for value in (whole.get("inductor"), whole["ours"], passes)]
             rows.append(
                 [case.removeprefix("transformers "), *cells, f"{passes / whole['ours']:.1%}"]
             )
@@ -131,7 +112,7 @@ def compile_times(results: Results) -> Iterator[str]:
 def scaled_matmuls(results: Results) -> Iterator[str]:
     """The geometric mean of the gains over all layers, and their range."""
     gains: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for case, metric in sorted(results, key=_natural):
+    for case, metric in sorted(results, key=lambda key: natural(*key)):
         if found := re.match(r"matmul (.+ tokens), ", case):
             values = results[case, metric]
             best = min(value for name, value in values.items() if "ours" not in name)
@@ -157,14 +138,9 @@ def overrides(results: Results) -> Iterator[str]:
     return markdown(["", *header], rows)
 
 
+_SUMMARIES: dict[str, Callable[[Results], Iterator[str]]]
 _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overrides": overrides}
-
-
-def load() -> Results:
-    results: Results = defaultdict(dict)
-    for row in jobs.load(RESULTS):
-        results[row["case"], row["metric"]][row["implementation"]] = row["value"]
-    return results
+_SUMMARIES |= engine_tables.TABLES
 
 
 def render(page: str) -> str:
@@ -179,5 +155,8 @@ def render(page: str) -> str:
 
 
 if __name__ == "__main__":
+    for file in sys.argv[1:]:
+        add(Path(file))
+    headline.draw(load())
     for path in PAGES:
         path.write_text(render(path.read_text()))

@@ -1,0 +1,119 @@
+"""The tables with a row for each vLLM engine or server. What lacks one of its sides is left out."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tools.bench import jobs
+from tools.bench.results import FILE, Results, natural, number, share_of_floor
+from tools.pages import markdown
+
+MAIN_STEPS = ("batch 1", "batch 8", "batch 32")
+_PAIRS = {
+    "": ("default", "ours"),
+    ", against Marlin": ("Marlin", "ours"),
+    ", default against itself": ("default", "default again"),
+}
+_COSTS = {"peak MB": "Peak MB", "cold CPU s": "Cold start, CPU s", "CPU s": "Start, CPU s"}
+_Pair = tuple[float, float]
+_Cells = dict[str, dict[str, str]]
+
+
+def pairs(results: Results, host: str, metric: str) -> dict[tuple[str, str], _Pair]:
+    """By engine and step, the baseline's value and ours."""
+    return {
+        (found[1] + note, found[2]): (values[first], values[second])
+        for (case, kind), values in results.items()
+        if kind == metric and (found := re.fullmatch(f"{host} (.*), (.*)", case))
+        for note, (first, second) in _PAIRS.items()
+        if first in values and second in values
+    }
+
+
+def _both(pair: _Pair, more_is_better: bool = False) -> str:
+    gain = pair[1] / pair[0] if more_is_better else pair[0] / pair[1]
+    return f"{number(pair[0])} / {number(pair[1])} **{gain:.2f}x**"
+
+
+def _table(cells: _Cells) -> Iterator[str]:
+    columns = sorted({column for row in cells.values() for column in row}, key=natural)
+    rows = [[x, *(cells[x].get(each, "") for each in columns)] for x in sorted(cells, key=natural)]
+    return markdown(["", *columns], rows)
+
+
+def _main_steps(metric: str, results: Results) -> Iterator[str]:
+    cells: _Cells = defaultdict(dict)
+    for (engine, step), pair in pairs(results, "vLLM", metric).items():
+        if step in MAIN_STEPS:
+            floor = share_of_floor(results, f"{engine}, {step}", {"ours": pair[1]})
+            cells[engine][step] = _both(pair) + f" ({floor})" * bool(floor and metric == "GPU us")
+    return _table(cells)
+
+
+def _other_steps(results: Results) -> Iterator[str]:
+    cells: _Cells = defaultdict(dict)
+    walls = pairs(results, "vLLM", "wall us")
+    for (engine, step), on_gpu in pairs(results, "vLLM", "GPU us").items():
+        if step not in MAIN_STEPS:
+            found = filter(None, (on_gpu, walls.get((engine, step))))
+            cells[engine][step] = " / ".join(f"{theirs / ours:.2f}" for theirs, ours in found)
+    return _table(cells)
+
+
+def _host_bound(results: Results) -> Iterator[str]:
+    on_gpu = pairs(results, "vLLM", "GPU us")
+    gains = [
+        theirs / ours
+        for key, (theirs, ours) in pairs(results, "vLLM", "wall us").items()
+        if key[1].startswith("batch") and "against" not in key[0]
+        if key in on_gpu and theirs >= 1.2 * on_gpu[key][0]
+    ]
+    if gains:
+        yield (
+            f"In {len(gains)} decode steps the baseline waits for the host: its wall time is at "
+            "least 1.2 times its GPU time. The geometric mean of their gains in wall time is "
+            f"**{statistics.geometric_mean(gains):.2f}x**, from {min(gains):.2f}x to "
+            f"{max(gains):.2f}x."
+        )
+
+
+def _costs(results: Results) -> Iterator[str]:
+    cells: _Cells = defaultdict(dict)
+    for metric, title in _COSTS.items():
+        for (engine, step), pair in pairs(results, "vLLM", metric).items():
+            cells[engine][f"{title}, {step}" if "prefill" in step else title] = _both(pair)
+    return _table(cells)
+
+
+def _serving(results: Results) -> Iterator[str]:
+    cells: _Cells = defaultdict(dict)
+    for metric in ("tokens/s", "median gap us", "p99 gap us"):
+        for (server, clients), pair in pairs(results, "serving", metric).items():
+            cells[f"{server}, {clients}"][metric] = _both(pair, metric == "tokens/s")
+    return _table(cells)
+
+
+def _runs(results: Results) -> Iterator[str]:
+    """Which models each commit has figures for."""
+    found: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for row in jobs.load(FILE):
+        if model := re.match(r"(vLLM|serving|generate\(\)|transformers) ([^,(]*),", row["case"]):
+            found[row["date"], row["commit"], row.get("flags", ""), model[1]].add(model[2])
+    rows = [
+        [f"{commit} {flags}".strip(), host, ", ".join(sorted(names, key=natural))]
+        for (_, commit, flags, host), names in sorted(found.items())
+    ]
+    return markdown(["Commit", "Suite", "Some or all figures of"], rows)
+
+
+TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
+    "vllm-gpu": partial(_main_steps, "GPU us"),
+    "vllm-wall": partial(_main_steps, "wall us"),
+    "vllm-other-steps": _other_steps,
+    "vllm-host": _host_bound,
+    "vllm-costs": _costs,
+    "serving": _serving,
+    "runs": _runs,
+}
