@@ -46,13 +46,21 @@ def _output(*command: str) -> str:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m tools.bench", description=__doc__)
-    add, numbers = parser.add_argument, {"type": int, "nargs": "+"}
+    add = parser.add_argument
     add("suites", nargs="+", choices=SUITES)
     add("--only", nargs="+", default=[""], help="regular expressions for job names, first to last")
     add("--list", action="store_true", help="print the jobs and their GPU memory, and stop")
     add("--share-weights", action="store_true", help="let layers share weights, to fit more jobs")
-    add("--kernels", **numbers, default=[], help="log vLLM's kernels at these batch sizes")
-    add("--clients", **numbers, default=jobs.Choices().clients, help="which of these to serve")
+    add(
+        "--kernels", type=int, nargs="+", default=[], help="log vLLM's kernels at these batch sizes"
+    )
+    add(
+        "--clients",
+        type=int,
+        nargs="+",
+        default=jobs.Choices().clients,
+        help="which of these to serve",
+    )
     add("--at-once", type=int, default=os.cpu_count(), help="jobs that prepare together")
     add("--prepare-seconds", type=float, default=900, help="for one job")
     add("--seconds", type=float, default=math.inf, help="for all jobs")
