@@ -6,7 +6,7 @@ from tools.bench import kernel_list, sharing
 from tools.bench.jobs import Choices
 
 
-def test_shared_weights_keep_each_layer_apart_from_the_last(monkeypatch):
+def test_shared_weights_go_round_enough_distinct_ones(monkeypatch):
     monkeypatch.setattr(sharing, "choices", lambda: Choices(share_weights=True))
     monkeypatch.setattr(sharing, "_DISTINCT_BYTES", 3 * 2**20)
     with sharing.shared_weights():

@@ -17,19 +17,29 @@ def test_the_benchmark_tables_are_those_of_the_results():
     assert all(f"<!-- table: {name} " in page for name in tables.TABLES | engine_tables.TABLES)
 
 
-def test_a_gain_never_spans_two_runs(monkeypatch, tmp_path):
-    def rows(*measured):
-        return [jobs.row(f"vLLM qwen3-8b, batch {n}", "wall us", *x) for n, *x in measured]
+def test_a_gain_never_spans_two_runs_or_cards(monkeypatch, tmp_path):
+    def add(card, day, *measured):
+        context = {"commit": f"c{day}", "date": f"2026-01-0{day}"}
+        rows = [jobs.row(f"vLLM qwen3-8b{x}, batch {n}", "wall us", *y) for x, n, *y in measured]
+        jobs.save(path := tmp_path / f"nvidia-{card}.jsonl", [row | context for row in rows])
+        results.add(path)
 
-    monkeypatch.setattr(results, "FILE", tmp_path / "card.jsonl")
-    old = [(batch, *side) for batch in (1, 8, 32) for side in (("default", 6), ("ours", 3))]
-    jobs.save(results.FILE, rows(*old))
-    (new := tmp_path / "new").mkdir()
-    both, only_theirs, only_ours = [(1, "default", 4), (1, "ours", 5)], 8, 32
-    jobs.save(new / "card.jsonl", rows(*both, (only_theirs, "default", 9), (only_ours, "ours", 1)))
-    results.add(new / "card.jsonl")
-    gains = [[*each.values()] for each in headline.gains(results.load()).values()]
-    assert gains == [[0.8], [2], []]
+    monkeypatch.setattr(results, "FOLDER", tmp_path / "kept")
+    results.FOLDER.mkdir()
+    sides = ("default", 6), ("ours", 3)
+    add("h200", 1, *((stored, 1, *side) for stored in ("", " FP8") for side in sides))
+    add("h100-80gb", 2, *(("", batch, *side) for batch in (1, 8, 32) for side in sides))
+    halves = ("", 8, "default", 9), ("", 32, "ours", 1), (" FP8", 1, "default", 9)
+    add("h100-80gb", 3, ("", 1, "default", 4), ("", 1, "ours", 5), *halves)
+    gains = [{x[-4:]: gain for x, gain in each.items()} for each in headline.gains().values()]
+    assert gains == [{"H100": 0.8, "H200": 2}, {"H100": 2}, {}]
+    page = tables.render("<!-- table: vllm-wall --><!-- end -->").splitlines()
+    assert [line for line in page if line.startswith(("*", "| qwen"))] == [
+        "*H100, at c2 and c3*",
+        "| qwen3-8b | 4 / 5 **0.80x** | 6 / 3 **2.00x** |",
+        "*H200, at c1*",
+        "| qwen3-8b FP8 | 6 / 3 **2.00x** |",
+    ]
 
 
 def test_the_defaults_are_those_of_the_cards():

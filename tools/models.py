@@ -106,10 +106,10 @@ def weight_bytes(model: str) -> int:
     return head + DENSE_SHAPES[model]["num_hidden_layers"] * sum(sizes.values())
 
 
-def embedding_gigabytes(model: str) -> float:
+def embedding_gigabytes(model: str, tied: bool = False) -> float:
     """With the output head."""
     shape = _KNOWN[model]
-    copies = 1 if shape.get("tie_word_embeddings") else 2
+    copies = 1 if tied or shape.get("tie_word_embeddings") else 2
     return copies * 2 * shape["vocab_size"] * shape["hidden_size"] / 1e9
 
 

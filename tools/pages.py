@@ -8,9 +8,6 @@ ROOT = Path(__file__).parents[1]
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> Iterator[str]:
-    if not rows:
-        yield "Not measured."
-        return
     for cells in (header, ["---"] * len(header), *rows):
         yield f"| {' | '.join(cells)} |"
 

@@ -61,6 +61,7 @@ def _options() -> argparse.Namespace:
         default=jobs.Choices().clients,
         help="which of these to serve",
     )
+    add("--largest-batch", type=int, default=jobs.Choices().largest_batch, help="of vLLM's steps")
     add("--at-once", type=int, default=os.cpu_count(), help="jobs that prepare together")
     add("--prepare-seconds", type=float, default=900, help="for one job")
     add("--seconds", type=float, default=math.inf, help="for all jobs")
@@ -80,7 +81,7 @@ def _chosen(suites: list[str], patterns: list[str]) -> Iterator[jobs.Job]:
 
 def main() -> None:
     options = _options()
-    jobs.Choices(options.share_weights, options.kernels, options.clients).publish()
+    jobs.Choices(*(getattr(options, name) for name in jobs.Choices._fields)).publish()
     if not options.list:
         start_importing()
     chosen = sorted(_chosen(options.suites, options.only), key=lambda job: job.place)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from tools.bench import jobs
-from tools.bench.results import FILE, Results, natural, number, share_of_floor
+from tools.bench.results import Results, natural, number, share_of_floor
 from tools.pages import markdown
 
 MAIN_STEPS = ("batch 1", "batch 8", "batch 32")
@@ -95,19 +94,6 @@ def _serving(results: Results) -> Iterator[str]:
     return _table(cells)
 
 
-def _runs(results: Results) -> Iterator[str]:
-    """Which models each commit has figures for."""
-    found: dict[tuple[str, ...], set[str]] = defaultdict(set)
-    for row in jobs.load(FILE):
-        if model := re.match(r"(vLLM|serving|generate\(\)|transformers) ([^,(]*),", row["case"]):
-            found[row["date"], row["commit"], row.get("flags", ""), model[1]].add(model[2])
-    rows = [
-        [f"{commit} {flags}".strip(), host, ", ".join(sorted(names, key=natural))]
-        for (_, commit, flags, host), names in sorted(found.items())
-    ]
-    return markdown(["Commit", "Suite", "Some or all figures of"], rows)
-
-
 TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
     "vllm-gpu": partial(_main_steps, "GPU us"),
     "vllm-wall": partial(_main_steps, "wall us"),
@@ -115,5 +101,4 @@ TABLES: dict[str, Callable[[Results], Iterator[str]]] = {
     "vllm-host": _host_bound,
     "vllm-costs": _costs,
     "serving": _serving,
-    "runs": _runs,
 }

@@ -85,7 +85,7 @@ class Engine:
         size = 0.27 if self.stored in checkpoints.FOUR_BIT else 0.5 if self.stored else 1
         is_opaque = self.stored == "MXFP4 experts"  # Once loaded, those are no parameters.
         weights = sharing.gigabytes(self.model, self.layers, size) + 11 * is_opaque
-        return weights + self.cache_bytes / 1e9 + 2 + self.step_tokens / 4096
+        return weights + self.cache_bytes / 1e9 + 1.7 + self.step_tokens / 4096
 
     def options(self, implementation: str) -> dict[str, Any]:
         options = engine_options(self.model, implementation, self.stored, self.layers)

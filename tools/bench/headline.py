@@ -2,7 +2,7 @@
 
 from fusion_passes.cli import plot
 from tools.bench.engine_tables import MAIN_STEPS, pairs
-from tools.bench.results import Results
+from tools.bench.results import by_card, values_of
 from tools.pages import ROOT
 
 PLOT = ROOT / "docs/headline.svg"
@@ -21,18 +21,20 @@ _ENGINES = {
 }
 
 
-def gains(results: Results) -> plot.Panel:
-    times = pairs(results, "vLLM", "wall us")
-    return {
-        step: {
-            label: pair[0] / pair[1]
-            for engine, label in _ENGINES.items()
-            if (pair := times.get((engine, step)))
-        }
-        for step in MAIN_STEPS
-    }
+def gains() -> plot.Panel:
+    cards = {card: pairs(values_of(rows), "vLLM", "wall us") for card, rows in by_card().items()}
+    panel: plot.Panel = {step: {} for step in MAIN_STEPS}
+    for engine, label in _ENGINES.items():
+        for card, times in cards.items():
+            found = {step: pair for step in MAIN_STEPS if (pair := times.get((engine, step)))}
+            for step, (theirs, ours) in found.items():
+                panel[step][f"{label}\non an {card}"] = theirs / ours
+            if found:
+                break
+    return panel
 
 
-def draw(results: Results) -> None:
-    title = "Wall time of a decode step on an H200, against vLLM's default"
-    plot.draw(PLOT, {title: gains(results)})
+def draw() -> None:
+    plot.draw(
+        PLOT, {"Wall time of a decode step, against vLLM's default on the same card": gains()}
+    )

@@ -24,6 +24,7 @@ class Choices(NamedTuple):
     share_weights: bool = False
     kernels: Sequence[int] = ()
     clients: Sequence[int] = (1, 8, 32, 128)
+    largest_batch: int = 256
 
     def publish(self) -> None:
         os.environ[_CHOICES] = json.dumps(self)

@@ -8,32 +8,45 @@ from tools import models
 from tools.bench import jobs
 from tools.pages import ROOT
 
-FILE = ROOT / "tools/results/nvidia-h200.jsonl"
+FOLDER = ROOT / "tools/results"
 
 Results = dict[tuple[str, str], dict[str, float]]
-"""By case and metric, each implementation's value."""
+"""By case and metric, each implementation's value, all from one card."""
 
 
-def load() -> Results:
+def _key(row: jobs.Row) -> tuple[str, str]:
+    return row["case"], row["metric"]
+
+
+def _with_ours(rows: list[jobs.Row]) -> set[tuple[str, str]]:
+    return {_key(row) for row in rows if row["implementation"] == "ours"}
+
+
+def by_card() -> dict[str, list[jobs.Row]]:
+    """The card with the latest run first. The others have only what was not timed again."""
+    files = {path.stem.split("-")[1].upper(): jobs.load(path) for path in FOLDER.glob("nvidia-*")}
+    cards, timed = {}, set[tuple[str, str]]()
+    for card in sorted(files, key=lambda x: (max(row["date"] for row in files[x]), x))[::-1]:
+        cards[card] = [row for row in files[card] if _key(row) not in timed]
+        timed |= _with_ours(files[card])
+    return cards
+
+
+def values_of(rows: list[jobs.Row]) -> Results:
     results: Results = defaultdict(dict)
-    for row in jobs.load(FILE):
-        results[row["case"], row["metric"]][row["implementation"]] = row["value"]
+    for row in rows:
+        results[_key(row)][row["implementation"]] = row["value"]
     return dict(results)
 
 
 def add(path: Path) -> None:
-    """A value of ours replaces the old baselines too, so that a gain never spans two runs."""
-    if path.name != FILE.name:
-        raise SystemExit(f"the manual has the results in {FILE.name}, not those of another card")
-    old, new = jobs.load(FILE), jobs.load(path)
-
-    def key(row: jobs.Row) -> tuple[str, str]:
-        return row["case"], row["metric"]
-
-    renewed = {key(row) for row in new if row["implementation"] == "ours"}
-    kept = [row for row in old if key(row) not in renewed]
-    taken = {*map(key, kept)}
-    jobs.save(FILE, kept + [row for row in new if key(row) not in taken])
+    """To its card's file. A value of ours replaces the baselines too: no gain spans two runs."""
+    old, new = jobs.load(FOLDER / path.name), jobs.load(path)
+    renewed = _with_ours(new)
+    kept = [row for row in old if _key(row) not in renewed]
+    taken = {*map(_key, kept)}
+    if new:
+        jobs.save(FOLDER / path.name, kept + [row for row in new if _key(row) not in taken])
 
 
 def natural(*texts: str) -> list[object]:
@@ -48,5 +61,6 @@ def share_of_floor(results: Results, label: str, values: dict[str, float]) -> st
     model, _, work = label.partition(", ")
     if model not in models.DENSE_SHAPES or not re.fullmatch(r"batch \d+", work):
         return ""
-    floor = models.weight_bytes(model) / (1e6 * results["copy", "TB/s"]["copy"])
-    return f"{floor / values['ours']:.0%}" if "ours" in values else ""
+    if "ours" not in values or not (copy := results.get(("copy", "TB/s"))):
+        return ""
+    return f"{models.weight_bytes(model) / (1e6 * copy['copy']) / values['ours']:.0%}"

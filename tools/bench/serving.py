@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tools import models
+from tools.bench import sharing
 from tools.bench.engines import engine_options
 from tools.bench.jobs import Job, Measurements, choices, row
 from tools.bench.server import complete, serving
@@ -43,6 +44,8 @@ def serve(name: str, draft: str, clients: tuple[int, ...], implementation: str) 
         "kv_cache_memory_bytes": _cache_bytes(name, max(clients), draft),
         "gpu_memory_utilization": 0.01,
     }
+    if choices().share_weights:
+        options["worker_cls"] = "tools.bench.worker.Worker"
     if draft:
         options["speculative_config"] = speculation(engine_options(draft, "default")["model"])
     environment = os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "1"}  # As users have it.
@@ -81,7 +84,7 @@ def jobs() -> list[Job]:
     for name, sides, counts, draft in runs:
         if not (clients := tuple(count for count in counts if count in choices().clients)):
             continue
-        gigabytes = models.gigabytes(name) + _cache_bytes(name, max(clients), draft) / 1e9 + 5
+        gigabytes = sharing.gigabytes(name) + _cache_bytes(name, max(clients), draft) / 1e9 + 4
         # Two servers for 128 requests do not fit on one H100, so those take no turns.
         rivalry = f"serving {name} {draft}" if max(clients) < 128 else ""
         for side in sides:

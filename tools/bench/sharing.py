@@ -26,7 +26,7 @@ def shared_weights() -> Iterator[None]:
         if weight is None or weight.is_meta or not choices().share_weights:
             return
         key = name, type(weight), weight.shape, weight.stride(), weight.dtype, weight.device
-        fewest = 8 if weight.dim() == 3 else 2  # A step may read only a few of the experts.
+        fewest = 4 if weight.dim() == 3 else 1  # A step may read only a few of the experts.
         if len(copies := kept[key]) >= fewest and len(copies) * weight.nbytes >= _DISTINCT_BYTES:
             weight.data = copies[seen[key] % len(copies)]
         elif weight.nbytes >= 2**20:
@@ -39,6 +39,13 @@ def shared_weights() -> Iterator[None]:
     torch.cuda.empty_cache()
 
 
+def share_dummy_weights() -> None:
+    """In the models that vLLM loads from now on."""
+    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+    DummyModelLoader.load_model = shared_weights()(DummyModelLoader.load_model)
+
+
 def saved_bytes(model: nn.Module) -> int:
     weights = [x for x in model.parameters() if not x.is_meta]
     return sum(x.nbytes for x in weights) - sum({x.data_ptr(): x.nbytes for x in weights}.values())
@@ -48,9 +55,10 @@ def gigabytes(model: str, layers: int | None = None, size: float = 1) -> float:
     """About what the weights take, with the layers at `size` times 16 bits."""
     ends = models.embedding_gigabytes(model)
     middle = size * (models.gigabytes(model, layers) - ends)
+    if not choices().share_weights:
+        return ends + middle
     is_mixture = model in models.MOE_SHAPES | models.LATENT_SHAPES
-    most = 2.5 + 10 * size * is_mixture
-    return ends + (min(middle, most) if choices().share_weights else middle)
+    return models.embedding_gigabytes(model, tied=True) + min(middle, 1.6 + 5 * size * is_mixture)
 
 
 def share_autotuning() -> None:

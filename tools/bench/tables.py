@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tools.bench import engine_tables, headline
-from tools.bench.results import Results, add, load, natural, number, share_of_floor
+from tools.bench.jobs import Row
+from tools.bench.results import Results, add, by_card, natural, number, share_of_floor, values_of
 from tools.pages import ROOT, fill, markdown
 
 PAGES = ROOT / "docs/benchmarks.md", ROOT / "docs/kernel-benchmarks.md"
@@ -91,6 +92,8 @@ def grid(results: Results, cases: str, metric: str) -> Iterator[str]:
         model, _, step = label.rpartition(", ")
         cells[model, step] = f"{number(best)} / {number(ours)} **{best / ours:.2f}x**"
         cells[model, step] += f" ({floor})" * bool(floor)
+    if not cells:
+        return iter(())
     across, down = (sorted({*axis}, key=natural) for axis in zip(*cells, strict=True))
     if len(across) > len(down):
         across, down, cells = down, across, {(y, x): cell for (x, y), cell in cells.items()}
@@ -117,6 +120,8 @@ def scaled_matmuls(results: Results) -> Iterator[str]:
             values = results[case, metric]
             best = min(value for name, value in values.items() if "ours" not in name)
             gains[found[1]].append((best / values["ours"], best / values["ours without PDL"]))
+    if not gains:
+        return iter(())
     gains["all"] = [pair for pairs in gains.values() for pair in pairs]
     rows = []
     for label, pairs in gains.items():
@@ -143,20 +148,41 @@ _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overri
 _SUMMARIES |= engine_tables.TABLES
 
 
+def _table(name: str, rows: list[Row]) -> list[str]:
+    """Nothing, if none of `rows` belongs in it."""
+    results = values_of(rows)
+    if name in TABLES:
+        is_grid = re.fullmatch(_GRIDS, name)
+        lines = [
+            *(grid(results, *TABLES[name][:2]) if is_grid else comparison(results, *TABLES[name]))
+        ]
+    else:
+        lines = [*_SUMMARIES[name](results)]
+    return [] if lines and lines[-1].startswith("| ---") else lines
+
+
+def _run_of(row: Row) -> str:
+    return row["commit"] + (f" with `{row['flags']}`" if "flags" in row else "")
+
+
 def render(page: str) -> str:
-    results = load()
+    cards = by_card()
 
-    def table(name: str) -> Iterator[str]:
-        if re.fullmatch(_GRIDS, name):
-            return grid(results, *TABLES[name][:2])
-        return comparison(results, *TABLES[name]) if name in TABLES else _SUMMARIES[name](results)
+    def tables(name: str) -> list[str]:
+        """One for each card, under the commits that it comes from."""
+        lines = []
+        for card, rows in cards.items():
+            runs = dict.fromkeys(map(_run_of, sorted(rows, key=lambda row: row["date"])))
+            if used := [x for x in runs if _table(name, [r for r in rows if _run_of(r) == x])]:
+                lines += ["", f"*{card}, at {' and '.join(used)}*", "", *_table(name, rows)]
+        return lines[1:] or ["Not measured."]
 
-    return fill(page, table)
+    return fill(page, tables)
 
 
 if __name__ == "__main__":
     for file in sys.argv[1:]:
         add(Path(file))
-    headline.draw(load())
+    headline.draw()
     for path in PAGES:
         path.write_text(render(path.read_text()))

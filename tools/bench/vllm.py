@@ -1,6 +1,7 @@
 """vLLM with and without our passes: steps, start-up, and our RoPE kernel against its ops."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import os
@@ -43,13 +44,12 @@ def import_engine(engine: Engine) -> None:
 def _start(engine: Engine, implementation: str) -> tuple[Any, float]:
     """An engine, and the bytes that it does not hold because its layers share weights."""
     from vllm import LLM
-    from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
     is_mixture = engine.model in models.MOE_SHAPES | models.LATENT_SHAPES
     if is_mixture or engine.stored in checkpoints.FOUR_BIT:
         randomise_weights(telling=True)
     sharing.share_autotuning()
-    DummyModelLoader.load_model = sharing.shared_weights()(DummyModelLoader.load_model)
+    sharing.share_dummy_weights()
     llm = LLM(**engine.options(implementation))
 
     def finish(model: Any) -> float:
@@ -244,7 +244,9 @@ def paged_kernel() -> Measurements:
 
 def jobs() -> list[Job]:
     found = []
-    for engine in ENGINES:
+    for whole in ENGINES:
+        batches = tuple(each for each in whole.batches if each <= choices().largest_batch)
+        engine = dataclasses.replace(whole, batches=batches)
         preamble = functools.partial(import_engine, engine)
         for side in engine.sides:
             given = {"engine": engine, "implementation": side}
