@@ -18,7 +18,7 @@ from fusion_passes.tuning import candidates
 from fusion_passes.tuning.search import Round
 from tests.cli.conftest import new_process
 
-PROBLEM, CONFIG = LinearSizes(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
+PROBLEM, CONFIG = LinearSizes(16, 1000, 2008, False, True), LinearConfig("gemm", 64, 128, 4, 3)
 
 
 def test_settings_add_up_take_effect_and_change_the_cache_key(file):

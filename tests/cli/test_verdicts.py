@@ -119,7 +119,7 @@ def test_attention_is_judged_by_its_requests_and_not_for_a_prefill(store):
 def test_the_reason_names_the_command_where_that_would_settle_it():
     assert "`fusion-passes tune MODEL` times it" in experts(1)
     assert "`fusion-passes tune MODEL --dtype float16`" in experts(1, dtype=torch.float16)
-    in_vllm = HOPPER.loses("four_bit_matmul", against=Baseline.MARLIN)
+    in_vllm = A100.loses("four_bit_matmul", against=Baseline.MARLIN)
     assert (
         "`fusion-passes tune MODEL --host vllm`" in in_vllm and "FUSION_PASSES_FORCE=1" in in_vllm
     )

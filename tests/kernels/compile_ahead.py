@@ -155,14 +155,17 @@ def neighbour_cases(x, weights, biases, vector, gemv):
 
 def few_token_cases(x, weights, biases, norm):
     call = FusedLinear.bind(x[:8], weights, biases, x[:8], **norm)
-    yield "few tokens", call, few_tokens_config(call.sizes)
+    yield "few tokens", call, few_tokens_config(call.sizes, 8)
+    call = FusedLinear.bind(x[:3, :1008], [empty(96, 1008)], [], norm=True)
+    yield "few tokens", call, few_tokens_config(call.sizes, 3)
     early = {"activation": "silu", "constant_weights": True}
     call = FusedLinear.bind(x[:16, :1008].half(), [empty(96, 1008).half()], [], **early)
     yield "few tokens on constant weights", call, few_tokens_config(call.sizes)
     for dtype, groups in ((FP8, 32), (torch.int8, 1)):
         stored = [empty(256, 4096, dtype=dtype)], [torch.ones(256, groups)]
-        call = QuantMatmul.bind(x[:4], *stored, [], **norm, **early)
-        yield "few tokens on constant weights", call, quant_config.few_tokens_config(call.sizes)
+        call = QuantMatmul.bind(x[:4], *stored, [], activation="silu", quantize=dtype == FP8)
+        config = quant_config.few_tokens_config(call.sizes, 4)
+        yield "few tokens on 8 bits", call, config
 
 
 def four_bit_cases(card):
@@ -181,10 +184,11 @@ def four_bit_cases(card):
         yield "four bits", QuantMatmul.bind(empty(4, 512), *stored, weight_type="int8"), None
         zeros = [empty(32, 128, dtype=torch.int32).t()]
         norm = {"norm": True, "norm_weight": empty(4096)}
-        found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm)
-        yield "four bits in half tiles", found, None
+        gated = {"weight_zeros": zeros, "activation": "silu", **norm}
+        yield "four bits in half tiles", call(1, 1024, 128, "marlin", **gated), None
+        yield "four bits", call(33, 1024, 128, "marlin", **gated), None
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
-        yield "four bits", found, None
+        yield "four bits in half tiles", found, None
 
 
 def moe_cases(card):

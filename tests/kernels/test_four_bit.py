@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from fusion_kernels.cards.card import HOPPER
+from fusion_kernels.linear.config import CUBLAS
 from fusion_kernels.linear.four_bit_config import FourBitConfig
 from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.linear.quant_matmul import QuantMatmul
@@ -49,9 +51,14 @@ def check(x, layers, config=None, x_order=None, **options):
         weights = [torch.zeros_like(w).index_add(1, x_order, w) for w in weights]
     plain = x, weights, [each.bias for each in layers]
     exact = FusedLinear.bind(*as_float64(plain), **as_float64(options)).reference()
-    for results in (run(x, config, **arguments), QuantMatmul.bind(x, **arguments).reference()):
-        for result, truth in zip(results, exact, strict=True):
-            assert_accurate(result, truth.to(x.dtype), truth)
+    call, best = QuantMatmul.bind(x, **arguments), [truth.to(x.dtype) for truth in exact]
+    if config is None and call._takes_tiles(call.four_bit_format, HOPPER):
+        # That kernel rounds each weight to 16 bits, as these packings' own kernels do.
+        rounded = [weight.to(x.dtype) for weight in weights]
+        best = launch(FusedLinear, CUBLAS, x, rounded, plain[2], **options)
+    for results in (run(x, config, **arguments), call.reference()):
+        for result, baseline, truth in zip(results, best, exact, strict=True):
+            assert_accurate(result, baseline, truth)
 
 
 @each_format
@@ -128,6 +135,52 @@ def test_ragged_sizes_after_add_and_norm(tokens, k, kind, packing, group, widths
     norm = {"norm": True, "x_residual": randn(tokens, k), "norm_weight": randn(k)}
     config = FourBitConfig(16, 2, 1, True) if inline else None
     check(randn(tokens, k), layers, config, constant_weights=True, **norm, **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "packing", "group", "k", "gated"),
+    [
+        ("offsets", "machete", 128, 4736, False),
+        ("symmetric", "machete", 64, 2112, True),
+        ("packed zeros", "marlin", 32, 2336, True),
+        ("nvfp4", "marlin", 16, 1104, False),
+        ("zeros", "rows", 128, 2176, True),
+    ],
+)
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_rounds_that_end_within_a_step(kind, packing, group, k, gated, tokens):
+    norm = {"norm": True, "x_residual": randn(tokens, k), "norm_weight": randn(k)}
+    layers = [layer(64 if packing == "marlin" else 32, k, kind, packing, group)]
+    check(randn(tokens, k), layers, activation="silu" if gated else None, **norm)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "k", "kind", "packing", "group", "widths", "activation", "dtype"),
+    [
+        (9, 1152, "offsets", "machete", 128, (64, 64), None, BF16),
+        (64, 128, "signed", "machete", 64, (128,), "silu", FP16),
+        (17, 512, "offsets", "machete", 0, (64,), None, FP16),
+        (2, 640, "packed zeros", "marlin", 32, (128,), "silu", BF16),
+        (33, 512, "symmetric", "marlin", 256, (64, 64), "gelu", FP16),
+        (16, 256, "mxfp4", "marlin", 32, (64,), None, BF16),
+        (5, 256, "nvfp4", "marlin", 16, (64,), None, FP16),
+    ],
+)
+def test_warp_groups(tokens, k, kind, packing, group, widths, activation, dtype):
+    layers = [layer(n, k, kind, packing, group, dtype) for n in widths]
+    x, n = randn(tokens, k, dtype=dtype), sum(widths) // (2 if activation else 1)
+    options = {"activation": activation, "residual": randn(tokens, n, dtype=dtype)}
+    call = QuantMatmul.bind(x, **joined(layers), **options)
+    assert call._takes_tiles(call.four_bit_format, HOPPER)
+    check(x, layers, constant_weights=tokens % 2 == 0, **options)
+
+
+def test_warp_groups_take_the_largest_scale_of_nvfp4_in_float16():
+    found = layer(64, 128, "nvfp4", "marlin", 16, FP16).arguments | {"biases": []}
+    found["weight_scales"][0].view(torch.uint8).fill_(0xF7)
+    x = randn(2, 128, dtype=FP16, scale=0.1)
+    (exact,) = QuantMatmul.bind(x, **found).reference()
+    torch.testing.assert_close(run(x, None, **found)[0], exact, rtol=2e-3, atol=1e-2)
 
 
 def test_a_long_row_goes_round_the_loop():

@@ -3,8 +3,6 @@ import torch
 import torch.nn.functional as F
 
 from fusion_kernels.cards.card import HOPPER, Card
-from fusion_kernels.cards.problem import Baseline, Finding
-from fusion_kernels.cards.sm_90 import MEASURED
 from fusion_kernels.linear import config as settings
 from fusion_kernels.linear.config import CUBLAS, LinearConfig, LinearSizes
 from fusion_kernels.linear.fused_linear import FusedLinear
@@ -17,8 +15,6 @@ KERNELS = {
     "inline norm": (9, LinearConfig("gemm", 64, 64, num_stages=2, inline_norm=True)),
     "slices": (3, LinearConfig("gemm", 16, 16, num_stages=3, slices=4, inline_norm=True)),
     "splits": (17, LinearConfig("gemm", 32, 32, num_stages=2, splits=3, prefetch=128)),
-    "few tokens": (5, LinearConfig("few_tokens", 16, 32, 2, 2, inline_norm=True)),
-    "16 tokens": (13, LinearConfig("few_tokens", 32, 32, 1, 8)),
     "cublas": (5, CUBLAS),
 }
 each_kernel = pytest.mark.parametrize(("tokens", "config"), KERNELS.values(), ids=KERNELS)
@@ -233,13 +229,48 @@ def test_options_that_would_be_ignored_are_refused(options, message):
         torch.ops.fusion.fused_linear(randn(1, 16), *layers(16, 4), **options)
 
 
-def test_the_kernel_for_few_tokens_waits_for_a_finding(monkeypatch):
-    def kernels():
-        sizes = [
-            LinearSizes(n, 1000, k, False, True) for n, k in ((16, 1008), (16, 1000), (32, 64))
-        ]
-        return [settings.linear_config(each, HOPPER).kernel for each in sizes]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("tokens", "k", "widths", "options"),
+    [
+        (2, 1296, (37, 5, 18), {}),
+        (3, 3344, (19, 19), {"activation": "gelu_tanh", "limit": 2.0}),
+        (4, 48, (20,), {"activation": "relu_squared", "gated": False, "out_scale": 0.22}),
+        (7, 2320, (48,), {"activation": "silu"}),
+        (13, 2560, (16, 8), {}),
+    ],
+)
+def test_few_tokens_under_the_shipped_settings(tokens, k, widths, options, dtype):
+    """The rows end within a step, and all but one are longer than the queue."""
+    x, options = randn(k, tokens, dtype=dtype).t(), options | prologue(tokens, k, dtype)
+    sizes = FusedLinear.bind(x, *layers(k, *widths), **options).sizes
+    check_op(
+        FusedLinear, x, *layers(k, *widths, dtype=dtype), constant_weights=tokens % 2 == 0,
+        config=settings.few_tokens_config(sizes, tokens),
+        residual=randn(tokens, sizes.n, dtype=dtype), **options,
+    )  # fmt: skip
 
-    assert kernels() == ["cublas"] * 3
-    monkeypatch.setitem(MEASURED.findings, ("few_tokens", Baseline.CUBLAS), Finding(lambda _: None))
-    assert kernels() == ["few_tokens", "cublas", "cublas"]
+
+@pytest.mark.parametrize("start, width", [(1, 80), (0, 72)], ids=["start", "stride"])
+def test_few_tokens_leaves_unaligned_rows_to_cublas(start, width):
+    weight = randn(16, width, scale=0.1)[:, start : start + 64]
+    config = settings.few_tokens_config(LinearSizes(16, 16, 64, False, False))
+    check_op(FusedLinear, randn(5, 64), [weight], [], config=config)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "n", "k", "gated", "kernel"),
+    [
+        (2, 4096, 4096, False, "few_tokens"),
+        (9, 4096, 4096, False, "gemm"),
+        (33, 4000, 4000, True, "gemm"),
+        (8, 4000, 4008, False, "cublas"),
+        (8, 128, 4000, False, "cublas"),
+        (8, 128256, 4000, False, "cublas"),
+        (32, 28672, 8192, True, "cublas"),
+    ],
+)
+def test_the_rules_above_one_token(tokens, n, k, gated, kernel):
+    sizes = LinearSizes(settings.bucket(tokens), n, k, gated, False)
+    assert settings.linear_config(sizes, HOPPER, tokens).kernel == kernel
+    assert settings.linear_config(sizes, Card("sm_80"), tokens) == CUBLAS

@@ -145,10 +145,12 @@ def test_a_real_layers_sizes(tokens, kind):
         (8, (0, 0), torch.float16, (16,), {"activation": "relu", "gated": False}),
     ],
 )
-def test_weight_only_layers_for_few_tokens(dtype, tokens, block, out, widths, options):
+def test_the_kernel_for_few_tokens(dtype, tokens, block, out, widths, options):
+    if dtype == FP8 and tokens <= 8:
+        options = {**options, "quantize": True, "group": 64 * (tokens == 2)}
+    config = QuantConfig("few_tokens", 16, 128, 1, 2, 2 if tokens <= 4 else 1)
     x, added, gain = randn(tokens, 336, dtype=out), randn(tokens, 336, dtype=out), randn(336)
     check(
         x, *layers(336, *widths, dtype=dtype, block=block, out=out), x_residual=added, norm=True,
-        norm_weight=gain, constant_weights=True, config=QuantConfig("few_tokens", 16, 64, 2, 2),
-        **options,
+        norm_weight=gain, constant_weights=True, config=config, **options,
     )  # fmt: skip

@@ -134,14 +134,14 @@ def test_look_alikes_are_reported(unpack, reason):
     assert reason in str(backend.report)
 
 
-def test_by_default_it_is_left_to_the_other_passes():
+def test_where_it_is_off_it_is_left_to_the_other_passes():
     function, inputs = mlp(symmetric)
-    backends = [RecordingBackend(x, False, "sm_90") for x in (["all"], ["all", "-quant_matmul"])]
+    backends = [RecordingBackend(x, False, "sm_80") for x in (["all"], ["all", "-quant_matmul"])]
     for backend in backends:
         torch.compiler.reset()
         check(function, *inputs, backend=backend)
     assert backends[0].after[0].code == backends[1].after[0].code
-    assert "the kernel for 4-bit weights has not been timed" in str(backends[0].report)
+    assert "only known to be faster on Hopper" in str(backends[0].report)
 
 
 def test_force_is_not_recommended_where_it_would_not_help():

@@ -237,15 +237,12 @@ def block_inputs():
     return randn(1, 32), randn(1, 32), randn(32), randn(32), randn(32), *weights(32, 32)
 
 
-def test_by_default_the_products_are_fused_and_their_untimed_neighbours_are_not():
-    backend = RecordingBackend(["fused_linear"], force=False, card=HOPPER)
-    check(block, *block_inputs(), backend=backend)
-    assert [call.kwargs for call in backend.calls(FUSED)] == [{"constant_weights": True}] * 2
-    reasons = sorted(reason.split(" has not been timed")[0] for _, reason in backend.reasons)
-    assert reasons == [
-        "a LayerNorm, a norm with a bias or a shared norm", "a constant factor",
-        "an activation with no gate",
-    ]  # fmt: skip
+def test_they_are_fused_by_default():
+    backends = [RecordingBackend(["fused_linear"], force, HOPPER) for force in (False, True)]
+    for backend in backends:
+        torch.compiler.reset()
+        check(block, *block_inputs(), backend=backend)
+    assert backends[0].after[0].code == backends[1].after[0].code and not backends[0].reasons
 
 
 @pytest.mark.slow

@@ -244,7 +244,7 @@ def is_left(reason, apply, **options):
 def what_is_left_alone():
     apply = on_machete(WIDTH, WIDTH, BF16)[0]
     disagreement.cache_clear()
-    is_left("has not been timed", apply, force=False)
+    is_left("Marlin is faster", on_marlin_fp4(WIDTH, WIDTH, BF16)[0], force=False)
     is_left("for graphs of up to 64 tokens", apply, tokens=(65, 8192))
     assert not disagreement.cache_info().currsize
     if MARLIN_REORDERS:

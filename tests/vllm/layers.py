@@ -192,7 +192,7 @@ def engines_that_are_declined():
         with mock.patch.object(engines, "card_of", lambda device: HOPPER):
             return engines.why_not(config, DEVICE, force)
 
-    assert reason(force=True) is None and "not yet timed" in reason(force=False)
+    assert reason(force=False) is None
     assert reason(True, world_size=2).endswith("on more than one GPU")
     assert reason(True, lora_config=Space()).endswith("with LoRA")
     assert reason(True, speculative_config=Space()).endswith("with speculative decoding")

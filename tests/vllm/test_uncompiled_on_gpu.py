@@ -34,9 +34,3 @@ def test_a_mixture_and_a_warm_start(tmp_path, environment):
     assert max(cold.error(model), warm.error(model)) <= RATIO * stock().error(model)
     assert f"rope_kv_cache x{LAYERS}" in cold.summary and "skipped layer" not in cold.summary
     assert warm.summary == cold.summary
-
-
-def test_it_is_off_until_it_has_been_timed(tmp_path, environment):
-    saved_model("qwen3", tmp_path)
-    summary = launch(tmp_path, "default", environment, PASSES)().summary
-    assert summary.startswith("no pass ran") and "not yet timed" in summary

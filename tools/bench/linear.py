@@ -1,9 +1,11 @@
-"""`fused_linear` for up to 16 tokens on shapes that the launch table lacks, against cuBLAS."""
+"""`fused_linear` on shapes that the launch table lacks, against cuBLAS."""
+
+from dataclasses import replace
 
 import torch
 
 from fusion_kernels.cards.card import HOPPER
-from fusion_kernels.linear.config import CUBLAS, LinearSizes, few_tokens_config, untuned_config
+from fusion_kernels.linear.config import CUBLAS, LinearSizes, bucket, linear_config, untuned_config
 from fusion_passes.tuning.search import Chain, Heads
 from tools.bench.jobs import Job, Measurements, row
 
@@ -19,8 +21,11 @@ _SIZES = {
 }
 
 
-_SHARDS = [("llama-3.1-70b", 4), ("llama-3.1-70b", 8), ("gemma-3-27b", 2)]
-"""Models, and the ranks of tensor parallelism among which they are divided."""
+_UNSEEN = [
+    ("qwen2.5-1.5b", 1), ("llama-3.2-3b", 1), ("phi-4", 1), ("yi-34b", 1), ("gemma-3-27b", 2),
+    ("llama-3.1-70b", 4), ("llama-3.1-70b", 1),
+]  # fmt: skip
+"""Models to which the rules were not fitted, and their ranks of tensor parallelism."""
 
 
 def _layer(name: str, tokens: int, ranks: int = 1) -> tuple[Heads, list[LinearSizes]]:
@@ -34,22 +39,23 @@ def _layer(name: str, tokens: int, ranks: int = 1) -> tuple[Heads, list[LinearSi
     ]
 
 
-def few_tokens(name: str, ranks: int) -> Measurements:
-    """A layer with its attention, beside the same layer at one token."""
+def batches(name: str, ranks: int) -> Measurements:
+    """A layer with its attention, under the rules for shapes that no table has."""
     for is_timed in (False, True):  # The first use of a setting compiles and checks it.
-        for tokens in (1, 2, 4, 8, 16):
+        for tokens in (1, 4, 8, 16, 32, 64):
             heads, problems = _layer(name, tokens, ranks)
             chain = Chain(heads, problems, {})
             ours = {
-                p: few_tokens_config(p) if tokens > 1 else untuned_config(p, HOPPER)
+                p: linear_config(replace(p, tokens=bucket(tokens)), HOPPER, tokens)
                 for p in problems
             }
+            case = f"layer {name}{f' on {ranks} ranks' * (ranks > 1)}, batch {tokens}"
             for side, configs in (("cuBLAS", dict.fromkeys(problems, CUBLAS)), ("ours", ours)):
                 time = chain.time(configs)
                 if is_timed:
-                    yield row(
-                        f"few tokens {name} on {ranks}, {tokens} tokens", "GPU us", side, time
-                    )
+                    yield row(case, "GPU us", side, time)
+            del chain
+            torch.cuda.empty_cache()
         if not is_timed:
             yield None
 
@@ -73,5 +79,9 @@ def untuned(name: str) -> Measurements:
 def jobs() -> list[Job]:
     """The float32 reference of a head takes twice its bytes, beside two copies of it."""
     found = [Job(untuned, {"name": n}, 5 + 8 * s[0] * s[-1] / 1e9) for n, s in _SIZES.items()]
-    shards = [*((name, 1) for name in _SIZES), *_SHARDS]
-    return found + [Job(few_tokens, {"name": n, "ranks": ranks}, 12) for n, ranks in shards]
+    for name, ranks in _UNSEEN:
+        hidden, inner = _SIZES[name][:2]
+        found.append(
+            Job(batches, {"name": name, "ranks": ranks}, 2 + 25e-9 * hidden * inner / ranks)
+        )
+    return found

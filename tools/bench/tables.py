@@ -37,6 +37,7 @@ TABLES = {
     "dense-attention": (r"dense ", "GPU us", False),
     "pointwise": (r"(add_rms|gated_|qk_norm).*, ", "GPU us", False),
     "untuned": (r"untuned ", "GPU us", False),
+    "linear-batches": (r"layer ", "GPU us", False),
     "latent-decode": (r"latent decode", "GPU us", False),
     "latent-sparse": (r"sparse ", "GPU us", False),
     "latent-others": (r"top-k|latent write", "GPU us", False),
@@ -46,7 +47,7 @@ TABLES = {
     "overrides-eager": (r"eager ", "wall us", False),
     "lightning-bandwidth": (r"lightning ", "share of copy", True),
 }
-_GRIDS = r"transformers-(shapes|families|host)"
+_GRIDS = r"transformers-(shapes|families|host)|linear-batches"
 """The tables that have a cell for each model and step, instead of a row."""
 
 

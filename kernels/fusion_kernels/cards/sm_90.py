@@ -160,8 +160,16 @@ def _untimed(reason: str, portable: bool = False) -> Finding:
     return Finding(lambda _: Untimed(reason), portable)
 
 
-def _untimed_neighbour(what: str) -> Finding:
-    return _untimed(f"{what} has not been timed inside the product's kernel", portable=True)
+def _four_bits_against_inductor(problem: Problem) -> str | None:
+    if problem.scales == "int8":
+        return Untimed("it has not been timed on them")
+    return _up_to(problem, 32, "above {} tokens it is faster to unpack the weights for cuBLAS")
+
+
+def _four_bits_against_marlin(problem: Problem) -> str | None:
+    if problem.scales == "float4_e2m1":
+        return _up_to(problem, 1, "on FP4 weights Marlin is faster from 2 tokens")
+    return _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM's kernels are faster")
 
 
 def _captured(problem: Problem) -> str | None:
@@ -169,7 +177,7 @@ def _captured(problem: Problem) -> str | None:
     return None if problem.captured else reason
 
 
-_UNTIMED_FOUR_BITS = _untimed("the kernel for 4-bit weights has not been timed", portable=True)
+_SAVES_A_LAUNCH = Finding(lambda _: None, portable=True)
 
 # fmt: off
 _FINDINGS = {
@@ -182,21 +190,20 @@ _FINDINGS = {
     ("quantize", Baseline.INDUCTOR): Finding(_quantiser, portable=True),
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
-    # The kernel that the linear ops would take for 2 to 16 tokens, against their other settings.
+    # The kernel that the linear ops take for 2 to 8 tokens, against their other settings.
     ("few_tokens", Baseline.CUBLAS): Finding(lambda _: None),
-    ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour(
-        "a LayerNorm, a norm with a bias or a shared norm"),
-    ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
-    ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
-    ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),
+    ("linear_layer_norm", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_input_norm", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_activation", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_scale", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
     # A layer for which vLLM has a kernel that beats cuBLAS, which it has only on Blackwell.
     ("skinny_linear", Baseline.VLLM_LAYER): _untimed(
         "vLLM has tuned a kernel for this shape, untimed against ours", portable=True),
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
-    ("four_bit_matmul", Baseline.INDUCTOR): _UNTIMED_FOUR_BITS,
-    ("four_bit_matmul", Baseline.MARLIN): _UNTIMED_FOUR_BITS,
+    ("four_bit_matmul", Baseline.INDUCTOR): Finding(_four_bits_against_inductor),
+    ("four_bit_matmul", Baseline.MARLIN): Finding(_four_bits_against_marlin),
     ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
     ("attention", Baseline.INDUCTOR): Finding(_attention),
     ("attention", Baseline.SDPA): Finding(_attention_against_sdpa),
@@ -221,7 +228,7 @@ _FINDINGS = {
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
     # The passes on the decoder layers of a model that vLLM does not compile.
-    ("traced_layers", Baseline.VLLM_LAYER): _untimed("tracing its layers is not yet timed"),
+    ("traced_layers", Baseline.VLLM_LAYER): Finding(lambda _: None, portable=True),
     ("moe_align", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, 1024, "above {} choices vLLM's kernel is faster")),
 }

@@ -1,8 +1,8 @@
-"""x as the second operand of `mma`, for the kernels that keep their weights in registers.
+"""x as the second operand of `mma`, for the kernels whose warps share K.
 
-That operand has at least 8 columns. Where there are fewer tokens, each gets `SPREAD` columns, which
-hold its values for as many steps along K: a round. One load and one norm then serve the whole round,
-and of each step's product only that step's columns count.
+That operand has at least 8 columns. Where there are fewer tokens, each gets `SPREAD` columns that
+hold its values for as many steps along K: a round. One load and one norm then serve the whole
+round, and of each step's product only that step's columns count.
 """
 
 import triton.language as tl

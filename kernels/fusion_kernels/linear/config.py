@@ -66,7 +66,7 @@ class LinearConfig:
     inline_norm: bool = False
     """Whether the kernel applies the norm itself. Otherwise a kernel before it does."""
     early_start: bool = False
-    """Whether the next kernel may start before this one has its input, rather than after."""
+    """Whether the next kernel may start before this one has its input, rather than later."""
 
 
 CUBLAS = LinearConfig("cublas")
@@ -82,7 +82,7 @@ def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> 
         return CUBLAS
     if card.is_interpreter:
         return _interpreter_config(sizes)
-    if tokens and tokens <= 8 and takes_few_tokens(sizes, card):  # Tables are tuned at 16.
+    if tokens and tokens <= 8 and takes_few_tokens(sizes, card):  # `gemm` wins above.
         return few_tokens_config(sizes, tokens)
     return table(card.arch).get(sizes) or untuned_config(sizes, card)
 
@@ -99,22 +99,23 @@ def _is_layer(sizes: LinearSizes) -> bool:
     return rows in _LAYERS and sizes.k % 16 == 0 and sizes.k <= _MAX_ROW
 
 
-def few_tokens_config(sizes: LinearSizes, tokens: int = FEW_TOKENS) -> LinearConfig:
+def few_tokens_config(sizes: LinearSizes, tokens: int = 8) -> LinearConfig:
     """A program has 64 KB of weights in flight, whatever the shape, so three share an SM.
 
-    Above 4 tokens, a norm in every program costs more than a launch.
+    A norm in every program costs more than a launch, except for short rows and few tokens.
     """
     stages, spread = 4 if sizes.gated else 8, 2 if tokens <= 4 else 1
-    return LinearConfig("few_tokens", 16, 64, 4, stages, spread, inline_norm=tokens <= 4)
+    inline = tokens <= 4 and sizes.k <= 2560
+    return LinearConfig("few_tokens", 16, 64, 4, stages, spread, inline_norm=inline)
 
 
 def gemm_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     """All programs must run at once: a second wave would have too few to keep memory busy."""
     blocks = cdiv(sizes.n, 64)
     block_k = 64 if sizes.gated or blocks > card.sms else 128
-    stage = 2 * block_k * (64 * (2 if sizes.gated else 1) + sizes.tokens)
+    stage = 2 * block_k * (64 * (2 if sizes.gated else 1) + bucket(sizes.tokens))
     stages = min((card.shared_memory // cdiv(blocks, card.sms) - 1024) // stage, 5)
-    splits = max(min(card.sms // blocks, sizes.k // 512, 8), 1)
+    splits = max(min(card.sms // blocks, sizes.k // (1024 if sizes.gated else 512), 8), 1)
     return LinearConfig("gemm", 64, block_k, 4, stages, 1, splits, 512) if stages > 2 else CUBLAS
 
 
@@ -132,9 +133,7 @@ def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:
 
 def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     """For sizes that no table has. Unaligned rows cannot be read at full speed."""
-    if takes_few_tokens(sizes, card):
-        return few_tokens_config(sizes)
-    if FEW_TOKENS < sizes.tokens <= MAX_TOKENS and card.has_large_tiles and _is_layer(sizes):
+    if 1 < sizes.tokens <= MAX_TOKENS and card.has_large_tiles and _is_layer(sizes):
         return gemm_config(sizes, card)
     if sizes.tokens > 1 or sizes.k % 8 or sizes.k > _MAX_ROW or not card.capability:
         return CUBLAS

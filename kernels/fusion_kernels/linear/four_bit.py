@@ -8,16 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusion_kernels.linear.base import LinearOp, by_sibling
-from fusion_kernels.linear.config import FEW_TOKENS, bucket
+from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.linear.base import LinearOp, by_sibling, can_queue
+from fusion_kernels.linear.config import FEW_TOKENS, MAX_TOKENS, bucket
 from fusion_kernels.linear.four_bit_config import (
+    TILE,
     FourBitConfig,
     Grid,
     Meaning,
     Places,
+    fewest_for_tiles,
     four_bit_config,
     fragments,
     step_columns,
+    tile_splits,
     tiles,
 )
 from fusion_kernels.quant import nibbles
@@ -101,19 +105,34 @@ class FourBitLinear(LinearOp):
         card, stored = plan.card, self.four_bit_format
         message = "4-bit weights need an NVIDIA card from sm_80, not {}"
         require(card.takes_ptx or card.is_interpreter, message, card.arch)
+        totals = self._total(plan.empty)
+        call, total = self._as_words(plan), totals[0] if totals else None
+        in_tiles = config is None and call._takes_tiles(stored, card)
         config = config or four_bit_config(self.sizes, len(self.x), stored)
         if stored.packing.is_tiled:  # Its blocks are whole in each sibling, not just in their sum.
             config = replace(config, block_n=math.gcd(config.block_n, self.widths[0]))
-        totals = self._total(plan.empty)
-        call, total = self._as_words(plan), totals[0] if totals else None
         # As in `fused_linear`, float16 is normalised first: `x * gain` could overflow it.
-        if not config.inline_norm or self.dtype == torch.float16 or self.x_order is not None:
+        is_inline = config.inline_norm and self.dtype != torch.float16 and self.x_order is None
+        if in_tiles or not is_inline:
             call, total = call._without_prologue(plan, total), None
         if self.x_order is not None:
             call = replace(call, x=plan.call(_reordered, call.x, self.x_order))
-        if config.splits:
-            return [call._launch_tiles(plan, config, stored), *totals]
+        if in_tiles and can_queue(call.x):
+            return [call._launch_tiles(plan, stored), *totals]
         return [call._launch_words(plan, config, stored, total), *totals]
+
+    def _takes_tiles(self, stored: FourBitFormat, card: Card) -> bool:
+        """That kernel needs whole blocks, and scales and zero points that fit 16 bits."""
+        (tokens, k), first = self.x.shape, self.stored[0]
+        if not (stored.packing.is_tiled and fewest_for_tiles(stored) <= tokens <= MAX_TOKENS):
+            return False
+        is_whole = self.widths[0] % TILE[0] == k % TILE[1] == 0
+        is_whole = is_whole and all(weight.data_ptr() % 16 == 0 for weight in self.weights)
+        codes = ("e5m3", "e8m0") if self.dtype == torch.bfloat16 else ("e5m3",)
+        fits = stored.scale_dtype == self.dtype or stored.scale_code in codes
+        fits = fits and stored.zero in range(16) and (first.zeros is None or first.has_packed_zeros)
+        fits = fits and (first.offsets is None or first.offsets.dtype == self.dtype)
+        return is_whole and fits and (card.capability == 90 or card.is_interpreter)
 
     def _as_words(self, plan: Plan) -> "FourBitLinear":
         """The same call in the dtypes that the kernel reads, on copies only if it must be."""
@@ -158,7 +177,7 @@ class FourBitLinear(LinearOp):
             four_bit_kernel, programs + (0 if total is None else tokens), tokens=tokens, K=k,
             CONSTANT=self.constant_weights,
             FRAGMENTS=fragments(packing, strides, k, block), HELD=config.held,
-            SPREAD=config.spread, X_RUN=8 if config.prefetch else 2 if packing.is_tiled else block_k // 4,
+            SPREAD=config.spread,
             BLOCK_TOKENS=block_tokens, BLOCK_N=config.block_n, BLOCK_K=block_k,
             WARPS=config.num_warps, num_warps=config.num_warps,
             **self._stored_arguments(stored), **self._prologue_arguments(total),
@@ -166,25 +185,23 @@ class FourBitLinear(LinearOp):
         )  # fmt: skip
         return out
 
-    def _launch_tiles(self, plan: Plan, config: FourBitConfig, stored: FourBitFormat) -> Tensor:
+    def _launch_tiles(self, plan: Plan, stored: FourBitFormat) -> Tensor:
         from fusion_kernels.linear.four_bit_gemm import four_bit_gemm_kernel
 
         (tokens, k), packing = self.x.shape, stored.packing
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
-        partial = self._empty_partial(plan, config.splits)
+        splits, block_tokens = tile_splits(self.sizes, HOPPER.sms), bucket(tokens)
+        partial = self._empty_partial(plan, splits)
         stride = len(self.weights[0]) * packing.size("k") // 8
-        block = config.block_n, config.block_k, max(bucket(tokens), 16)
-        stages = min(config.held, k // config.block_k // config.splits + 1)
         plan.kernel(
-            four_bit_gemm_kernel, self._blocks(config.block_n) * config.splits, x=self.x,
+            four_bit_gemm_kernel, self._blocks(TILE[0]) * splits, x=self.x,
             x_stride=self.x.stride(0), partial=partial, tokens=tokens, K=k,
-            TILES=tiles(packing, stride, block), BLOCK_N=block[0], BLOCK_K=block[1],
-            BLOCK_TOKENS=block[2], SPLITS=config.splits, STAGES=stages,
-            CONSTANT=self.constant_weights, PREFETCH=config.prefetch * plan.pdl,
-            EARLY_START=config.early_start, num_warps=config.block_n // 16,
+            TILES=tiles(packing, stride, block_tokens), BLOCK_N=TILE[0], BLOCK_K=TILE[1],
+            BLOCK_TOKENS=block_tokens, SPLITS=splits, STAGES=min(k // TILE[1] // splits + 1, 4),
+            CONSTANT=self.constant_weights, num_warps=TILE[0] // 16,
             **self._stored_arguments(stored), **self._epilogue_arguments(out),
         )  # fmt: skip
-        replace(self, biases=[])._sum_splits(plan, partial, config.splits, out)
+        replace(self, biases=[])._sum_splits(plan, partial, splits, out)
         return out
 
     def _stored_arguments(self, stored: FourBitFormat) -> dict[str, Any]:

@@ -3,48 +3,53 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusion_kernels.linear.config import FEW_TOKENS, LinearSizes
+from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.quant.four_bit import FourBitFormat
 from fusion_kernels.quant.packings import Bit, Order, Packing
 from fusion_kernels.runtime.launch import cdiv
 
-_PROGRAMS = 128
-"""So many give nearly every SM of a large card one."""
+TILE = 64, 128
+"""The rows and columns that `four_bit_gemm_kernel` takes in a step."""
 
 
 @dataclass(frozen=True)
 class FourBitConfig:
+    """For `four_bit_kernel`, which keeps its weights in registers."""
+
     block_n: int
     """16, 32 or 64 rows, which share what a program has read of x."""
     num_warps: int
     held: int
-    """Steps of weights in flight."""
+    """Rounds of weights in flight."""
     inline_norm: bool = False
     """Whether each program norms x for itself. Otherwise a kernel before it does."""
     spread: int = 1
-    prefetch: int = 0
-    early_start: bool = True
-    splits: int = 0
-    block_k: int = 128
+    """The steps of a round, as in `columns.py`."""
 
 
 def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> FourBitConfig:
-    """From instruction and register counts. No setting has been timed."""
-    halves, blocks = 2 if sizes.gated else 1, cdiv(sizes.tokens, FEW_TOKENS)
+    """From timing chains of layers on an H100. A thread holds at most 64 words."""
+    if tokens > 4:
+        return FourBitConfig(32, 4, 1) if sizes.gated else FourBitConfig(32, 8, 2)
+    if tokens > 1:
+        return FourBitConfig(32, 8, 1, spread=2)
+    block_k = step_columns(stored)
     # Under 32 rows, a thread would use only 4 of each 16 bytes of Marlin's.
-    block_n = 32 if stored.packing.size("n") > 16 and sizes.n % 32 == 0 else 16
-    is_few = tokens <= 8
-    for rows in (32, 64):
-        fits = rows * halves <= (64 if is_few else 32) and sizes.n % rows == 0
-        block_n = rows if fits and sizes.n // rows * blocks >= 2 * _PROGRAMS else block_n
-    block_k, rows = step_columns(stored), block_n * halves
-    # The registers of a step: its words, and a scale and a zero point for each row of a thread.
+    rows, warps = (32, 8) if stored.packing.size("n") > 16 or block_k < 64 else (16, 4)
     words = rows * block_k // 32 >> stored.packing.word_bits
-    registers = words + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
-    held = min(max((64 if is_few else 40) // registers, 1), 4)
-    warps = 8 if cdiv(sizes.n, block_n) * blocks <= _PROGRAMS + 4 else 4
-    # A norm nearly doubles a program's instructions. Only for a small layer is a launch dearer.
-    return FourBitConfig(block_n, warps, held, is_few and sizes.n * halves * sizes.k <= 8e6)
+    spread = (32 if sizes.gated or warps == 8 else 64) // words
+    return FourBitConfig(rows, warps, 1, True, min(spread, 8))
+
+
+def fewest_for_tiles(stored: FourBitFormat) -> int:
+    """From so many tokens, `four_bit_gemm_kernel` is the faster one."""
+    return 2 if stored.packing.size("n") > 16 else 9
+
+
+def tile_splits(sizes: LinearSizes, sms: int) -> int:
+    """The programs that share K. An SM holds four of them, or two above 32 tokens."""
+    programs = sms * (4 if sizes.tokens <= 32 else 2)
+    return max(min(programs // cdiv(sizes.n, TILE[0]), sizes.k // (2 * TILE[1]), 8), 1)
 
 
 def step_columns(stored: FourBitFormat) -> int:
@@ -157,9 +162,8 @@ class Tiles(NamedTuple):
     """The sums' shape with an axis for each of those bits, and the order that undoes them."""
 
 
-def tiles(packing: Packing, stride: int, block: tuple[int, int, int]) -> Tiles:
-    """`block` is rows, columns and tokens."""
-    rows, columns = _bits("n", block[0]), _bits("k", block[1])
+def tiles(packing: Packing, stride: int, block_tokens: int) -> Tiles:
+    rows, columns = _bits("n", TILE[0]), _bits("k", TILE[1])
     nibble = packing.tile[: packing.word_bits]
     word = [*packing.tile[packing.word_bits :]]
     word += [bit for bit in rows + columns if bit not in packing.tile]
@@ -174,7 +178,7 @@ def tiles(packing: Packing, stride: int, block: tuple[int, int, int]) -> Tiles:
         split=(2,) * len(axes),
         order=tuple(axes.index(bit) for bit in (columns + in_mma)[::-1]),
         rows=tuple(size for _, size in in_mma),
-        row_split=(*[2] * len(rows), block[2]),
+        row_split=(*[2] * len(rows), block_tokens),
         row_order=(*(in_mma[::-1].index(bit) for bit in rows[::-1]), len(rows)),
     )
 

@@ -39,18 +39,20 @@ from fusion_kernels.runtime.queues import (
 
 
 @constexpr_function
-def _words_layout(holders, deep, width):  # type: ignore[no-untyped-def]
+def _words_layout(holders: list[list[int]], deep: int, width: int) -> gl.DistributedLinearLayout:
     bases = [[[step // width, step % width] for step in steps] for steps in holders]
     return gl.DistributedLinearLayout(*bases, [], [deep, width])
 
 
 @constexpr_function
-def _groups_layout(rows, columns, group):  # type: ignore[no-untyped-def]
+def _groups_layout(rows: int, columns: int, group: int) -> gl.DistributedLinearLayout:
     """That of the weights' operand, as [rows, groups, a group's columns]."""
     n = [[2**bit, 0, 0] for bit in range(rows.bit_length() - 1)]
     k = [[0, 2**bit // group, 2**bit % group] for bit in range(columns.bit_length() - 1)]
     registers, threads = [k[0], n[3], *k[3:]], [k[1], k[2], *n[:3]]
-    return gl.DistributedLinearLayout(registers, threads, n[4:], [], [rows, columns // group, group])
+    return gl.DistributedLinearLayout(
+        registers, threads, n[4:], [], [rows, columns // group, group]
+    )
 
 
 @jit
@@ -72,6 +74,22 @@ def _scaled(
             ASM, "=r,r,r,r,r", [values, zero, scale, offset], values.dtype, True, 2
         )
     return values
+
+
+@jit
+def _prefetch_grid(
+    values: tl.tensor,
+    row: tl.tensor,
+    span: tl.tuple,
+    GROUP: tl.constexpr,
+    GRID: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> None:
+    """A block's scales or shifts in a `span` of columns, a group for each thread."""
+    thread = lanes(32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
+    group = tl.minimum(span[0] // GROUP + thread, (span[1] - 1) // GROUP)
+    if not INTERPRETED:
+        prefetch(values + place_of(row, constant(GRID.rows)) + group * GRID.group_stride)
 
 
 @jit
@@ -174,8 +192,6 @@ def four_bit_gemm_kernel(
     SPLITS: tl.constexpr,
     CONSTANT: tl.constexpr,
     STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    EARLY_START: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The blocks divide the weights. With `SPLITS` above 1 it leaves its sums in `partial`."""
@@ -203,30 +219,24 @@ def four_bit_gemm_kernel(
         row = first + half * (N0 if w1 is None else 0)
         weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half] + row // BLOCK_N * WIDTH
         rows = row + bit_sum(axis(BLOCK_N, 0, GROUPS), constant(TILES.rows))
+        span = begin * BLOCK_K, end * BLOCK_K
         scales = choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half]
-        at = scales + place_of(row, constant(FORMAT.scales.rows))
+        _prefetch_grid(scales, row, span, FORMAT.group, constant(FORMAT.scales), WARPS)
         scales += place_of(rows, constant(FORMAT.scales.rows))
-        shifts, nibbles, shift_at = scales, rows, at
+        shifts, nibbles = scales, rows
         if z0 is not None:
             shifts = choose(sibling, z0, z1, z2, 0, EPILOGUE.gated)[half]
-            shift_at = shifts + place_of(row, constant(FORMAT.shifts.rows))
+            _prefetch_grid(shifts, row, span, FORMAT.group, constant(FORMAT.shifts), WARPS)
             shifts += place_of(rows, constant(FORMAT.shifts.rows))
         if FORMAT.zero_nibbles is not None:
             nibbles = place_of(rows, constant(FORMAT.zero_nibbles)).to(tl.int32)
         sources += ((weights + tile * TILES.stride + word, scales, shifts, nibbles),)
-        if PREFETCH:
-            group = begin * BLOCK_K // FORMAT.group + lanes(32 * WARPS, gl.BlockedLayout([1], [32], [WARPS], [0]))
-            group = tl.minimum(group, (end * BLOCK_K - 1) // FORMAT.group)
-            prefetch(at + group * FORMAT.scales.group_stride)
-            if z0 is not None:
-                prefetch(shift_at + group * FORMAT.shifts.group_stride)
     group_k = GROUP * axis(BLOCK_K // GROUP, 1, GROUPS)
     token, k = _offsets(BLOCK_TOKENS, BLOCK_K, 8, WARPS)
     x += tl.minimum(token, tokens - 1).to(tl.int64) * x_stride + k
     plain: tl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [1, 0])
     words = new_queue(tl.int32, [STAGES * HALVES, DEEP, WIDTH], plain)
     inputs = new_queue(dtype, [STAGES, BLOCK_TOKENS, BLOCK_K], gl.NVMMASharedLayout(128, 16))
-    start_successor(PDL and EARLY_START)
     wait_for_inputs(PDL and not CONSTANT)
 
     # Every split has at least the steps that fill the queues.
@@ -234,7 +244,7 @@ def four_bit_gemm_kernel(
         _enqueue_words(words, slot, sources, (begin + slot).to(tl.int64) * (DEEP * TILES.stride))
     coming = _load_grids(sources, begin * BLOCK_K + group_k, FORMAT)
     wait_for_inputs(PDL and CONSTANT)
-    start_successor(PDL and not EARLY_START)
+    start_successor(PDL)
     for slot in tl.static_range(STAGES - 1):
         enqueue(inputs, slot, x + (begin + slot) * BLOCK_K, None, True)
         commit()
@@ -268,7 +278,7 @@ def four_bit_gemm_kernel(
         if f0 is not None:
             factor = tl.load(choose(sibling, f0, f1, f2, 0, EPILOGUE.gated)[half])
             part *= exact_float(factor) * FORMAT.factor_unit
-        if b0 is not None:  # They are in the packing's order, which `sum_splits_kernel` cannot read.
+        if b0 is not None:  # `sum_splits_kernel` could not read them in the packing's order.
             bias = choose(sibling, b0, b1, b2, N0, EPILOGUE.gated)[half]
             bias = tl.load(bias + place_of(place[1], constant(FORMAT.biases)))
             part += tl.where(split == 0, bias.to(tl.float32), 0.0)[:, None]

@@ -42,7 +42,12 @@ def _load(pointers: tl.tensor, k: tl.tensor, END: tl.constexpr, EVICT: tl.conste
 
 @jit
 def _grid_at(
-    values: tl.tensor, own: tl.tensor, start: tl.tensor, STRIDE: tl.constexpr, ROUND: tl.constexpr, GROUP: tl.constexpr
+    values: tl.tensor,
+    own: tl.tensor,
+    start: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROUND: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> tl.tensor:
     """Where the scales or shifts lie for columns `own` of the round from `start`."""
     if ROUND % GROUP == 0:  # Then a round adds a constant to an address.
@@ -104,11 +109,19 @@ def _each_row(sums: tl.tensor, ROWS: tl.constexpr, LAYOUT: tl.constexpr) -> tl.t
 
 @jit
 def _product(
-    words: tl.tensor, x: tl.tensor, dtype: tl.constexpr, FORMAT: tl.constexpr, FRAGMENTS: tl.constexpr, BLOCK_N: tl.constexpr, SUMS: tl.constexpr
+    words: tl.tensor,
+    x: tl.tensor,
+    dtype: tl.constexpr,
+    FORMAT: tl.constexpr,
+    FRAGMENTS: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> tl.tensor:
     tile = unpacked(words, constant(FORMAT.weight_type), dtype)
     tile = tl.permute(tl.reshape(tile, FRAGMENTS.split), FRAGMENTS.order)
-    tile = renamed(tl.reshape(tile, (x.shape[0], BLOCK_N, x.shape[1])), gl.DotOperandLayout(0, SUMS, 2))
+    tile = renamed(
+        tl.reshape(tile, (x.shape[0], BLOCK_N, x.shape[1])), gl.DotOperandLayout(0, SUMS, 2)
+    )
     return mma(tile, x, zeros((x.shape[0], BLOCK_N, x.shape[2]), SUMS))
 
 
@@ -217,7 +230,6 @@ def four_bit_kernel(
     K: tl.constexpr,
     CONSTANT: tl.constexpr,
     HELD: tl.constexpr,
-    X_RUN: tl.constexpr,
     SPREAD: tl.constexpr,
     WARPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -242,6 +254,8 @@ def four_bit_kernel(
         [1, 1, FRAGMENTS.words], [1, 32, 1], [WARPS, 1, 1], [2, 1, 0]
     )
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
+    # Where a thread needs only pairs of x, wide loads and a shuffle are faster than narrow loads.
+    X_RUN: tl.constexpr = max(FRAGMENTS.x_run, 8 if BLOCK_K >= 64 else 2)
     INPUTS: tl.constexpr = gl.DotOperandLayout(1, SUMS, X_RUN)
     RESULT: tl.constexpr = gl.SliceLayout(0, SUMS)
     dtype: tl.constexpr = out.dtype.element_ty
@@ -321,7 +335,9 @@ def four_bit_kernel(
                     FRAGMENTS, SUMS, dtype,
                 )  # fmt: skip
                 ahead = done + index + HELD
-                coming += (_load_round(sources, columns, ahead, None, FORMAT, FRAGMENTS, SPREAD, BLOCK_K),)
+                coming += (
+                    _load_round(sources, columns, ahead, None, FORMAT, FRAGMENTS, SPREAD, BLOCK_K),
+                )
             held = coming
     for index in tl.static_range(LOOPED, ROUNDS):
         k, present = (index + 1) * ROUND + input_k, inputs
@@ -352,7 +368,9 @@ def four_bit_kernel(
         result, up = result * norm, up * norm
     place = locate_lanes(block, lanes(BLOCK_N, gl.SliceLayout(1, RESULT)), WIDTHS, BLOCK_N)
     place = place[0], place_of(place[1], constant(FORMAT.biases)), place[2], place[3]
-    column = first_token + lanes(BLOCK_TOKENS // SPREAD, gl.SliceLayout(0, RESULT))[None, :].to(tl.int64)
+    column = first_token + lanes(BLOCK_TOKENS // SPREAD, gl.SliceLayout(0, RESULT))[None, :].to(
+        tl.int64
+    )
     finish(
         result, up, column, column < tokens, place, b0, b1, b2, residual,
         residual_strides, out, WIDTHS, EPILOGUE,

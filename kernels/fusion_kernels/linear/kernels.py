@@ -241,8 +241,8 @@ def gemm_kernel(
         squares = tl.zeros((SLICES, BLOCK_K, BLOCK_TOKENS), tl.float32)
     up = tl.zeros_like(result)
     wait_for_inputs(PDL)
-    # With many tokens, a successor that starts as the last weights load is 1.6% faster.
-    LATE: tl.constexpr = PDL and not EARLY_START and BLOCK_TOKENS > 16 and SPAN > 6 * STEP
+    # A successor that starts as the last weights load keeps memory busy between the two.
+    LATE: tl.constexpr = PDL and not EARLY_START and SPAN > 6 * STEP
     start_successor(PDL and not EARLY_START and not LATE)
 
     for start in range(0, SPAN, STEP):

@@ -22,7 +22,7 @@ class QuantConfig:
     stages: int
     """Tiles of K in flight. `gemv` loads this many before it waits for its input."""
     folds: int = 1
-    """Stretches of K that one `gemm` program stacks in its product."""
+    """Stretches of K that one program stacks in its product."""
     splits: int = 1
     """`gemm` programs that share K. A second kernel adds their sums, in a fixed order."""
     block_tokens: int = MAX_TOKENS
@@ -33,9 +33,7 @@ SMALL_GEMM = QuantConfig("gemm", 64, 64, 4, 2)
 """It fits any card."""
 
 
-def quant_config(
-    sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card, tokens: int = FEW_TOKENS
-) -> QuantConfig:
+def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
     """`grouped` scales change along K. `x_bytes` is the size of a value of x in the product."""
     if card.is_interpreter:
         block_k = min(max(next_power_of_2(sizes.k), 128), 1024)
@@ -44,16 +42,16 @@ def quant_config(
         # The work that every program repeats grows with the weights. A launch costs the same.
         size = sizes.n * sizes.k * (2 if sizes.gated else 1)
         return gemv_config(sizes, grouped, inline=size <= (8e6 if sizes.norm else 17e6))
-    if (x_bytes == 2 or (x_bytes == 1 and tokens <= 8)) and takes_few_tokens(sizes, card):
+    if x_bytes == 2 and takes_few_tokens(sizes, card):
         return few_tokens_config(sizes)
     if not card.has_large_tiles or x_bytes > 2:
         return SMALL_GEMM
     return _gemm_config(sizes, grouped, x_bytes, card.sms)
 
 
-def few_tokens_config(sizes: LinearSizes) -> QuantConfig:
+def few_tokens_config(sizes: LinearSizes, tokens: int = FEW_TOKENS) -> QuantConfig:
     """As for 16-bit weights, 64 KB are in flight."""
-    return QuantConfig("few_tokens", 16, 128, 4, 4 if sizes.gated else 8)
+    return QuantConfig("few_tokens", 16, 128, 4, 4 if sizes.gated else 8, 2 if tokens <= 4 else 1)
 
 
 def gemv_config(sizes: LinearSizes, grouped: bool, inline: bool) -> QuantConfig:

@@ -9,9 +9,14 @@ from torch import Tensor
 
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import by_sibling, can_queue
-from fusion_kernels.linear.config import LinearConfig, bucket
+from fusion_kernels.linear.config import LinearConfig, bucket, takes_few_tokens
 from fusion_kernels.linear.four_bit import FourBitLinear, dense_copy
-from fusion_kernels.linear.quant_config import SMALL_GEMM, QuantConfig, quant_config
+from fusion_kernels.linear.quant_config import (
+    SMALL_GEMM,
+    QuantConfig,
+    few_tokens_config,
+    quant_config,
+)
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.quant import four_bit, quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
@@ -122,7 +127,11 @@ class QuantMatmul(Scheme, FourBitLinear):
         require(stored.dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or stored.block.columns)
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
-        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card, len(self.x))
+        # `few_tokens` widens both operands. INT8 on its own tensor cores is faster than that.
+        widens = x_bytes == 2 or (x_bytes == 1 and stored.dtype == FP8)
+        if widens and len(self.x) <= 8 and takes_few_tokens(self.sizes, plan.card):
+            config = config or few_tokens_config(self.sizes, len(self.x))
+        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
         call = self._readable(plan)
         if config.kernel == "few_tokens" and not all(map(can_queue, call.weights)):
             config = SMALL_GEMM
@@ -134,8 +143,8 @@ class QuantMatmul(Scheme, FourBitLinear):
             return [call._launch_gemv(plan, config, None), *totals]
         if config.kernel == "gemm":
             return [call._launch_gemm(plan, config), *totals]
-        block_k = call._unscaled_columns(config)
-        tiles = LinearConfig("few_tokens", config.block_n, block_k, config.num_warps, config.stages, config.folds)
+        block = config.block_n, call._unscaled_columns(config)
+        tiles = LinearConfig("few_tokens", *block, config.num_warps, config.stages, config.folds)
         return [call._launch_few_tokens(plan, tiles, None, **call._scale_arguments()), *totals]
 
     def _readable(self, plan: Plan) -> "QuantMatmul":

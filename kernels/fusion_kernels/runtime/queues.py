@@ -66,7 +66,9 @@ class _Twin:
         self.arrived: dict[int, tl.tensor] = {}
         _Twin.groups = [[]]
 
-    def enqueue(self, slot: Any, pointers: tl.tensor, mask: Any = None, reused: bool = False) -> None:
+    def enqueue(
+        self, slot: Any, pointers: tl.tensor, mask: Any = None, reused: bool = False
+    ) -> None:
         self.free.remove(_number(slot))
         tile = tl.load(pointers, mask, None if mask is None else 0.0)
         self.groups[-1].append((self, _number(slot), tile))

@@ -45,12 +45,15 @@ class FusedLinearPattern(Rule):
         (tokens, k), n = call.x.shape, sum(call.widths)
         sizes = LinearSizes(0, int(n), int(k), call.gate is not None, call.norm)
         if static(tokens) is not None:
-            buckets = [bucket(int(tokens))]
+            counts = [int(tokens)]
         elif target.token_range is None:  # Dynamo gives a single token a graph of its own.
-            buckets = list(TOKEN_BUCKETS[1:])
+            counts = [2, *TOKEN_BUCKETS[1:]]
         else:
-            buckets = list(TOKEN_BUCKETS)
-        configs = [call.config_for(replace(sizes, tokens=size), target.card) for size in buckets]
+            counts = [2, *TOKEN_BUCKETS]
+        configs = [
+            call.config_for(replace(sizes, tokens=bucket(count)), target.card, count)
+            for count in counts
+        ]
         return loses_to_vllm(node, target) or target.loses(
             "fused_linear", Baseline.CUBLAS, tokens, dtype=call.dtype, widths=(int(n), int(k)),
             has_kernel=any(config != CUBLAS for config in configs),
