@@ -12,6 +12,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
@@ -276,6 +277,8 @@ def attention_cases(cache_dtype, scale):
         empty(2, 8, 128), cache, cache, table, starts, starts[:2], settled_tables=True
     )
     yield "decode with settled tables", call, None
+    ranges = AttentionConfig(16, 64, programs=64, merge_rows=4, merge_splits=4, equal_ranges=True)
+    yield "decode with settled tables", call, ranges
     x, cache = empty(600, 2, 256), empty(4, 2, 16, 256, dtype=cache_dtype)
     yield "cache write", WriteKVCache.bind(x, x, cache, cache, starts, scale, scale), None
     x, cache = (each.to(torch.float16) if cache_dtype != FP8 else each for each in (x, cache))

@@ -95,6 +95,15 @@ def test_a_sliding_cache_that_has_wrapped(kind):
     check(q, k, v, KINDS[kind](mask), config=SPLIT)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_decodes_one_row_of_mask_with_holes(kind):
+    q, k, v = dense(3, 1, 45)
+    mask = randn(3, 1, 1, 45) > 0
+    k, v = (x.masked_fill(~mask.mT, NAN) for x in (k, v))
+    mask[2], k[2], v[2] = False, *randn(2, *k.shape[1:])
+    check(q, k, v, KINDS[kind](mask), config=SPLIT)
+
+
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 1, 5), (1, 4, 5), (2, 4, 1)])
 @pytest.mark.parametrize("causal", [False, True])
 def test_any_mask_and_any_bias(shape, causal):

@@ -78,6 +78,11 @@ def test_without_query_starts_the_requests_share_the_tokens(config):
     torch.testing.assert_close(results, ops.mla_decode(*arguments, starts), atol=0.02, rtol=0.02)
 
 
+def test_decode_in_equal_ranges():
+    config = AttentionConfig(16, 16, programs=3, merge_rows=4, merge_splits=2, equal_ranges=True)
+    check_exactly(MlaDecode, *paged([(1, 70), (0, 0), (2, 40)], padding=1), config=config)
+
+
 def test_an_fp8_cache_with_a_scale():
     scale = torch.tensor(0.37, device=DEVICE)
     check_exactly(MlaDecode, *paged([(1, 50), (2, 20)], fp8=True), cache_scale=scale)

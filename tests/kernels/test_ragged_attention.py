@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 
@@ -18,6 +19,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.newest]
 ops = torch.ops.fusion
 SPLIT = AttentionConfig(
     16, 16, programs=24, max_splits=8, merge_rows=8, merge_splits=4, merge_shares=1
+)
+RANGES = AttentionConfig(
+    16, 16, programs=10, merge_rows=4, merge_splits=2, merge_shares=1, equal_ranges=True
 )
 MIXED = [(1, 70), (40, 40), (0, 0), (3, 33), (37, 100), (0, 20), (1, 1)]
 
@@ -89,6 +93,19 @@ def test_mixed_batches(name):
 @pytest.mark.parametrize("name", ["plain", "bidirectional window", "all"])
 def test_split_decodes(name):
     check(PagedAttention, *paged([(1, 150), (4, 20)]), config=SPLIT, **options_of(name))
+
+
+@pytest.mark.parametrize(("name", "page"), [("plain", 16), ("bidirectional", 8), ("all", 8)])
+def test_equal_ranges(name, page):
+    """A request in many pieces, short ones that share a range, two tiles of rows, and padding."""
+    requests = [(1, 150), (0, 0), (1, 0), (4, 3), (0, 20), (9, 40), (1, 16), (0, 0)]
+    inputs = paged(requests, page=page, padding=2)
+    check(PagedAttention, *inputs, config=RANGES, **options_of(name))
+
+
+def test_equal_ranges_with_more_programs_than_work():
+    config = dataclasses.replace(RANGES, programs=24, merge_rows=2, merge_shares=2)
+    check(PagedAttention, *paged([(2, 170)], 2, 1), config=config, sinks=randn(2))
 
 
 @pytest.mark.parametrize("name", OPTIONS)

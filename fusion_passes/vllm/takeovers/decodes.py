@@ -5,17 +5,20 @@ layer's backend, from before CUDA graphs are captured.
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
 
-from fusion_kernels.attention.config import WIDE_HEAD
+from fusion_kernels.attention.config import WIDE_HEAD, AttentionSizes, attention_config
+from fusion_kernels.attention.ragged import decode_variant
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, attend, lacks_fp8
+from fusion_passes.vllm.takeovers import ahead
 from fusion_passes.vllm.takeovers.takeover import Place, Takeover, Undo, replace
 
 _METADATA = {
@@ -69,7 +72,10 @@ class Decodes(Takeover):
     def install(self, place: Place) -> Undo:
         if _is_our_backend(layer := place.layer):
             return lambda: None
-        return replace(layer.impl, "forward", _Forward(place))
+        forward = _Forward(place)
+        if (cache := ahead.cache_of(place)) is not None and not forward.by_tokens:
+            _compile_ahead(place, cache, forward.slopes)
+        return replace(layer.impl, "forward", forward)
 
 
 class _Forward:
@@ -107,6 +113,24 @@ class _Forward:
         return self.theirs(
             layer, query, key, value, kv_cache, batch, output, output_scale, **options
         )
+
+
+def _compile_ahead(place: Place, cache: Tensor, slopes: Tensor | None) -> None:
+    layer, impl, card = place.layer, place.layer.impl, card_of(place.device)
+
+    def variant_of(requests: int, queries: int) -> Hashable | None:
+        if not place.force and _unprofitable(layer, place.device, queries, requests):
+            return None
+        rows, heads = queries * impl.num_queries_per_kv, requests * impl.num_kv_heads
+        sizes = AttentionSizes(rows, heads, impl.head_size, layer.dtype.itemsize)
+        return decode_variant(attention_config(sizes, card), requests, impl.num_kv_heads)
+
+    options = impl.sinks is None, slopes is None, not impl.logits_soft_cap
+    kind = impl.num_heads, layer.dtype, cache.dtype, cache.shape[1:], cache.stride(), options
+    for batch in ahead.new_batches(place, kind, variant_of):
+        shape = batch.num_actual_tokens, impl.num_heads, impl.head_size
+        q, out = (cache.new_zeros(shape, dtype=layer.dtype) for _ in range(2))
+        attend(layer, q, cache, batch, out, slopes, batch.max_query_len, None)
 
 
 def _is_plain(batch: Any, options: dict[str, Any]) -> bool:

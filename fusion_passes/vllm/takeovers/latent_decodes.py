@@ -1,20 +1,23 @@
 """The `mla` pass in vLLM's opaque attention: our kernels for the decodes of dense layers."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm import envs
 
+from fusion_kernels.attention.ragged import decode_variant
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
-from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE
+from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE, LatentSizes, latent_config
 from fusion_kernels.mla.decode import MlaDecode
 from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
 from fusion_passes.vllm.rules.latent_cache import is_local
+from fusion_passes.vllm.takeovers import ahead
 from fusion_passes.vllm.takeovers.takeover import Place, Takeover, Undo, replace
 
 _BACKENDS = "vllm.v1.attention.backends.mla"
@@ -75,7 +78,10 @@ class LatentDecodes(Takeover):
         return None if place.force else _unprofitable(place.layer, place.device, queries)
 
     def install(self, place: Place) -> Undo:
-        return replace(place.layer, "forward_impl", _Forward(place))
+        forward = _Forward(place)
+        if (cache := ahead.cache_of(place)) is not None:
+            _compile_ahead(place, cache, forward.limit)
+        return replace(place.layer, "forward_impl", forward)
 
 
 class _Forward:
@@ -109,6 +115,24 @@ class _Forward:
             return False
         pays = self.force or batch.max_query_len <= self.limit
         return pays and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
+
+
+def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
+    layer, card, dtype = place.layer, card_of(place.device), place.layer.W_UV.dtype
+    widths = layer.kv_lora_rank, layer.qk_rope_head_dim
+
+    def variant_of(requests: int, queries: int) -> Hashable | None:
+        if not place.force and queries > limit:
+            return None
+        rows = queries * layer.num_heads
+        sizes = LatentSizes(rows, requests, dtype.itemsize, cache.itemsize == 1)
+        return decode_variant(latent_config(sizes, card), requests, 1)
+
+    kind = layer.num_heads, widths, dtype, cache.dtype, cache.shape[1:], cache.stride(), limit
+    for batch in ahead.new_batches(place, kind, variant_of):
+        rows = batch.num_actual_tokens, layer.num_heads
+        q, q_rope = (cache.new_zeros(*rows, width, dtype=dtype) for width in widths)
+        attend(layer, q, q_rope, cache, batch, batch.max_query_len)
 
 
 def _name_of(impl: Any) -> str:

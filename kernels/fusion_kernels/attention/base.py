@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.attention.config import AttentionConfig
-from fusion_kernels.attention.kernel import STATE_PADDING, attention_kernel
+from fusion_kernels.attention.kernel import attention_kernel
+from fusion_kernels.attention.rows import STATE_PADDING
 from fusion_kernels.runtime.launch import Plan, next_power_of_2
 from fusion_kernels.runtime.op import Op, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
@@ -19,7 +20,8 @@ UNLIMITED = 2**29
 
 _ABSENT: dict[str, Any] = {
     **dict.fromkeys(("lse", "query_starts", "key_starts", "key_lengths", "block_table", "PAGE")),
-    **dict.fromkeys(("mask", "ranges", "mask_strides", "range_strides", "mask_keys")),
+    **dict.fromkeys(("mask", "ranges", "range_strides", "mask_keys", "mask_step", "MASK_UNIT")),
+    **dict.fromkeys(("mask_batch", "mask_token", "mask_head", "MASK_SUFFICES", "MASK_SHARED")),
     **dict.fromkeys(("slopes", "q_scale", "k_scale", "v_scale")),
     **dict.fromkeys(("static_scale", "out_scales", "out_scale_strides", "SCHEME")),
     **dict.fromkeys(("q_rope", "peaks")),
@@ -81,9 +83,19 @@ class AttentionOp(Op):
         return weights @ v.masked_fill(hidden.all(-2)[..., None], 0), scores.logsumexp(-1)
 
     def launch_kernel(
-        self, plan: Plan, config: AttentionConfig, items: int, split_items: int, **arguments: Any
+        self,
+        plan: Plan,
+        config: AttentionConfig,
+        items: int,
+        split_items: int,
+        kernel: Any = attention_kernel,
+        /,
+        **arguments: Any,
     ) -> None:
-        """`items` programs for each head of keys. The first `split_items` may need merging."""
+        """`items` programs for each head of keys. The first `split_items` may need merging.
+
+        If requests are alike and have one split each, the merge is compiled but not launched.
+        """
         arguments = _ABSENT | arguments
         kv_heads, head_dim, q_rope = arguments["KV_HEADS"], self.q.shape[-1], arguments["q_rope"]
         v_dim = (arguments["v"] if q_rope is None else q_rope).shape[-1]
@@ -94,7 +106,8 @@ class AttentionOp(Op):
         partial = None
         if split_items:
             width = max(next_power_of_2(head_dim if q_rope is not None else v_dim), 16)
-            shape = (split_items * kv_heads, config.block_rows, width + STATE_PADDING.value)
+            states = split_items * kv_heads * (1 if kernel is attention_kernel else 2)
+            shape = (states, config.block_rows, width + STATE_PADDING.value)
             partial = plan.empty(shape, torch.float32)
         vectors = [self.sinks, *map(arguments.get, ("slopes", "q_scale", "k_scale", "v_scale"))]
         for name in "kv":
@@ -118,18 +131,23 @@ class AttentionOp(Op):
             MAX_SPLITS=config.max_splits if split_items else 1,
             MIN_TILES=config.min_tiles,
             MASK_STAGES=config.mask_stages,
+            INTERIOR=config.interior,
             NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
         )
+        arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
         registers = {"maxnreg": config.registers} if config.registers else {}
         plan.kernel(
-            attention_kernel, programs + 1, config.overlap, **arguments, **registers, MERGE=False,
-            MERGE_ROWS=0, MERGE_SPLITS=0, MERGE_SHARES=1, INTERIOR=config.interior,
-            PREFETCH=config.prefetch, num_warps=config.num_warps, num_stages=config.num_stages,
+            kernel, programs + 1, config.overlap, **arguments, **registers, MERGE=False,
+            MERGE_ROWS=0, MERGE_SPLITS=0, MERGE_SHARES=1, PREFETCH=config.prefetch,
+            num_warps=config.num_warps, num_stages=config.num_stages,
         )  # fmt: skip
-        if partial is not None:
-            plan.kernel(
-                attention_kernel, len(partial) * config.merge_shares + 1, **arguments, MERGE=True,
-                MERGE_ROWS=config.merge_rows, MERGE_SPLITS=config.merge_splits,
-                MERGE_SHARES=config.merge_shares, INTERIOR=False, PREFETCH=0,
-                num_warps=config.merge_warps,
-            )  # fmt: skip
+        if partial is None:
+            return
+        arguments.update(
+            MERGE=True, MERGE_ROWS=config.merge_rows, MERGE_SPLITS=config.merge_splits,
+            MERGE_SHARES=config.merge_shares, PREFETCH=0, num_warps=config.merge_warps,
+        )  # fmt: skip
+        if arguments["BLOCK_REQUESTS"] == 0 and arguments["slots"] == 1:
+            plan.prepare(kernel, **arguments)
+        else:
+            plan.kernel(kernel, split_items * kv_heads * config.merge_shares + 1, **arguments)

@@ -50,6 +50,10 @@ class AttentionConfig:
     """Whether it may start early. Programs then crowd onto the SMs that were free first."""
     interior: bool = False
     """Whether tiles that all rows see get a loop of their own, which checks no bounds."""
+    equal_ranges: bool = False
+    """Whether a paged decode has exactly `programs` programs, as `equal_ranges` describes."""
+    lean_mask: bool = True
+    """Whether a mask is read with as few checks as will do, and a decode's at any alignment."""
 
 
 def attention_config(sizes: AttentionSizes, card: Card) -> AttentionConfig:

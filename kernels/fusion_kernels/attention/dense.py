@@ -10,7 +10,7 @@ from torch import Tensor
 from fusion_kernels.attention import library
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import AttentionConfig, AttentionSizes, attention_config
-from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden
+from fusion_kernels.attention.mask_ranges import MaskRanges, check_mask, hidden, unit_of
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.problem import DECODE_ROWS
 from fusion_kernels.runtime.launch import Plan, cdiv
@@ -96,11 +96,14 @@ class Attention(AttentionOp):
             ranges = MaskRanges(mask).launch(plan)
         tiles = batch * cdiv(rows, config.block_rows)
         splits = even_splits(config, tiles * kv_heads, keys)
+        # A decode's context grows, and must not need another kernel when it does.
+        is_decode = rows <= DECODE_ROWS
+        may_split = even_splits(config, tiles * kv_heads, UNLIMITED if is_decode else keys) > 1
         self.launch_kernel(
             plan,
             config,
             tiles * splits,
-            tiles * splits if splits > 1 else 0,
+            tiles * splits if may_split else 0,
             k=self.k,
             v=self.v,
             out=out,
@@ -108,9 +111,7 @@ class Attention(AttentionOp):
             ranges=ranges,
             k_strides=strides_of(self.k, 4),
             v_strides=strides_of(self.v, 4),
-            mask_strides=_by_token(mask),
             range_strides=_by_token(ranges),
-            mask_keys=None if mask is None else keys,
             requests=batch,
             capacity=keys,
             behind=UNLIMITED,
@@ -119,8 +120,24 @@ class Attention(AttentionOp):
             KV_HEADS=kv_heads,
             NATURAL=mask is not None and mask.is_floating_point(),
             EARLY=self.settled_ranges or self.ranges is None,
+            **self._mask_arguments(config, is_decode),
             **epilogue,
         )
+
+    def _mask_arguments(self, config: AttentionConfig, is_decode: bool) -> dict[str, Any]:
+        if (mask := self.mask) is None:
+            return {}
+        *strides, step = strides_of(mask.transpose(1, 2), 4)
+        sizes, suffices = (*strides, mask.shape[3]), config.lean_mask and not self.causal
+        unit = 1 if is_decode and config.lean_mask else unit_of(*sizes)
+        names = "mask_batch", "mask_token", "mask_head", "mask_keys"
+        return {
+            **{name: size // unit for name, size in zip(names, sizes, strict=True)},
+            "mask_step": step,
+            "MASK_UNIT": unit,
+            "MASK_SUFFICES": suffices,
+            "MASK_SHARED": suffices and is_decode and strides[1:] == [0, 0],
+        }
 
     def library_kernel(self, card: Card) -> library.Kernel | None:
         """cuDNN or FlashAttention, if it takes the call as it is. They are faster for prefills."""

@@ -14,96 +14,34 @@ import triton.language as tl
 
 from fusion_kernels.attention.keys import attend, load_rows, look_up, prefetch_keys
 from fusion_kernels.attention.mask_ranges import SOLID
-from fusion_kernels.attention.schedule import extent, find
-from fusion_kernels.attention.softmax import (
-    HIDDEN,
-    begin,
-    conclude,
-    in_score_units,
-    largest_score,
-    merge,
+from fusion_kernels.attention.rows import (
+    STATE_PADDING,
+    at,
+    load_scale,
+    merge_saved,
+    query_rows,
+    save,
+    write,
 )
-from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
-from fusion_kernels.runtime.device_functions import load, start_successor, store, wait_for_inputs
-
-STATE_PADDING = tl.constexpr(16)
-"""A row of `partial` is the weighted values, then the top and the total in this many floats."""
+from fusion_kernels.attention.schedule import extent, find
+from fusion_kernels.attention.softmax import HIDDEN, begin, in_score_units
+from fusion_kernels.runtime.device_functions import load, start_successor, wait_for_inputs
 
 
 @triton.jit
-def _rows(row: tl.tensor, place: tl.tuple, GROUP: tl.constexpr) -> tl.tuple:
-    """The batch index, token and head of a request's query rows, and which of them exist."""
-    batch, first_token, length, kv_head = place
-    token, head = first_token + row // GROUP, kv_head * GROUP + row % GROUP
-    return batch.to(tl.int64), token.to(tl.int64), head.to(tl.int64), row < length * GROUP
-
-
-@triton.jit
-def _at(base: tl.tensor, strides: tl.tuple, rows: tl.tuple) -> tl.tensor:
-    return base + rows[0] * strides[0] + rows[1] * strides[1] + rows[2] * strides[2]
-
-
-@triton.jit
-def _write(
-    state: tl.tuple,
-    rows: tl.tuple,
-    out: tl.tensor,
-    out_strides: tl.tuple,
-    lse: tl.tensor,
-    peaks: tl.tensor,
-    v_scale: tl.tensor,
-    static_scale: tl.tensor,
-    scales: tl.tensor,
-    scale_strides: tl.tuple,
-    SCHEME: tl.constexpr,
-    HEADS: tl.constexpr,
-    V_DIM: tl.constexpr,
-    NATURAL: tl.constexpr,
-) -> None:
-    """A `SCHEME` quantises the result, with a static scale or in groups that divide a head."""
-    result, log_sum = conclude(state, NATURAL)
-    channel = tl.arange(0, result.shape[1])[None, :]
-    target = _at(out, out_strides, rows)[:, None] + channel.to(tl.int64) * out_strides[3]
-    result, live = result * v_scale, rows[3][:, None]
-    if SCHEME is None:
-        store(target, result, live & (channel < V_DIM))
-    else:
-        steps, found = quantise(
-            result, row_scale((result,), static_scale, None, SCHEME), None, SCHEME
-        )
-        tl.store(target, steps, live & (channel < V_DIM))
-        if scales is not None:
-            starts = _at(scales, scale_strides, rows)[:, None]
-            store_scales(starts, scale_strides[3], found, live, 0, V_DIM, SCHEME)
-    row = (rows[0] + rows[1]) * HEADS + rows[2]  # Whoever asks has one batch, or one token in each.
-    if lse is not None:
-        tl.store(lse + row, log_sum, rows[3])
-    if peaks is not None:
-        tl.store(peaks + row, largest_score(state, NATURAL), rows[3])
-
-
-@triton.jit
-def _merge_saved(
+def _merge_splits(
     state: tl.tuple, saved: tl.tuple, first: tl.tensor, COUNT: tl.constexpr, NATURAL: tl.constexpr
 ) -> tl.tuple:
     """`saved` is (each row's first state, the step to its next, which rows exist, the splits)."""
-    CHANNELS: tl.constexpr = state[2].shape[1]
     split = first + tl.arange(0, COUNT)[None, :]
     place, there = saved[0][:, None] + split * saved[1], saved[2][:, None] & (split < saved[3])
-    weighted = load(place[:, :, None] + tl.arange(0, CHANNELS)[None, None, :], there[:, :, None])
-    top, total = tl.load(place + CHANNELS, there, HIDDEN), load(place + CHANNELS + 1, there)
-    return merge(state, (top, total, weighted), NATURAL)
-
-
-@triton.jit
-def _scale(scale: tl.tensor, offset: tl.tensor) -> tl.tensor:
-    return 1.0 if scale is None else tl.load(scale + offset)
+    return merge_saved(state, place, there, NATURAL)
 
 
 @triton.jit(
     do_not_specialize=[
         "requests", "tokens", "capacity", "last_block", "table_stride", "behind", "ahead", "slots",
-        "rows_above", "rows_up_to",
+        "rows_above", "rows_up_to", "mask_batch", "mask_token", "mask_head", "mask_keys",
     ]
 )  # fmt: skip
 def attention_kernel(
@@ -134,7 +72,6 @@ def attention_kernel(
     v_strides: tl.tuple,
     out_strides: tl.tuple,
     out_scale_strides: tl.tuple,
-    mask_strides: tl.tuple,
     range_strides: tl.tuple,
     vector_strides: tl.tuple,
     requests: tl.tensor,
@@ -147,7 +84,11 @@ def attention_kernel(
     slots: tl.tensor,
     rows_above: tl.tensor,
     rows_up_to: tl.tensor,
+    mask_batch: tl.tensor,
+    mask_token: tl.tensor,
+    mask_head: tl.tensor,
     mask_keys: tl.tensor,
+    mask_step: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     SCHEME: tl.constexpr,
@@ -176,6 +117,9 @@ def attention_kernel(
     MERGE_SPLITS: tl.constexpr,
     MERGE_SHARES: tl.constexpr,
     MASK_STAGES: tl.constexpr,
+    MASK_UNIT: tl.constexpr,
+    MASK_SUFFICES: tl.constexpr,
+    MASK_SHARED: tl.constexpr,
     INTERIOR: tl.constexpr,
     PREFETCH: tl.constexpr,
     EARLY: tl.constexpr,
@@ -185,6 +129,9 @@ def attention_kernel(
 
     `EARLY` says that lengths, ranges and the block table may be read before the wait. The merge
     always may: without `EARLY`, the first launch lets it start only after its own wait.
+
+    The mask's leading strides and its keys are counted in `MASK_UNIT`. `MASK_SUFFICES` if nothing
+    else hides a key, and it is `MASK_SHARED` if, besides, a request has only one row of it.
     """
     SHAPE: tl.constexpr = (
         HEAD_DIM, BLOCK_HEAD, V_DIM, BLOCK_V, BLOCK_KEYS, PAGE, K_BLOCK, K_SLOT, V_BLOCK, V_SLOT,
@@ -236,11 +183,11 @@ def attention_kernel(
     split = index % splits
     first_row = (tl.cdiv(length * GROUP, BLOCK_ROWS) - 1 - index // splits) * BLOCK_ROWS
     place, lane = (batch, first_token, length, kv_head), tl.arange(0, BLOCK_ROWS)
-    rows = _rows(first_row + lane, place, GROUP)
+    rows = query_rows(first_row + lane, place, GROUP)
     live, position = rows[3], offset + (first_row + lane) // GROUP
     start, end = tl.maximum(position - behind, 0), tl.minimum(position + ahead + 1, keys)
     if ranges is not None:
-        ranges = _at(ranges, range_strides, rows)
+        ranges = at(ranges, range_strides, rows)
         start = tl.maximum(start, tl.load(ranges, live, 0))
         end = tl.minimum(end, tl.load(ranges + range_strides[3], live, 0))
         kind = tl.load(ranges + 2 * range_strides[3], live, SOLID)
@@ -261,18 +208,18 @@ def attention_kernel(
             return
         partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
         wait_for_inputs(PDL)
-        v_factor = _scale(v_scale, kv_head * vector_strides[4])
+        v_factor = load_scale(v_scale, kv_head * vector_strides[4])
         for chunk in tl.range(first, count, splits * MERGE_SHARES * MERGE_ROWS, num_stages=1):
             row = chunk + tl.arange(0, MERGE_ROWS)
             saved = (partial + row * STATE, KV_HEADS * BLOCK_ROWS * STATE, row < count, splits)
             state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_OUT)
             if splits <= 8 and MERGE_SPLITS > 8:
-                state = _merge_saved(state, saved, 0, 8, NATURAL)
+                state = _merge_splits(state, saved, 0, 8, NATURAL)
             else:
                 for other in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
-                    state = _merge_saved(state, saved, other, MERGE_SPLITS, NATURAL)
-            merged = _rows(first_row + row, place, GROUP)
-            _write(
+                    state = _merge_splits(state, saved, other, MERGE_SPLITS, NATURAL)
+            merged = query_rows(first_row + row, place, GROUP)
+            write(
                 state, merged, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
                 out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
             )  # fmt: skip
@@ -292,18 +239,18 @@ def attention_kernel(
                 prefetch_keys(source, low * BLOCK_KEYS, high * BLOCK_KEYS, view, SHAPE, PREFETCH)
             wait_for_inputs(PDL)
 
-        query = load_rows(_at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
+        query = load_rows(at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
         if query.dtype.is_fp8():
             query = query.to(tl.float16)
         if q_rope is None:
             queries = (query,)
         else:
-            q_rope = _at(q_rope, q_rope_strides, rows)
+            q_rope = at(q_rope, q_rope_strides, rows)
             rest = load_rows(q_rope, q_rope_strides[3], live, V_DIM, BLOCK_V)
             queries = (query, rest)  # type: ignore[assignment]
-        scale *= _scale(q_scale, kv_head * vector_strides[2])
-        scale *= _scale(k_scale, kv_head * vector_strides[3])
-        v_factor = _scale(v_scale, kv_head * vector_strides[4])
+        scale *= load_scale(q_scale, kv_head * vector_strides[2])
+        scale *= load_scale(k_scale, kv_head * vector_strides[3])
+        v_factor = load_scale(v_scale, kv_head * vector_strides[4])
         sink = tl.full((BLOCK_ROWS,), HIDDEN, tl.float32)
         if sinks is not None:
             sink = in_score_units(load(sinks + rows[2] * vector_strides[0], live), NATURAL)
@@ -313,12 +260,16 @@ def attention_kernel(
         state = begin(sink, BLOCK_OUT)
 
         if mask is not None:
-            mask = _at(mask, mask_strides, rows)
             irregular = tl.max(kind) != SOLID
+            if MASK_SHARED:
+                mask, kind = mask + rows[0] * mask_batch * MASK_UNIT, tl.max(kind)
+            else:
+                mask += at(0, (mask_batch, mask_token, mask_head), rows) * MASK_UNIT
             for tile in tl.range(low, tl.where(irregular, high, low), num_stages=MASK_STAGES):
                 state = attend(
                     state, queries, tile, block, source, view, scale, softcap, slopes,
-                    (mask, mask_strides[3], kind, live, mask_keys), SHAPE, True, NATURAL,
+                    (mask, mask_step, kind, live, mask_keys * MASK_UNIT, MASK_SUFFICES), SHAPE,
+                    True, NATURAL,
                 )  # fmt: skip
             high, inner = tl.where(irregular, low, high), tl.where(irregular, 0, inner)
         if INTERIOR:
@@ -338,12 +289,9 @@ def attention_kernel(
             )
 
         if MAX_SPLITS > 1 and splits > 1:
-            saved = partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE
-            tl.store(saved[:, None] + tl.arange(0, BLOCK_OUT)[None, :], state[2], live[:, None])
-            tl.store(saved + BLOCK_OUT, state[0], live)
-            tl.store(saved + BLOCK_OUT + 1, state[1], live)
+            save(state, partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE, live)
         else:
-            _write(
+            write(
                 state, rows, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
                 out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
             )  # fmt: skip

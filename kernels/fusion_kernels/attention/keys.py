@@ -53,6 +53,18 @@ def look_up(source: tl.tuple, tile: tl.tensor, view: tl.tuple, SHAPE: tl.constex
 
 
 @triton.jit
+def look_up_once(
+    source: tl.tuple, tile: tl.tensor, view: tl.tuple, SHAPE: tl.constexpr
+) -> tl.tensor:
+    """`look_up`, as one number if a tile lies in one block. That spares each key a load."""
+    if SHAPE[5] % SHAPE[4] == 0:
+        block = _blocks(source, tile * SHAPE[4], view, SHAPE[5])
+    else:
+        block = look_up(source, tile, view, SHAPE)
+    return block
+
+
+@triton.jit
 def _addresses(source: tl.tuple, key: tl.tensor, block: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
     if SHAPE[10]:
         key, block = block, block.to(tl.uint32) // SHAPE[5]
@@ -139,6 +151,29 @@ def _latent_scores(
 
 
 @triton.jit
+def _read_mask(mask: tl.tuple, key: tl.tensor, visible: tl.tensor) -> tl.tuple:
+    """A tile of the mask, what each row then sees, and which keys any row sees.
+
+    `mask` is (each row's address, the stride along keys, each row's kind, which rows exist, the
+    number of keys, whether it hides all that `visible` does). If all rows share one row of it, the
+    address and the kind are scalars.
+    """
+    NOTHING: tl.constexpr = HIDDEN if mask[0].dtype.element_ty.is_floating() else 0
+    if len(mask[0].shape) == 0:
+        entries = tl.load(mask[0] + key.to(tl.int64) * mask[1], key < mask[4], NOTHING)
+        used = ~hides(entries, mask[2])
+        bias, shown = entries[None, :], used[None, :]
+    else:
+        inside = mask[3][:, None] & (key[None, :] < mask[4])
+        bias = tl.load(mask[0][:, None] + key[None, :].to(tl.int64) * mask[1], inside, NOTHING)
+        shown = ~hides(bias, mask[2][:, None])
+        if not mask[5]:
+            shown &= visible
+        used = tl.max(shown.to(tl.int32), 0) > 0
+    return bias, shown, used
+
+
+@triton.jit
 def attend(
     state: tl.tuple,
     queries: tl.tuple,
@@ -156,8 +191,8 @@ def attend(
 ) -> tl.tuple:
     """Take one tile of keys into `state`. Unless it is an `EDGE`, every row sees all of it.
 
-    `mask` is None, or (each row's address, the stride along keys, each row's kind, which rows
-    exist, the number of keys). In a tile of few rows, keys that it hides from all are not read.
+    `mask` is None, or as `_read_mask` takes it. In a tile of few rows, keys that it hides from all
+    are not read.
     """
     q, key = queries[0], tile * SHAPE[4] + tl.arange(0, SHAPE[4])
     used = None
@@ -166,12 +201,8 @@ def attend(
         visible = used[None, :]
     elif EDGE:
         visible = (key[None, :] >= view[0][:, None]) & (key[None, :] < view[1][:, None])
-    if mask is not None:
-        inside = mask[3][:, None] & (key[None, :] < mask[4])
-        bias = tl.load(mask[0][:, None] + key[None, :].to(tl.int64) * mask[1], inside, 0)
-        visible &= ~hides(bias, mask[2][:, None])
-        if q.shape[0] <= _FEW_ROWS:
-            used = tl.max(visible.to(tl.int32), 0) > 0
+    if mask is not None and q.shape[0] <= _FEW_ROWS:
+        bias, visible, used = _read_mask(mask, key, visible)
     k, v = _addresses(source, _within(key, view) if EDGE else key, block, SHAPE)
     if k.dtype.element_ty == tl.uint8:
         k, v = _unpack(k, used, SHAPE, q.dtype)
@@ -189,7 +220,9 @@ def attend(
         scores = tanh * in_score_units(softcap, NATURAL)
     if slopes is not None:
         scores -= slopes[:, None] * tl.abs(view[2][:, None] - key[None, :]).to(tl.float32)
-    if mask is not None:  # noqa: SIM102  (Triton would look at `bias` even where there is none.)
+    if mask is not None:
+        if q.shape[0] > _FEW_ROWS:  # Read earlier, it would be packed into bits across the product.
+            bias, visible, _ = _read_mask(mask, key, visible)
         if bias.dtype.is_floating():
             scores += bias.to(tl.float32)
     if EDGE:

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusion_kernels.cards.problem import DECODE_ROWS
 from fusion_kernels.runtime.device_functions import publish, wait_for_inputs
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import FLOATS, Empty, Op, register, require
@@ -44,23 +45,38 @@ def hidden(mask: Tensor) -> Tensor:
     return torch.where(low.all(-1, keepdim=True), mask.isneginf(), low)
 
 
-@triton.jit(do_not_specialize=["rows", "heads", "length"])
+def unit_of(*sizes: int) -> int:
+    """What a kernel may know these to be multiples of. Given 16, it reads 16 bytes at a time."""
+    return 1 if any(size % 16 for size in sizes) else 16
+
+
+@triton.jit(
+    do_not_specialize=[
+        "batch_stride", "head_stride", "row_stride", "rows", "heads", "length", "keys",
+    ]
+)  # fmt: skip
 def mask_ranges_kernel(
     mask: tl.tensor,
     ranges: tl.tensor,
-    strides: tl.tuple,
+    batch_stride: tl.tensor,
+    head_stride: tl.tensor,
+    row_stride: tl.tensor,
+    key_stride: tl.tensor,
     rows: tl.tensor,
     heads: tl.tensor,
     length: tl.tensor,
     keys: tl.tensor,
+    UNIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """The leading strides and the keys are counted in `UNIT`."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     live = row < rows
-    mask += row // length // heads * strides[0] + row // length % heads * strides[1]
-    mask += row % length * strides[2]
+    offset = row // length // heads * batch_stride + row // length % heads * head_stride
+    mask += (offset + row % length * row_stride) * UNIT
+    keys *= UNIT
     wait_for_inputs(PDL)
 
     zeros = tl.zeros((BLOCK_ROWS,), tl.int32)
@@ -68,7 +84,7 @@ def mask_ranges_kernel(
     for first in range(0, keys, BLOCK_KEYS):
         key = first + tl.arange(0, BLOCK_KEYS)[None, :]
         inside = live[:, None] & (key < keys)
-        x = tl.load(mask[:, None] + key.to(tl.int64) * strides[3], inside, 0)
+        x = tl.load(mask[:, None] + key.to(tl.int64) * key_stride, inside, 0)
         seen = inside & ~hides(x, IRREGULAR)
         start = tl.minimum(start, tl.min(tl.where(seen, key, keys), 1))
         end = tl.maximum(end, tl.max(tl.where(seen, key + 1, 0), 1))
@@ -124,18 +140,27 @@ class MaskRanges(Op):
         ranges = self.outputs(plan.empty)
         rows, keys = self.mask.shape[:3].numel(), self.mask.shape[3]
         block_rows = 4 if rows > 256 else 1
+        *strides, key_stride = self.mask.stride()
+        block_keys = min(max(next_power_of_2(keys), 1024), 4096 // block_rows)
+        unit, warps = unit_of(*strides, keys), 4
+        if self.mask.shape[2] <= DECODE_ROWS:  # One kernel for every length of a growing context.
+            block_keys, unit, warps = 4096 // block_rows, 1, 16
         plan.kernel(
             mask_ranges_kernel,
             cdiv(rows, block_rows),
             mask=self.mask,
             ranges=ranges,
-            strides=self.mask.stride(),
+            batch_stride=strides[0] // unit,
+            head_stride=strides[1] // unit,
+            row_stride=strides[2] // unit,
+            key_stride=key_stride,
             rows=rows,
             heads=self.mask.shape[1],
             length=self.mask.shape[2],
-            keys=keys,
+            keys=keys // unit,
+            UNIT=unit,
             BLOCK_ROWS=block_rows,
-            BLOCK_KEYS=min(max(next_power_of_2(keys), 1024), 4096 // block_rows),
-            num_warps=4,
+            BLOCK_KEYS=block_keys,
+            num_warps=warps,
         )
         return ranges

@@ -3,6 +3,7 @@
 import itertools
 import math
 from abc import abstractmethod
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fusion_kernels.attention.base import UNLIMITED, AttentionOp
 from fusion_kernels.attention.config import AttentionConfig, AttentionSizes, attention_config
+from fusion_kernels.attention.equal_ranges import equal_ranges_kernel
 from fusion_kernels.cards.problem import DECODE_ROWS
 from fusion_kernels.quant.ops import Quantize
 from fusion_kernels.quant.quantiser import Scheme
@@ -30,6 +32,15 @@ _PAGED = (
 )
 _REQUEST_BLOCKS = (32, 128, 512, 2048, 8192, 32768)
 MAX_REQUESTS = _REQUEST_BLOCKS[-1] - 1
+
+
+def _request_block(requests: int) -> int:
+    return next(n for n in _REQUEST_BLOCKS if n > requests)
+
+
+def decode_variant(config: AttentionConfig, requests: int, kv_heads: int) -> Hashable:
+    """Of one layer's paged decodes, those that agree in this run the same compiled kernels."""
+    return config, _request_block(requests), config.programs // kv_heads < requests
 
 
 def check_indices(name: str, x: Tensor, entries: int | None = None) -> None:
@@ -139,7 +150,7 @@ class _Ragged(AttentionOp):
             "behind": behind,
             "ahead": 0 if self.causal else behind,
             "KV_HEADS": kv_heads,
-            "BLOCK_REQUESTS": next(n for n in _REQUEST_BLOCKS if n > requests),
+            "BLOCK_REQUESTS": _request_block(requests),
         }
         longest = group * min(self.max_query_len or tokens, tokens)
         kinds, width, paged = [(longest, 0, UNLIMITED)], max(head_dim, v_dim), "PAGE" in arguments
@@ -154,6 +165,13 @@ class _Ragged(AttentionOp):
             tiles = (tokens * group + members * (block - 1)) // block
             tiles = min(tiles, tokens * cdiv(group, block), members * cdiv(up_to, block))
             slots = chosen.programs // kv_heads
+            steps = tiles * (cdiv(arguments["capacity"], chosen.block_keys) + 1)
+            if chosen.equal_ranges and paged and slots and steps < UNLIMITED:
+                self.launch_kernel(
+                    plan, chosen, slots, slots, equal_ranges_kernel, **arguments, slots=slots,
+                    rows_above=above, rows_up_to=up_to,
+                )  # fmt: skip
+                continue
             if slots < 2 or (rows > DECODE_ROWS and 2 * tokens * group > slots * block):
                 slots = 0
             even_waves = 0 < slots < min(tiles, requests)

@@ -109,6 +109,11 @@ class Plan:
         else:
             self._steps.append(_interpreted(kernel, programs, template, pointers))
 
+    def prepare(self, kernel: Any, /, **arguments: Any) -> None:
+        """Compile a kernel that only a later, larger call will launch, so that it does not stall."""
+        overlap = {"launch_pdl": True} if self.pdl else {}
+        self._compile(kernel, {**arguments, **overlap, "PDL": self.pdl})
+
     def finish(self, results: Tensor | Sequence[Tensor] | None) -> None:
         """Note what the op returns, and let go of the recorded call's tensors."""
         if results is None:
@@ -129,6 +134,10 @@ class Plan:
 
     def _first_launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
         return kernel[(programs,)](**arguments)
+
+    def _compile(self, kernel: Any, arguments: dict[str, Any]) -> None:
+        if self._device.type == "cuda":
+            kernel.warmup(grid=(1,), **arguments)
 
     def _slot(self, tensor: Tensor) -> int:
         for slot, known in enumerate(self._recorded):
