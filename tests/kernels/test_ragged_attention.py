@@ -250,3 +250,8 @@ def test_the_ops_compile_with_any_number_of_tokens():
         slots = tables[0][0, 0] * 16 + indices(range(tokens))
         ours = compiled(q, *new, slots, *tables)
         assert torch.equal(ours, step(q, *new[:2], k_cache, v_cache, slots, *tables))
+
+
+def test_join():
+    config = dataclasses.replace(SPLIT, join=True, merge_rows=4)
+    check(PagedAttention, *paged([(1, 150), (4, 20), (1, 70)]), config=config, sinks=randn(4))

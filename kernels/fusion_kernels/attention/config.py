@@ -52,6 +52,7 @@ class AttentionConfig:
     """Whether tiles that all rows see get a loop of their own, which checks no bounds."""
     equal_ranges: bool = False
     """Whether a paged decode has exactly `programs` programs, as `equal_ranges` describes."""
+    join: bool = False
     lean_mask: bool = True
     """Whether a mask is read with as few checks as will do, and a decode's at any alignment."""
 

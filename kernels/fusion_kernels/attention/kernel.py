@@ -38,6 +38,53 @@ def _merge_splits(
     return merge_saved(state, place, there, NATURAL)
 
 
+@triton.jit
+def _merge_rows(
+    partial: tl.tensor,
+    chunks: tl.tuple,
+    splits: tl.tensor,
+    first_row: tl.tensor,
+    place: tl.tuple,
+    results: tl.tuple,
+    SCHEME: tl.constexpr,
+    MERGING: tl.constexpr,
+    NATURAL: tl.constexpr,
+) -> None:
+    KV_HEADS: tl.constexpr = MERGING[0]
+    GROUP: tl.constexpr = MERGING[1]
+    STATE: tl.constexpr = MERGING[4] + STATE_PADDING
+    for chunk in tl.range(chunks[0], chunks[1], chunks[2], num_stages=1):
+        row = chunk + tl.arange(0, MERGING[5])
+        saved = (partial + row * STATE, KV_HEADS * MERGING[2] * STATE, row < chunks[1], splits)
+        state = begin(tl.full((MERGING[5],), HIDDEN, tl.float32), MERGING[4])
+        if splits <= 8 and MERGING[6] > 8:
+            state = _merge_splits(state, saved, 0, 8, NATURAL)
+        else:
+            for other in tl.range(0, splits, MERGING[6], num_stages=1):
+                state = _merge_splits(state, saved, other, MERGING[6], NATURAL)
+        write(
+            state, query_rows(first_row + row, place, GROUP), results[0], results[1], results[2],
+            results[3], results[4], results[5], results[6], results[7], SCHEME, KV_HEADS * GROUP,
+            MERGING[3], NATURAL,
+        )  # fmt: skip
+
+
+_CLAIMED = tl.constexpr(0x7FF1A3C57F9D6B00)
+
+
+@triton.jit
+def _claim(counter: tl.tensor, found: tl.tensor) -> None:
+    tl.atomic_cas(counter, found, tl.where(found >> 8 == _CLAIMED >> 8, found, _CLAIMED), "relaxed")
+
+
+@triton.jit
+def _arrives_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
+    tl.debug_barrier()
+    is_last = tl.atomic_add(counter, 1, sem="acq_rel") - _CLAIMED == count - 1
+    tl.store(counter, 0, is_last)
+    return is_last
+
+
 @triton.jit(
     do_not_specialize=[
         "requests", "tokens", "capacity", "last_block", "table_stride", "behind", "ahead", "slots",
@@ -113,6 +160,7 @@ def attention_kernel(
     MIN_TILES: tl.constexpr,
     EVEN_WAVES: tl.constexpr,
     MERGE: tl.constexpr,
+    JOIN: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
     MERGE_SHARES: tl.constexpr,
@@ -142,6 +190,9 @@ def attention_kernel(
     TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, MIN_TILES)
     STATE: tl.constexpr = BLOCK_OUT + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
+    MERGING: tl.constexpr = (
+        KV_HEADS, GROUP, BLOCK_ROWS, OUT_DIM, BLOCK_OUT, MERGE_ROWS, MERGE_SPLITS,
+    )  # fmt: skip
     wait_for_inputs(PDL and not (EARLY or MERGE))
     start_successor(PDL)
 
@@ -209,20 +260,11 @@ def attention_kernel(
         partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
         wait_for_inputs(PDL)
         v_factor = load_scale(v_scale, kv_head * vector_strides[4])
-        for chunk in tl.range(first, count, splits * MERGE_SHARES * MERGE_ROWS, num_stages=1):
-            row = chunk + tl.arange(0, MERGE_ROWS)
-            saved = (partial + row * STATE, KV_HEADS * BLOCK_ROWS * STATE, row < count, splits)
-            state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_OUT)
-            if splits <= 8 and MERGE_SPLITS > 8:
-                state = _merge_splits(state, saved, 0, 8, NATURAL)
-            else:
-                for other in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
-                    state = _merge_splits(state, saved, other, MERGE_SPLITS, NATURAL)
-            merged = query_rows(first_row + row, place, GROUP)
-            write(
-                state, merged, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
-                out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
-            )  # fmt: skip
+        _merge_rows(
+            partial, (first, count, splits * MERGE_SHARES * MERGE_ROWS), splits, first_row, place,
+            (out, out_strides, lse, peaks, v_factor, static_scale, out_scales, out_scale_strides),
+            SCHEME, MERGING, NATURAL,
+        )  # fmt: skip
     else:
         low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
         source = (k, v, k_strides[3], v_strides[3], block_table, last_block)
@@ -239,6 +281,10 @@ def attention_kernel(
                 prefetch_keys(source, low * BLOCK_KEYS, high * BLOCK_KEYS, view, SHAPE, PREFETCH)
             wait_for_inputs(PDL)
 
+        if JOIN:
+            states = partial + (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
+            counter = (states + BLOCK_OUT + 2).to(tl.pointer_type(tl.int64))
+            found = tl.load(counter, splits > 1, 0, volatile=True)
         query = load_rows(at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
         if query.dtype.is_fp8():
             query = query.to(tl.float16)
@@ -289,7 +335,18 @@ def attention_kernel(
             )
 
         if MAX_SPLITS > 1 and splits > 1:
+            if JOIN:
+                _claim(counter, found)
             save(state, partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE, live)
+            if JOIN:
+                if _arrives_last(counter, splits):
+                    count = tl.minimum(length * GROUP - first_row, BLOCK_ROWS)
+                    _merge_rows(
+                        states, (0, count, MERGE_ROWS), splits, first_row, place,
+                        (out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
+                         out_scale_strides),
+                        SCHEME, MERGING, NATURAL,
+                    )  # fmt: skip
         else:
             write(
                 state, rows, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,

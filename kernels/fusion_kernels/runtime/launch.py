@@ -110,7 +110,7 @@ class Plan:
             self._steps.append(_interpreted(kernel, programs, template, pointers))
 
     def prepare(self, kernel: Any, /, **arguments: Any) -> None:
-        """Compile a kernel that only a later, larger call will launch, so that it does not stall."""
+        """Compile a kernel that only a later, larger call launches, so that it will not stall."""
         overlap = {"launch_pdl": True} if self.pdl else {}
         self._compile(kernel, {**arguments, **overlap, "PDL": self.pdl})
 
