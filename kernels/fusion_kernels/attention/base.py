@@ -132,6 +132,8 @@ class AttentionOp(Op):
             MIN_TILES=config.min_tiles,
             MASK_STAGES=config.mask_stages,
             INTERIOR=config.interior,
+            REREAD=config.reread,
+            UNROLL=config.unroll,
             JOIN=(joins := config.join and partial is not None),
             NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
         )

@@ -53,6 +53,8 @@ class AttentionConfig:
     equal_ranges: bool = False
     """Whether a paged decode has exactly `programs` programs, as `equal_ranges` describes."""
     join: bool = False
+    reread: bool = False
+    unroll: bool = False
     lean_mask: bool = True
     """Whether a mask is read with as few checks as will do, and a decode's at any alignment."""
 

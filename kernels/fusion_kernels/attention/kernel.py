@@ -24,7 +24,7 @@ from fusion_kernels.attention.rows import (
     write,
 )
 from fusion_kernels.attention.schedule import extent, find
-from fusion_kernels.attention.softmax import HIDDEN, begin, in_score_units
+from fusion_kernels.attention.softmax import HIDDEN, _weight, begin, in_score_units
 from fusion_kernels.runtime.device_functions import load, start_successor, wait_for_inputs
 
 
@@ -36,6 +36,17 @@ def _merge_splits(
     split = first + tl.arange(0, COUNT)[None, :]
     place, there = saved[0][:, None] + split * saved[1], saved[2][:, None] & (split < saved[3])
     return merge_saved(state, place, there, NATURAL)
+
+
+@triton.jit
+def _merge_one(state: tl.tuple, saved: tl.tuple, split: tl.tensor, NATURAL: tl.constexpr) -> tl.tuple:
+    CHANNELS: tl.constexpr = state[2].shape[1]
+    place, there = saved[0] + split * saved[1], saved[2] & (split < saved[3])
+    weighted = load(place[:, None] + tl.arange(0, CHANNELS)[None, :], there[:, None])
+    other, total = tl.load(place + CHANNELS, there, HIDDEN), load(place + CHANNELS + 1, there)
+    top = tl.maximum(state[0], other)
+    weight, decay = _weight(other, top, NATURAL), _weight(state[0], top, NATURAL)
+    return top, state[1] * decay + total * weight, state[2] * decay[:, None] + weighted * weight[:, None]
 
 
 @triton.jit
@@ -57,7 +68,15 @@ def _merge_rows(
         row = chunk + tl.arange(0, MERGING[5])
         saved = (partial + row * STATE, KV_HEADS * MERGING[2] * STATE, row < chunks[1], splits)
         state = begin(tl.full((MERGING[5],), HIDDEN, tl.float32), MERGING[4])
-        if splits <= 8 and MERGING[6] > 8:
+        if MERGING[7]:
+            if splits <= 4:
+                for each in tl.static_range(4):
+                    state = _merge_one(state, saved, each, NATURAL)
+            else:
+                for other in tl.range(0, splits, MERGING[6], num_stages=1):
+                    for each in tl.static_range(MERGING[6]):
+                        state = _merge_one(state, saved, other + each, NATURAL)
+        elif splits <= 8 and MERGING[6] > 8:
             state = _merge_splits(state, saved, 0, 8, NATURAL)
         else:
             for other in tl.range(0, splits, MERGING[6], num_stages=1):
@@ -161,6 +180,8 @@ def attention_kernel(
     EVEN_WAVES: tl.constexpr,
     MERGE: tl.constexpr,
     JOIN: tl.constexpr,
+    REREAD: tl.constexpr,
+    UNROLL: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
     MERGE_SHARES: tl.constexpr,
@@ -191,7 +212,7 @@ def attention_kernel(
     STATE: tl.constexpr = BLOCK_OUT + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
     MERGING: tl.constexpr = (
-        KV_HEADS, GROUP, BLOCK_ROWS, OUT_DIM, BLOCK_OUT, MERGE_ROWS, MERGE_SPLITS,
+        KV_HEADS, GROUP, BLOCK_ROWS, OUT_DIM, BLOCK_OUT, MERGE_ROWS, MERGE_SPLITS, UNROLL,
     )  # fmt: skip
     wait_for_inputs(PDL and not (EARLY or MERGE))
     start_successor(PDL)
@@ -326,8 +347,13 @@ def attention_kernel(
                 )  # fmt: skip
                 inner_block = look_up(source, tile + 1, view, SHAPE)
         for edge in range(low, high - inner):
+            if REREAD:
+                again = load_rows(at(q, q_strides, rows), q_strides[3], live & (edge < high), HEAD_DIM, BLOCK_HEAD)
+                own = (again,)
+            else:
+                own = queries
             state = attend(
-                state, queries, tl.where(edge < inner_low, edge, edge + inner), block, source, view,
+                state, own, tl.where(edge < inner_low, edge, edge + inner), block, source, view,
                 scale, softcap, slopes, None, SHAPE, True, NATURAL,
             )  # fmt: skip
             block = look_up(
