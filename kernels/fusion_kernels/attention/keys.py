@@ -220,11 +220,18 @@ def attend(
         scores = tanh * in_score_units(softcap, NATURAL)
     if slopes is not None:
         scores -= slopes[:, None] * tl.abs(view[2][:, None] - key[None, :]).to(tl.float32)
-    if mask is not None:
+    if mask is None:
+        if EDGE:
+            scores = tl.where(visible, scores, HIDDEN)
+    elif q.shape[0] > _FEW_ROWS and mask[5] and mask[0].dtype.element_ty == tl.int1 and len(mask[0].shape) == 1:
+        inside = mask[3][:, None] & (key[None, :] < mask[4])
+        flags = tl.load(mask[0].to(tl.pointer_type(tl.uint8))[:, None] + key[None, :].to(tl.int64) * mask[1], inside, 0)
+        ceiling = flags.to(tl.int32) * -0x80000000 - 0x800000
+        scores = tl.minimum(scores, ceiling.to(tl.float32, bitcast=True))
+    else:
         if q.shape[0] > _FEW_ROWS:  # Read earlier, it would be packed into bits across the product.
             bias, visible, _ = _read_mask(mask, key, visible)
         if bias.dtype.is_floating():
             scores += bias.to(tl.float32)
-    if EDGE:
         scores = tl.where(visible, scores, HIDDEN)
     return absorb(state, scores, v.to(q.dtype), NATURAL)
