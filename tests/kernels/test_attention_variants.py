@@ -66,6 +66,6 @@ def test_decodes_of_one_variant_run_the_same_kernels(group, kv_heads):
                 empty(tokens, group * kv_heads, 128), *empty(2, 4, kv_heads, 16, 128),
                 *(empty(*shape, dtype=torch.int32) for shape in tables), max_query_len=longest,
             )  # fmt: skip
-            sizes = AttentionSizes(longest * group, requests * kv_heads, 128, 2)
+            sizes = AttentionSizes(longest * group, requests * kv_heads, 128, 2, paged=True)
             variant = decode_variant(attention_config(sizes, HOPPER), requests, kv_heads)
             assert seen.setdefault(variant, found := variants(call)) == found

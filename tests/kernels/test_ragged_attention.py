@@ -103,6 +103,12 @@ def test_equal_ranges(name, page):
     check(PagedAttention, *inputs, config=RANGES, **options_of(name))
 
 
+@pytest.mark.parametrize("lengths", [(70, 60), (40, 33, 48, 30, 40), (20, 17) * 5])
+def test_equal_ranges_over_alike_requests(lengths):
+    """They are padded, to two ranges each, to one, and to half of one."""
+    check(PagedAttention, *paged([(1, n) for n in lengths], 2, 2, 32), config=RANGES)
+
+
 def test_equal_ranges_with_more_programs_than_work():
     config = dataclasses.replace(RANGES, programs=24, merge_rows=2, merge_shares=2)
     check(PagedAttention, *paged([(2, 170)], 2, 1), config=config, sinks=randn(2))
@@ -250,8 +256,3 @@ def test_the_ops_compile_with_any_number_of_tokens():
         slots = tables[0][0, 0] * 16 + indices(range(tokens))
         ours = compiled(q, *new, slots, *tables)
         assert torch.equal(ours, step(q, *new[:2], k_cache, v_cache, slots, *tables))
-
-
-def test_join():
-    config = dataclasses.replace(SPLIT, join=True, merge_rows=4)
-    check(PagedAttention, *paged([(1, 150), (4, 20), (1, 70)]), config=config, sinks=randn(4))

@@ -122,7 +122,8 @@ def _compile_ahead(place: Place, cache: Tensor, slopes: Tensor | None) -> None:
         if not place.force and _unprofitable(layer, place.device, queries, requests):
             return None
         rows, heads = queries * impl.num_queries_per_kv, requests * impl.num_kv_heads
-        sizes = AttentionSizes(rows, heads, impl.head_size, layer.dtype.itemsize)
+        is_plain = cache.itemsize > 1
+        sizes = AttentionSizes(rows, heads, impl.head_size, layer.dtype.itemsize, paged=is_plain)
         return decode_variant(attention_config(sizes, card), requests, impl.num_kv_heads)
 
     options = impl.sinks is None, slopes is None, not impl.logits_soft_cap

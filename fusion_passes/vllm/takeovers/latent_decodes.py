@@ -125,7 +125,7 @@ def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
         if not place.force and queries > limit:
             return None
         rows = queries * layer.num_heads
-        sizes = LatentSizes(rows, requests, dtype.itemsize, cache.itemsize == 1)
+        sizes = LatentSizes(rows, requests, dtype.itemsize, cache.itemsize == 1, paged=True)
         return decode_variant(latent_config(sizes, card), requests, 1)
 
     kind = layer.num_heads, widths, dtype, cache.dtype, cache.shape[1:], cache.stride(), limit

@@ -132,20 +132,16 @@ class AttentionOp(Op):
             MIN_TILES=config.min_tiles,
             MASK_STAGES=config.mask_stages,
             INTERIOR=config.interior,
-            REREAD=config.reread,
-            UNROLL=config.unroll,
-            JOIN=(joins := config.join and partial is not None),
             NATURAL=arguments["NATURAL"] or self.q.dtype == torch.float32,
         )
         arguments = {name: arguments[name] for name in kernel.arg_names if name in arguments}
         registers = {"maxnreg": config.registers} if config.registers else {}
         plan.kernel(
             kernel, programs + 1, config.overlap, **arguments, **registers, MERGE=False,
-            MERGE_ROWS=config.merge_rows * joins, MERGE_SPLITS=config.merge_splits * joins,
-            MERGE_SHARES=1, PREFETCH=config.prefetch,
+            MERGE_ROWS=0, MERGE_SPLITS=0, MERGE_SHARES=1, PREFETCH=config.prefetch,
             num_warps=config.num_warps, num_stages=config.num_stages,
         )  # fmt: skip
-        if partial is None or joins:
+        if partial is None:
             return
         arguments.update(
             MERGE=True, MERGE_ROWS=config.merge_rows, MERGE_SPLITS=config.merge_splits,

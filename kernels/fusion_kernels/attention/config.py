@@ -23,6 +23,8 @@ class AttentionSizes:
     element_size: int
     mask_size: int = 0
     """The bytes in an entry of the mask, if there is one."""
+    paged: bool = False
+    """Whether the keys are in a paged cache that is not FP8."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,6 @@ class AttentionConfig:
     """Whether tiles that all rows see get a loop of their own, which checks no bounds."""
     equal_ranges: bool = False
     """Whether a paged decode has exactly `programs` programs, as `equal_ranges` describes."""
-    join: bool = False
-    reread: bool = False
-    unroll: bool = False
-    lean_mask: bool = True
-    """Whether a mask is read with as few checks as will do, and a decode's at any alignment."""
 
 
 def attention_config(sizes: AttentionSizes, card: Card) -> AttentionConfig:
@@ -69,7 +66,9 @@ def attention_config(sizes: AttentionSizes, card: Card) -> AttentionConfig:
         return AttentionConfig(min(rows, tile), tile, num_stages=1, programs=256, merge_splits=16)
     if sizes.head_dim > WIDE_HEAD:
         return _widest(sizes, rows, card.sms)
-    return _decode(sizes, rows, card.sms) if is_decode else _prefill(sizes, card.sms)
+    if not is_decode:
+        return _prefill(sizes, card.sms)
+    return _equal_ranges(sizes, rows, card.sms) or _decode(sizes, rows, card.sms)
 
 
 def _widest(sizes: AttentionSizes, rows: int, sms: int) -> AttentionConfig:
@@ -80,6 +79,28 @@ def _widest(sizes: AttentionSizes, rows: int, sms: int) -> AttentionConfig:
     return AttentionConfig(
         64, 32, 8, 2, sms, min_tiles=8, merge_rows=8, merge_splits=4, merge_warps=4, interior=True
     )
+
+
+def _equal_ranges(sizes: AttentionSizes, rows: int, sms: int) -> AttentionConfig | None:
+    """For many requests. The programs fill every SM, so an early start cannot crowd them."""
+    heads, width = sizes.heads, sizes.head_dim
+    if not sizes.paged or heads <= (_FEW_HEADS // 2 if width > 128 else _FEW_HEADS):
+        return None
+    config = AttentionConfig(
+        rows, 128, 4, 2, 2 * sms, merge_rows=4, merge_splits=4, merge_warps=2, prefetch=128,
+        equal_ranges=True,
+    )  # fmt: skip
+    small_tiles = replace(config, block_keys=64, min_tiles=2, prefetch=64, merge_warps=4)
+    if rows == 16 and width > 128:
+        stages, programs = (3, sms) if heads <= sms else (2, 3 * sms)
+        return replace(small_tiles, num_stages=stages, programs=programs)
+    if rows == 16 and width > 64:
+        return config
+    if rows == 32 and width <= 64:
+        return replace(config, programs=3 * sms, registers=168, merge_rows=8, merge_shares=4)
+    if rows == 32 and width <= 128:
+        return replace(config, merge_rows=8, merge_shares=4, merge_warps=4)
+    return None
 
 
 def _decode(sizes: AttentionSizes, rows: int, sms: int) -> AttentionConfig:

@@ -120,16 +120,16 @@ class Attention(AttentionOp):
             KV_HEADS=kv_heads,
             NATURAL=mask is not None and mask.is_floating_point(),
             EARLY=self.settled_ranges or self.ranges is None,
-            **self._mask_arguments(config, is_decode),
+            **self._mask_arguments(is_decode),
             **epilogue,
         )
 
-    def _mask_arguments(self, config: AttentionConfig, is_decode: bool) -> dict[str, Any]:
+    def _mask_arguments(self, is_decode: bool) -> dict[str, Any]:
         if (mask := self.mask) is None:
             return {}
         *strides, step = strides_of(mask.transpose(1, 2), 4)
-        sizes, suffices = (*strides, mask.shape[3]), config.lean_mask and not self.causal
-        unit = 1 if is_decode and config.lean_mask else unit_of(*sizes)
+        sizes, suffices = (*strides, mask.shape[3]), not self.causal
+        unit = 1 if is_decode else unit_of(*sizes)
         names = "mask_batch", "mask_token", "mask_head", "mask_keys"
         return {
             **{name: size // unit for name, size in zip(names, sizes, strict=True)},

@@ -3,7 +3,8 @@
 `kernel` cuts a request into a whole number of splits, which leaves SMs idle: 96 equal requests keep
 96 of 132 busy. Here every tile of query rows lays its tiles of keys end to end on one line, and
 adds one step for the cost of starting. The line is cut into `slots` equal ranges, one for each
-program of a head of keys, so a program may end one request and begin the next.
+program of a head of keys, so a program may end one request and begin the next. If requests are so
+alike that whole splits would do nearly as well, they are padded until the cuts fall between them.
 
 A tile of rows that lies in several ranges is in pieces. Only a range's first and last tile can be,
 so each program has two states in `partial`. A second launch, with `MERGE`, adds them up in order.
@@ -13,10 +14,10 @@ The cuts follow from the lengths alone, and no program waits for another.
 import triton
 import triton.language as tl
 
-from fusion_kernels.attention.keys import attend, load_rows, look_up_once, prefetch_keys
+from fusion_kernels.attention.keys import attend, look_up_once, prefetch_keys
 from fusion_kernels.attention.rows import (
     STATE_PADDING,
-    at,
+    load_queries,
     load_scale,
     merge_saved,
     query_rows,
@@ -36,20 +37,39 @@ def _span(length: tl.tensor, keys: tl.tensor, behind: tl.tensor, BLOCK: tl.const
 
 
 @triton.jit
+def _steps(tiles: tl.tensor, padded: tl.tensor) -> tl.tensor:
+    return tl.where(padded > 0, padded, tiles + 1)
+
+
+@triton.jit
+def _lay_out(row_tiles: tl.tensor, tiles: tl.tensor, slots: tl.tensor) -> tl.tuple:
+    """Where each request ends on the line, the padded steps of a tile or 0, and a range's steps."""
+    size = tl.cdiv(tl.sum(row_tiles * (tiles + 1)), slots)
+    count = tl.maximum(tl.sum(row_tiles), 1)
+    splits = tl.maximum(slots // count, 1)
+    longest, turns = tl.max(tl.where(row_tiles > 0, tiles, 0)), tl.cdiv(count, slots)
+    pads = tl.cdiv(longest + 1, splits) * turns <= size + size // 8
+    split = tl.cdiv(tl.maximum(longest, 1), splits)
+    padded = tl.where(pads, split * splits, 0)
+    ends = tl.cumsum(row_tiles * _steps(tiles, padded))
+    return ends, padded, tl.where(pads, split * turns, size)
+
+
+@triton.jit
 def _locate(
-    step: tl.tensor, ends: tl.tensor, batch: tl.tuple, behind: tl.tensor, BLOCK: tl.constexpr
+    step: tl.tensor, line: tl.tuple, batch: tl.tuple, behind: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
     """The request at a step of the line, which tile of its rows it is, and where that begins.
 
     Then the request's first token, tokens and keys, and its `_span`.
     """
-    request = tl.sum((ends <= step).to(tl.int32))
-    origin = tl.max(tl.where(ends <= step, ends, 0))
+    request = tl.sum((line[0] <= step).to(tl.int32))
+    origin = tl.max(tl.where(line[0] <= step, line[0], 0))
     first_token, length, _, keys = extent(request, batch)
     first_key, tiles = _span(length, keys, behind, BLOCK)
-    row_tile = (step - origin) // (tiles + 1)
-    origin += row_tile * (tiles + 1)
-    return request, row_tile, origin, first_token, length, keys, first_key, tiles
+    steps = _steps(tiles, line[1])
+    row_tile = (step - origin) // steps
+    return request, row_tile, origin + row_tile * steps, first_token, length, keys, first_key, tiles
 
 
 @triton.jit
@@ -158,20 +178,17 @@ def equal_ranges_kernel(
     batch = (query_starts, None, key_lengths, requests, tokens, capacity)
     each = extent(tl.arange(0, BLOCK_REQUESTS), batch)
     taken = (each[1] * GROUP > rows_above) & (each[1] * GROUP <= rows_up_to)
-    steps = tl.cdiv(each[1] * GROUP, BLOCK_ROWS) * (
-        _span(each[1], each[3], behind, BLOCK_KEYS)[1] + 1
-    )
-    steps = tl.where(taken, steps, 0)
-    ends, total = tl.cumsum(steps), tl.sum(steps)
-    size = tl.maximum(tl.cdiv(total, slots), MIN_TILES)
+    row_tiles = tl.where(taken, tl.cdiv(each[1] * GROUP, BLOCK_ROWS), 0)
+    line = _lay_out(row_tiles, _span(each[1], each[3], behind, BLOCK_KEYS)[1], slots)
+    size = tl.maximum(line[2], MIN_TILES)
     step = slot * size
-    stop = tl.minimum(step + size, total)
+    stop = tl.minimum(step + size, tl.max(line[0]))
     if step >= stop:
         return
 
     if MERGE:  # The programs of the ranges that continue a tile share its rows.
         _, row_tile, origin, first_token, length, _, _, tiles = _locate(
-            step, ends, batch, behind, BLOCK_KEYS
+            step, line, batch, behind, BLOCK_KEYS
         )
         first, pieces = _pieces(origin, tiles, size, MIN_TILES)
         if slot == first or slot >= first + pieces:
@@ -205,7 +222,7 @@ def equal_ranges_kernel(
         lane = tl.arange(0, BLOCK_ROWS)
         while step < stop:
             request, row_tile, origin, first_token, length, keys, first_key, tiles = _locate(
-                step, ends, batch, behind, BLOCK_KEYS
+                step, line, batch, behind, BLOCK_KEYS
             )
             first, pieces = _pieces(origin, tiles, size, MIN_TILES)
             if slot < first + pieces:
@@ -226,15 +243,7 @@ def equal_ranges_kernel(
                         prefetch_keys(source, bounds[0], bounds[1], view, SHAPE, PREFETCH)
                     wait_for_inputs(PDL)
 
-                query = load_rows(at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
-                if query.dtype.is_fp8():
-                    query = query.to(tl.float16)
-                if q_rope is None:
-                    queries = (query,)
-                else:
-                    rest = at(q_rope, q_rope_strides, rows)
-                    rest = load_rows(rest, q_rope_strides[3], live, V_DIM, BLOCK_V)
-                    queries = (query, rest)  # type: ignore[assignment]
+                queries = load_queries(q, q_strides, q_rope, q_rope_strides, rows, SHAPE)
                 factor = scale * load_scale(q_scale, kv_head * vector_strides[2])
                 factor *= load_scale(k_scale, kv_head * vector_strides[3])
                 sink, slope = tl.full((BLOCK_ROWS,), HIDDEN, tl.float32), None
@@ -261,4 +270,4 @@ def equal_ranges_kernel(
                         state, rows, out, out_strides, lse, None, v_factor, static_scale, None,
                         None, SCHEME, HEADS, OUT_DIM, NATURAL,
                     )  # fmt: skip
-            step = origin + tiles + 1
+            step = origin + _steps(tiles, line[1])

@@ -12,11 +12,12 @@ channels]. With `BLOCK_REQUESTS` the batch is 1, and requests follow each other 
 import triton
 import triton.language as tl
 
-from fusion_kernels.attention.keys import attend, load_rows, look_up, prefetch_keys
+from fusion_kernels.attention.keys import attend, look_up, prefetch_keys
 from fusion_kernels.attention.mask_ranges import SOLID
 from fusion_kernels.attention.rows import (
     STATE_PADDING,
     at,
+    load_queries,
     load_scale,
     merge_saved,
     query_rows,
@@ -24,7 +25,7 @@ from fusion_kernels.attention.rows import (
     write,
 )
 from fusion_kernels.attention.schedule import extent, find
-from fusion_kernels.attention.softmax import HIDDEN, _weight, begin, in_score_units
+from fusion_kernels.attention.softmax import HIDDEN, begin, in_score_units
 from fusion_kernels.runtime.device_functions import load, start_successor, wait_for_inputs
 
 
@@ -36,72 +37,6 @@ def _merge_splits(
     split = first + tl.arange(0, COUNT)[None, :]
     place, there = saved[0][:, None] + split * saved[1], saved[2][:, None] & (split < saved[3])
     return merge_saved(state, place, there, NATURAL)
-
-
-@triton.jit
-def _merge_one(state: tl.tuple, saved: tl.tuple, split: tl.tensor, NATURAL: tl.constexpr) -> tl.tuple:
-    CHANNELS: tl.constexpr = state[2].shape[1]
-    place, there = saved[0] + split * saved[1], saved[2] & (split < saved[3])
-    weighted = load(place[:, None] + tl.arange(0, CHANNELS)[None, :], there[:, None])
-    other, total = tl.load(place + CHANNELS, there, HIDDEN), load(place + CHANNELS + 1, there)
-    top = tl.maximum(state[0], other)
-    weight, decay = _weight(other, top, NATURAL), _weight(state[0], top, NATURAL)
-    return top, state[1] * decay + total * weight, state[2] * decay[:, None] + weighted * weight[:, None]
-
-
-@triton.jit
-def _merge_rows(
-    partial: tl.tensor,
-    chunks: tl.tuple,
-    splits: tl.tensor,
-    first_row: tl.tensor,
-    place: tl.tuple,
-    results: tl.tuple,
-    SCHEME: tl.constexpr,
-    MERGING: tl.constexpr,
-    NATURAL: tl.constexpr,
-) -> None:
-    KV_HEADS: tl.constexpr = MERGING[0]
-    GROUP: tl.constexpr = MERGING[1]
-    STATE: tl.constexpr = MERGING[4] + STATE_PADDING
-    for chunk in tl.range(chunks[0], chunks[1], chunks[2], num_stages=1):
-        row = chunk + tl.arange(0, MERGING[5])
-        saved = (partial + row * STATE, KV_HEADS * MERGING[2] * STATE, row < chunks[1], splits)
-        state = begin(tl.full((MERGING[5],), HIDDEN, tl.float32), MERGING[4])
-        if MERGING[7]:
-            if splits <= 4:
-                for each in tl.static_range(4):
-                    state = _merge_one(state, saved, each, NATURAL)
-            else:
-                for other in tl.range(0, splits, MERGING[6], num_stages=1):
-                    for each in tl.static_range(MERGING[6]):
-                        state = _merge_one(state, saved, other + each, NATURAL)
-        elif splits <= 8 and MERGING[6] > 8:
-            state = _merge_splits(state, saved, 0, 8, NATURAL)
-        else:
-            for other in tl.range(0, splits, MERGING[6], num_stages=1):
-                state = _merge_splits(state, saved, other, MERGING[6], NATURAL)
-        write(
-            state, query_rows(first_row + row, place, GROUP), results[0], results[1], results[2],
-            results[3], results[4], results[5], results[6], results[7], SCHEME, KV_HEADS * GROUP,
-            MERGING[3], NATURAL,
-        )  # fmt: skip
-
-
-_CLAIMED = tl.constexpr(0x7FF1A3C57F9D6B00)
-
-
-@triton.jit
-def _claim(counter: tl.tensor, found: tl.tensor) -> None:
-    tl.atomic_cas(counter, found, tl.where(found >> 8 == _CLAIMED >> 8, found, _CLAIMED), "relaxed")
-
-
-@triton.jit
-def _arrives_last(counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    tl.debug_barrier()
-    is_last = tl.atomic_add(counter, 1, sem="acq_rel") - _CLAIMED == count - 1
-    tl.store(counter, 0, is_last)
-    return is_last
 
 
 @triton.jit(
@@ -179,9 +114,6 @@ def attention_kernel(
     MIN_TILES: tl.constexpr,
     EVEN_WAVES: tl.constexpr,
     MERGE: tl.constexpr,
-    JOIN: tl.constexpr,
-    REREAD: tl.constexpr,
-    UNROLL: tl.constexpr,
     MERGE_ROWS: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,
     MERGE_SHARES: tl.constexpr,
@@ -211,9 +143,6 @@ def attention_kernel(
     TILING: tl.constexpr = (GROUP, BLOCK_ROWS, BLOCK_KEYS, MIN_TILES)
     STATE: tl.constexpr = BLOCK_OUT + STATE_PADDING
     HEADS: tl.constexpr = KV_HEADS * GROUP
-    MERGING: tl.constexpr = (
-        KV_HEADS, GROUP, BLOCK_ROWS, OUT_DIM, BLOCK_OUT, MERGE_ROWS, MERGE_SPLITS, UNROLL,
-    )  # fmt: skip
     wait_for_inputs(PDL and not (EARLY or MERGE))
     start_successor(PDL)
 
@@ -281,11 +210,20 @@ def attention_kernel(
         partial += (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
         wait_for_inputs(PDL)
         v_factor = load_scale(v_scale, kv_head * vector_strides[4])
-        _merge_rows(
-            partial, (first, count, splits * MERGE_SHARES * MERGE_ROWS), splits, first_row, place,
-            (out, out_strides, lse, peaks, v_factor, static_scale, out_scales, out_scale_strides),
-            SCHEME, MERGING, NATURAL,
-        )  # fmt: skip
+        for chunk in tl.range(first, count, splits * MERGE_SHARES * MERGE_ROWS, num_stages=1):
+            row = chunk + tl.arange(0, MERGE_ROWS)
+            saved = (partial + row * STATE, KV_HEADS * BLOCK_ROWS * STATE, row < count, splits)
+            state = begin(tl.full((MERGE_ROWS,), HIDDEN, tl.float32), BLOCK_OUT)
+            if splits <= 8 and MERGE_SPLITS > 8:
+                state = _merge_splits(state, saved, 0, 8, NATURAL)
+            else:
+                for other in tl.range(0, splits, MERGE_SPLITS, num_stages=1):
+                    state = _merge_splits(state, saved, other, MERGE_SPLITS, NATURAL)
+            merged = query_rows(first_row + row, place, GROUP)
+            write(
+                state, merged, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
+                out_scale_strides, SCHEME, HEADS, OUT_DIM, NATURAL,
+            )  # fmt: skip
     else:
         low, high = first_tile + split * tiles // splits, first_tile + (split + 1) * tiles // splits
         source = (k, v, k_strides[3], v_strides[3], block_table, last_block)
@@ -302,19 +240,7 @@ def attention_kernel(
                 prefetch_keys(source, low * BLOCK_KEYS, high * BLOCK_KEYS, view, SHAPE, PREFETCH)
             wait_for_inputs(PDL)
 
-        if JOIN:
-            states = partial + (program - split * KV_HEADS).to(tl.int64) * (BLOCK_ROWS * STATE)
-            counter = (states + BLOCK_OUT + 2).to(tl.pointer_type(tl.int64))
-            found = tl.load(counter, splits > 1, 0, volatile=True)
-        query = load_rows(at(q, q_strides, rows), q_strides[3], live, HEAD_DIM, BLOCK_HEAD)
-        if query.dtype.is_fp8():
-            query = query.to(tl.float16)
-        if q_rope is None:
-            queries = (query,)
-        else:
-            q_rope = at(q_rope, q_rope_strides, rows)
-            rest = load_rows(q_rope, q_rope_strides[3], live, V_DIM, BLOCK_V)
-            queries = (query, rest)  # type: ignore[assignment]
+        queries = load_queries(q, q_strides, q_rope, q_rope_strides, rows, SHAPE)
         scale *= load_scale(q_scale, kv_head * vector_strides[2])
         scale *= load_scale(k_scale, kv_head * vector_strides[3])
         v_factor = load_scale(v_scale, kv_head * vector_strides[4])
@@ -347,13 +273,8 @@ def attention_kernel(
                 )  # fmt: skip
                 inner_block = look_up(source, tile + 1, view, SHAPE)
         for edge in range(low, high - inner):
-            if REREAD:
-                again = load_rows(at(q, q_strides, rows), q_strides[3], live & (edge < high), HEAD_DIM, BLOCK_HEAD)
-                own = (again,)
-            else:
-                own = queries
             state = attend(
-                state, own, tl.where(edge < inner_low, edge, edge + inner), block, source, view,
+                state, queries, tl.where(edge < inner_low, edge, edge + inner), block, source, view,
                 scale, softcap, slopes, None, SHAPE, True, NATURAL,
             )  # fmt: skip
             block = look_up(
@@ -361,18 +282,7 @@ def attention_kernel(
             )
 
         if MAX_SPLITS > 1 and splits > 1:
-            if JOIN:
-                _claim(counter, found)
             save(state, partial + (program.to(tl.int64) * BLOCK_ROWS + lane) * STATE, live)
-            if JOIN:
-                if _arrives_last(counter, splits):
-                    count = tl.minimum(length * GROUP - first_row, BLOCK_ROWS)
-                    _merge_rows(
-                        states, (0, count, MERGE_ROWS), splits, first_row, place,
-                        (out, out_strides, lse, peaks, v_factor, static_scale, out_scales,
-                         out_scale_strides),
-                        SCHEME, MERGING, NATURAL,
-                    )  # fmt: skip
         else:
             write(
                 state, rows, out, out_strides, lse, peaks, v_factor, static_scale, out_scales,

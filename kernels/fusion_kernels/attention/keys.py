@@ -23,6 +23,7 @@ from fusion_kernels.attention.softmax import HIDDEN, absorb, in_score_units
 from fusion_kernels.runtime.device_functions import dot, exact_float, narrow, prefetch
 
 _FEW_ROWS = tl.constexpr(32)
+_SIGN_BIT, _MINUS_INFINITY = tl.constexpr(-0x80000000), tl.constexpr(-0x800000)
 PACKED_GROUP = tl.constexpr(128)
 
 
@@ -151,6 +152,12 @@ def _latent_scores(
 
 
 @triton.jit
+def _mask_tile(rows: tl.tensor, mask: tl.tuple, key: tl.tensor, NOTHING: tl.constexpr) -> tl.tensor:
+    inside = mask[3][:, None] & (key[None, :] < mask[4])
+    return tl.load(rows[:, None] + key[None, :].to(tl.int64) * mask[1], inside, NOTHING)
+
+
+@triton.jit
 def _read_mask(mask: tl.tuple, key: tl.tensor, visible: tl.tensor) -> tl.tuple:
     """A tile of the mask, what each row then sees, and which keys any row sees.
 
@@ -164,13 +171,34 @@ def _read_mask(mask: tl.tuple, key: tl.tensor, visible: tl.tensor) -> tl.tuple:
         used = ~hides(entries, mask[2])
         bias, shown = entries[None, :], used[None, :]
     else:
-        inside = mask[3][:, None] & (key[None, :] < mask[4])
-        bias = tl.load(mask[0][:, None] + key[None, :].to(tl.int64) * mask[1], inside, NOTHING)
+        bias = _mask_tile(mask[0], mask, key, NOTHING)
         shown = ~hides(bias, mask[2][:, None])
         if not mask[5]:
             shown &= visible
         used = tl.max(shown.to(tl.int32), 0) > 0
     return bias, shown, used
+
+
+@triton.jit
+def _masked(scores: tl.tensor, bias: tl.tensor, shown: tl.tensor) -> tl.tensor:
+    if bias.dtype.is_floating():
+        scores += bias.to(tl.float32)
+    return tl.where(shown, scores, HIDDEN)
+
+
+@triton.jit
+def _mask_many_rows(
+    scores: tl.tensor, mask: tl.tuple, key: tl.tensor, visible: tl.tensor
+) -> tl.tensor:
+    """So many predicates would be packed into bits, which is slow. Booleans become +inf or -inf."""
+    if mask[5] and mask[0].dtype.element_ty == tl.int1 and len(mask[0].shape) == 1:
+        flags = _mask_tile(mask[0].to(tl.pointer_type(tl.uint8)), mask, key, 0).to(tl.int32)
+        ceiling = (flags * _SIGN_BIT + _MINUS_INFINITY).to(tl.float32, bitcast=True)
+        scores = tl.minimum(scores, ceiling)
+    else:
+        bias, shown, _ = _read_mask(mask, key, visible)
+        scores = _masked(scores, bias, shown)
+    return scores
 
 
 @triton.jit
@@ -220,18 +248,11 @@ def attend(
         scores = tanh * in_score_units(softcap, NATURAL)
     if slopes is not None:
         scores -= slopes[:, None] * tl.abs(view[2][:, None] - key[None, :]).to(tl.float32)
-    if mask is None:
-        if EDGE:
-            scores = tl.where(visible, scores, HIDDEN)
-    elif q.shape[0] > _FEW_ROWS and mask[5] and mask[0].dtype.element_ty == tl.int1 and len(mask[0].shape) == 1:
-        inside = mask[3][:, None] & (key[None, :] < mask[4])
-        flags = tl.load(mask[0].to(tl.pointer_type(tl.uint8))[:, None] + key[None, :].to(tl.int64) * mask[1], inside, 0)
-        ceiling = flags.to(tl.int32) * -0x80000000 - 0x800000
-        scores = tl.minimum(scores, ceiling.to(tl.float32, bitcast=True))
-    else:
-        if q.shape[0] > _FEW_ROWS:  # Read earlier, it would be packed into bits across the product.
-            bias, visible, _ = _read_mask(mask, key, visible)
-        if bias.dtype.is_floating():
-            scores += bias.to(tl.float32)
+    if mask is not None:
+        if q.shape[0] <= _FEW_ROWS:
+            scores = _masked(scores, bias, visible)
+        else:
+            scores = _mask_many_rows(scores, mask, key, visible)
+    elif EDGE:
         scores = tl.where(visible, scores, HIDDEN)
     return absorb(state, scores, v.to(q.dtype), NATURAL)

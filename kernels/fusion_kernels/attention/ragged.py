@@ -157,7 +157,8 @@ class _Ragged(AttentionOp):
         if longest > DECODE_ROWS and requests > 1 and paged and config is None:
             kinds = [(longest, DECODE_ROWS, UNLIMITED), (min(group, DECODE_ROWS), 0, DECODE_ROWS)]
         for rows, above, up_to in kinds:
-            sizes = AttentionSizes(rows, requests * kv_heads, width, self.q.itemsize)
+            is_plain = paged and arguments["k"].itemsize > 1
+            sizes = AttentionSizes(rows, requests * kv_heads, width, self.q.itemsize, 0, is_plain)
             chosen = config or attention_config(sizes, plan.card)
             block = chosen.block_rows
             # Each request, and the padding after them, may end in a tile that is not full.

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fusion_kernels.attention.keys import load_rows
 from fusion_kernels.attention.softmax import HIDDEN, conclude, largest_score, merge
 from fusion_kernels.quant.quantiser import quantise, row_scale, store_scales
 from fusion_kernels.runtime.device_functions import load, store
@@ -22,6 +23,27 @@ def query_rows(row: tl.tensor, place: tl.tuple, GROUP: tl.constexpr) -> tl.tuple
 @triton.jit
 def at(base: tl.tensor, strides: tl.tuple, rows: tl.tuple) -> tl.tensor:
     return base + rows[0] * strides[0] + rows[1] * strides[1] + rows[2] * strides[2]
+
+
+@triton.jit
+def load_queries(
+    q: tl.tensor,
+    q_strides: tl.tuple,
+    q_rope: tl.tensor,
+    q_rope_strides: tl.tuple,
+    rows: tl.tuple,
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    query = load_rows(at(q, q_strides, rows), q_strides[3], rows[3], SHAPE[0], SHAPE[1])
+    if query.dtype.is_fp8():
+        query = query.to(tl.float16)
+    if q_rope is None:
+        queries = (query,)
+    else:
+        starts = at(q_rope, q_rope_strides, rows)
+        rest = load_rows(starts, q_rope_strides[3], rows[3], SHAPE[2], SHAPE[3])
+        queries = (query, rest)  # type: ignore[assignment]
+    return queries
 
 
 @triton.jit

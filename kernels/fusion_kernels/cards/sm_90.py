@@ -95,8 +95,7 @@ def _paged_attention(problem: Problem) -> str | None:
     head_dim = problem.widths[0]
     if problem.heads <= 64:
         return _up_to(problem, DECODE_ROWS if head_dim <= 128 else 16, _MANY_HEADS)
-    fills_unevenly = head_dim > 64 and 2 * _SMS < problem.heads <= 448
-    return _MANY_HEADS if head_dim > 128 or fills_unevenly else _up_to(problem, 16, _MANY_HEADS)
+    return _up_to(problem, 32 if head_dim <= 64 else 16, _MANY_HEADS)
 
 
 def _has_timed_latents(problem: Problem) -> bool:

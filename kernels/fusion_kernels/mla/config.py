@@ -20,6 +20,8 @@ class LatentSizes:
     """Of the queries."""
     converts: bool = False
     """Whether the cache holds FP8."""
+    paged: bool = False
+    """Whether each request reads all its blocks, with no mask and no choice of keys."""
 
 
 def latent_config(sizes: LatentSizes, card: Card) -> AttentionConfig:
@@ -36,8 +38,9 @@ def latent_config(sizes: LatentSizes, card: Card) -> AttentionConfig:
         return replace(config, block_keys=32, programs=2 * card.sms)
     if rows * sizes.requests <= 64:  # Few programs, whose latency is what counts.
         return replace(config, block_keys=32, num_stages=4, max_splits=64)
-    return (
-        config
-        if sizes.requests <= card.sms
-        else replace(config, num_stages=2, programs=2 * card.sms)
-    )
+    if sizes.requests > card.sms:
+        config = replace(config, num_stages=2, programs=2 * card.sms)
+    if sizes.paged and rows == 16:
+        warps = 8 if config.programs == card.sms else 4
+        return replace(config, num_warps=warps, merge_rows=4, merge_splits=4, equal_ranges=True)
+    return config

@@ -69,6 +69,6 @@ class MlaDecode(PagedLatentOp):
         paged = self._as_paged(self.q, self.cache, self.query_starts)
         (tokens, heads, _), sizes = self.q.shape, (self.q.itemsize, self.cache.itemsize == 1)
         rows = heads * min(paged.max_query_len or tokens, tokens)
-        config = config or latent_config(LatentSizes(rows, paged.requests, *sizes), plan.card)
+        config = config or latent_config(LatentSizes(rows, paged.requests, *sizes, True), plan.card)
         paged.launch_into(plan, config, out, lse, **self.cache_arguments())
         return out, lse
