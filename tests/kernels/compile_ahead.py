@@ -277,7 +277,7 @@ def attention_cases(cache_dtype, scale):
         empty(2, 8, 128), cache, cache, table, starts, starts[:2], settled_tables=True
     )
     yield "decode with settled tables", call, None
-    ranges = AttentionConfig(16, 64, programs=64, merge_rows=4, merge_splits=4, equal_ranges=True)
+    ranges = AttentionConfig(16, 32, programs=64, merge_rows=4, merge_splits=4, equal_ranges=True)
     yield "decode with settled tables", call, ranges
     x, cache = empty(600, 2, 256), empty(4, 2, 16, 256, dtype=cache_dtype)
     yield "cache write", WriteKVCache.bind(x, x, cache, cache, starts, scale, scale), None

@@ -2,12 +2,16 @@
 
 import pytest
 import torch
+from triton import knobs
 
 from fusion_kernels.attention.config import AttentionSizes, attention_config
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.ragged import PagedAttention, decode_variant
 from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.runtime.launch import Plan
+from tests.harness import indices
+from tests.kernels.attention_cases import dense
+from tests.kernels.helpers import check_op
 
 
 def specialised(value):
@@ -69,3 +73,18 @@ def test_decodes_of_one_variant_run_the_same_kernels(group, kv_heads):
             sizes = AttentionSizes(longest * group, requests * kv_heads, 128, 2, paged=True)
             variant = decode_variant(attention_config(sizes, HOPPER), requests, kv_heads)
             assert seen.setdefault(variant, found := variants(call)) == found
+
+
+@pytest.mark.gpu
+def test_a_growing_context_compiles_nothing(monkeypatch):
+    def check(keys):
+        q, k, v = dense(1, 1, keys, 8, 2, 128)
+        for mask in (None, indices(range(keys)).view(1, 1, 1, keys) != 2):
+            check_op(Attention, q, k, v, mask)
+
+    check(5)
+    compiled = []
+    monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", lambda **x: compiled.append(x))
+    for keys in (16, 65, 129, 256, 1025, 2048, 2049, 9000):
+        check(keys)
+    assert not compiled

@@ -109,6 +109,15 @@ def test_equal_ranges_over_alike_requests(lengths):
     check(PagedAttention, *paged([(1, n) for n in lengths], 2, 2, 32), config=RANGES)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "name"), [(128, "all"), (256, "plain")])
+def test_many_requests_with_drafts(dim, name):
+    pick = random.Random(0)
+    requests = [(pick.randrange(5), pick.randrange(4, 900)) for _ in range(90)] + [(1, 20000)]
+    inputs = paged(requests, dim=dim, padding=3)
+    check(PagedAttention, *inputs, max_query_len=4, **options_of(name))
+
+
 def test_equal_ranges_with_more_programs_than_work():
     config = dataclasses.replace(RANGES, programs=24, merge_rows=2, merge_shares=2)
     check(PagedAttention, *paged([(2, 170)], 2, 1), config=config, sinks=randn(2))

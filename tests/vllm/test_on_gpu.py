@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 import torch
@@ -103,6 +104,15 @@ def test_settings(family, compilation, options, tmp_path, environment):
     )()
     assert_as_accurate_as_transformers(run, model)
     assert run.summary.startswith(summary_for(LAYERS, forced=False))
+
+
+def test_batches_that_were_not_captured_compile_no_attention(tmp_path, environment):
+    model = saved_model("qwen3", tmp_path, layers=1)
+    compilation = {"custom_passes": ["attention"], "cudagraph_capture_sizes": [1, 2]}
+    run = launch(tmp_path, "job", environment, compilation)()
+    assert_as_accurate_as_transformers(run, model)
+    assert run.summary.startswith("fused: attention x1")
+    assert not re.findall(r"during inference: (?:attention|equal_ranges)_kernel", run.log)
 
 
 def test_lora(tmp_path, environment):
