@@ -38,6 +38,11 @@ class Run:
         (line,) = re.findall(r"fusion-passes: (replaced:.*)", self.log)
         return line
 
+    @property
+    def late_kernels(self):
+        """Those that vLLM's monitor saw being compiled during a request."""
+        return set(re.findall(r"JIT compilation during inference: (\w+)", self.log))
+
     def logprobs(self):
         return torch.tensor([p for result in self.results for p in result["logprobs"]])
 

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 
 import pytest
 import torch
@@ -112,7 +111,7 @@ def test_batches_that_were_not_captured_compile_no_attention(tmp_path, environme
     run = launch(tmp_path, "job", environment, compilation)()
     assert_as_accurate_as_transformers(run, model)
     assert run.summary.startswith("fused: attention x1")
-    assert not re.findall(r"during inference: (?:attention|equal_ranges)_kernel", run.log)
+    assert not run.late_kernels & {"attention_kernel", "equal_ranges_kernel"}
 
 
 def test_lora(tmp_path, environment):

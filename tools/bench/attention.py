@@ -29,14 +29,21 @@ Call = Callable[[Tensor], Tensor]
 """Attention over one layer's cache."""
 
 
+def lengths_of(requests: int, keys: int, uneven: bool) -> Tensor:
+    """Uneven requests have from a sixteenth of `keys` to all of them, in no order."""
+    lengths = torch.linspace(keys // 16 if uneven else keys, keys, requests).round().int()
+    return lengths[torch.randperm(requests, generator=torch.Generator().manual_seed(0))].cuda()
+
+
 @dataclass
 class Batch:
-    """Equal requests, with their blocks shuffled in a cache of vLLM's layout."""
+    """Requests with their blocks shuffled in a cache of vLLM's layout."""
 
     heads: tuple[int, int, int]
     requests: int
     queries: int
     keys: int
+    uneven: bool = False
 
     def __post_init__(self) -> None:
         heads, kv_heads, dim = self.heads
@@ -44,7 +51,7 @@ class Batch:
         self.q = randn(self.requests * self.queries, heads, dim)
         self.out = torch.empty_like(self.q)
         self.starts = torch.arange(self.requests + 1, device="cuda").int() * self.queries
-        self.lengths = torch.full_like(self.starts[1:], self.keys)
+        self.lengths = lengths_of(self.requests, self.keys, self.uneven)
         self.table = self.starts.new_zeros(self.requests, MAX_MODEL_LEN // PAGE)
         self.table[:, :blocks] = torch.randperm(self.requests * blocks).view(-1, blocks)
         self.shape = (self.requests * blocks, PAGE, kv_heads, 2 * dim)
@@ -118,6 +125,7 @@ def paged(heads: str) -> Measurements:
     sizes = [(requests, 1, keys) for requests, keys in DECODES] + [(1, 4, 2048), (32, 8, 2048)]
     sizes += [(requests, length, length) for requests, length in PREFILLS]
     batches = [Batch(HEADS[heads], *size) for size in sizes]
+    batches += [Batch(HEADS[heads], *size, 4096, uneven=True) for size in ((16, 4), (72, 1))]
     for pdl in (False, True):
         fusion_kernels.set_pdl(pdl)
         for batch in batches:
@@ -130,6 +138,7 @@ def paged(heads: str) -> Measurements:
         layers, is_prefill = batch.caches(), batch.queries > 8
         case = f"paged {'prefill' if is_prefill else 'decode'} {heads}, {batch.requests} x "
         case += f"{batch.keys}" + (f", {batch.queries} queries" if 1 < batch.queries <= 8 else "")
+        case += ", uneven" * batch.uneven
         for implementation, call in calls(batch).items():
             timing = time_layers(call, layers)
             yield row(case, "GPU us", implementation, timing)

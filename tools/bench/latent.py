@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 import fusion_kernels
-from tools.bench.attention import COLD_BYTES, MAX_MODEL_LEN, Call, check_calls, time_layers
+from tools.bench.attention import (
+    COLD_BYTES,
+    MAX_MODEL_LEN,
+    Call,
+    check_calls,
+    lengths_of,
+    time_layers,
+)
 from tools.bench.jobs import Job, Measurements, row
 from tools.bench.kernels import randn, time_calls
 from tools.latent_caches import packed
@@ -31,18 +38,19 @@ def _layers(make: Callable[[], Tensor], bytes_read: int) -> list[Tensor]:
 
 @dataclass
 class Dense:
-    """Equal requests of one query token, with their blocks shuffled."""
+    """Requests of one query token, with their blocks shuffled."""
 
     heads: int
     requests: int
     keys: int
+    uneven: bool = False
 
     def __post_init__(self) -> None:
         blocks = self.keys // PAGE
         self.q = randn(self.requests, self.heads, sum(WIDTHS))
         self.parts = self.q.split(WIDTHS, -1)
         self.starts = torch.arange(self.requests + 1, device="cuda").int()
-        self.lengths = torch.full_like(self.starts[1:], self.keys)
+        self.lengths = lengths_of(self.requests, self.keys, self.uneven)
         self.table = self.starts.new_zeros(self.requests, MAX_MODEL_LEN // PAGE)
         self.table[:, :blocks] = torch.randperm(self.requests * blocks).view(-1, blocks)
         self.bytes = 2 * self.requests * self.keys * sum(WIDTHS)
@@ -166,7 +174,9 @@ def _compare(cases: dict[str, Any]) -> Measurements:
 
 def latent_decode(heads: int) -> Measurements:
     label = f"latent decode, {heads} heads"
-    return _compare({f"{label}, {b} x {n}": Dense(heads, b, n) for b, n in DENSE[heads]})
+    cases = {f"{label}, {b} x {n}": Dense(heads, b, n) for b, n in DENSE[heads]}
+    uneven = {f"{label}, {b} x 4096, uneven": Dense(heads, b, 4096, True) for b in (32, 96)}
+    return _compare(cases | uneven)
 
 
 def sparse(heads: int) -> Measurements:

@@ -12,7 +12,7 @@ from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 from fusion_kernels.mla.config import MAX_LATENT, MAX_ROPE, LatentSizes, latent_config
 from fusion_kernels.mla.decode import MlaDecode
-from fusion_kernels.mla.head_linear import HeadLinear, HeadLinearInto
+from fusion_kernels.mla.head_linear import FEW_TOKENS, HeadLinear, HeadLinearInto
 from fusion_kernels.runtime.op import FP8
 from fusion_passes.vllm.known import Fields, known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import FP8_CACHES, PLAIN_CACHES, lacks_fp8
@@ -99,14 +99,7 @@ class _Forward:
     ) -> Tensor:
         if not self._takes(batch, options):
             return self.theirs(q, latent, k_rope, cache, batch, **options)
-        layer, tokens, output = self.layer, batch.num_actual_tokens, options["output"]
-        q, q_rope = q[:tokens].split_with_sizes((layer.qk_nope_head_dim, layer.qk_rope_head_dim), 2)
-        q = HeadLinear.run(q, layer.W_UK_T, True)
-        result, _ = attend(layer, q, q_rope, cache, batch, batch.max_query_len)
-        HeadLinearInto.run(
-            output[:tokens].view(tokens, layer.num_heads, -1), result, layer.W_UV, True
-        )
-        return output
+        return _decode(self.layer, q, cache, batch, options["output"])
 
     def _takes(self, batch: Any, options: dict[str, Any]) -> bool:
         if batch is None or batch.num_prefills or batch.decode is None:
@@ -117,22 +110,32 @@ class _Forward:
         return pays and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
 
 
+def _decode(layer: Any, q: Tensor, cache: Tensor, batch: Any, output: Tensor) -> Tensor:
+    tokens = batch.num_actual_tokens
+    q, q_rope = q[:tokens].split_with_sizes((layer.qk_nope_head_dim, layer.qk_rope_head_dim), 2)
+    q = HeadLinear.run(q, layer.W_UK_T, True)
+    result, _ = attend(layer, q, q_rope, cache, batch, batch.max_query_len)
+    HeadLinearInto.run(output[:tokens].view(tokens, layer.num_heads, -1), result, layer.W_UV, True)
+    return output
+
+
 def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
     layer, card, dtype = place.layer, card_of(place.device), place.layer.W_UV.dtype
-    widths = layer.kv_lora_rank, layer.qk_rope_head_dim
+    widths = layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.W_UV.shape[2]
 
     def variant_of(requests: int, queries: int) -> Hashable | None:
         if not place.force and queries > limit:
             return None
         rows = queries * layer.num_heads
         sizes = LatentSizes(rows, requests, dtype.itemsize, cache.itemsize == 1, paged=True)
-        return decode_variant(latent_config(sizes, card), requests, 1)
+        is_few = requests * queries <= FEW_TOKENS
+        return decode_variant(latent_config(sizes, card), requests, 1), is_few
 
     kind = layer.num_heads, widths, dtype, cache.dtype, cache.shape[1:], cache.stride(), limit
     for batch in ahead.new_batches(place, kind, variant_of):
         rows = batch.num_actual_tokens, layer.num_heads
-        q, q_rope = (cache.new_zeros(*rows, width, dtype=dtype) for width in widths)
-        attend(layer, q, q_rope, cache, batch, batch.max_query_len)
+        q, output = (cache.new_zeros(*rows, width, dtype=dtype) for width in widths)
+        _decode(layer, q, cache, batch, output)
 
 
 def _name_of(impl: Any) -> str:

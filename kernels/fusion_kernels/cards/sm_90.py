@@ -116,7 +116,6 @@ def _mla_decode(problem: Problem) -> str | None:
 
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
-    """One CUDA graph serves every context length, so this accepts a loss on many long requests."""
     return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
 
 

@@ -13,6 +13,8 @@ from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
 
+FEW_TOKENS = 32
+"""Above this many, the tiles are larger."""
 _SCHEMA = "Tensor x, Tensor weight, bool constant_weight=False"
 
 
@@ -94,8 +96,8 @@ class HeadLinear(Op):
     def launch_into(self, plan: Plan, out: Tensor) -> Tensor:
         (tokens, heads, n), k = self.shape, self.x.shape[2]
         block_k, is_wide = max(next_power_of_2(k), 16), self.x.itemsize > 2
-        block_tokens = 16 if tokens <= 32 or is_wide else 32
-        block_n = min(max((8192 if tokens <= 32 or is_wide else 16384) // block_k, 16), 128)
+        block_tokens = 16 if tokens <= FEW_TOKENS or is_wide else 32
+        block_n = min(max((8192 if tokens <= FEW_TOKENS or is_wide else 16384) // block_k, 16), 128)
         plan.kernel(
             head_linear_kernel,
             cdiv(tokens, block_tokens) * heads * cdiv(n, block_n),

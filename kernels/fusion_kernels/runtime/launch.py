@@ -113,6 +113,7 @@ class Plan:
 
     def prepare(self, kernel: Any, /, **arguments: Any) -> None:
         """Compile a kernel that only a later, larger call launches, so that it will not stall."""
+        _hash_callees_first(kernel)
         overlap = {"launch_pdl": True} if self.pdl else {}
         self._compile(kernel, {**arguments, **overlap, "PDL": self.pdl})
 
