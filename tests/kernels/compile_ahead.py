@@ -69,6 +69,7 @@ class CompilingPlan(Plan):
         before, wait, _ = compiled.asm.get("ptx", "").partition("griddepcontrol.wait")
         facts = {
             "case": self.case,
+            "kernel": kernel.__name__,
             "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
             "shared": compiled.metadata.shared,
             "merge": bool(arguments.get("MERGE")),

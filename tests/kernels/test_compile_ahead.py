@@ -62,5 +62,6 @@ def test_every_kernel_compiles(arch, only, pytestconfig):
             assert launch["case"] not in MAY_READ_EARLY[:3] or launch["early"]
         if arch != "gfx942":
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
-        if arch != "gfx942" and launch["case"] not in NARROW:
+        is_scan = launch["kernel"] == "mask_ranges_kernel"  # A decode's mask has any length.
+        if arch != "gfx942" and launch["case"] not in NARROW and not is_scan:
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"

@@ -140,7 +140,7 @@ class _Ragged(AttentionOp):
         group, requests = heads // kv_heads, self.requests
         behind = min(self.window or UNLIMITED, UNLIMITED) - 1
         starts = self.query_starts
-        arguments = self.key_arguments(plan) | {
+        arguments: dict[str, Any] = self.key_arguments(plan) | {
             **epilogue,
             "out": out,
             "lse": lse if self.return_lse else None,
