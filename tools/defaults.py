@@ -80,6 +80,7 @@ _SIZES: dict[str, dict[str, Facts]] = {
         "heads of 128": {"widths": (128,)},
         "heads of 256": {"widths": (256,)},
         "heads of 128, above 64 requests x KV heads": {"widths": (128,), "heads": 65},
+        "heads of 256, 65 to 132 requests x KV heads": {"widths": (256,), "heads": 65},
         "heads of 64, above 64 requests x KV heads": {"widths": (64,), "heads": 65},
     },
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},

@@ -62,7 +62,7 @@ DECISIONS = [
     ("paged_attention", "FLASH_ATTENTION", HEADS | tokens(64) | {"heads": 64}, ONLY_90,
      [tokens(65), {"heads": 65}, widths(256), {"fp8": True}, F32]),
     ("paged_attention", "FLASH_ATTENTION", widths(256) | tokens(16) | {"heads": 300}, ONLY_90,
-     [tokens(17), tokens(17) | HEADS]),
+     [tokens(17), tokens(17) | HEADS, {"heads": 65}, {"heads": 132}]),
     ("paged_attention", "FLASH_ATTENTION", widths(64) | tokens(32) | {"heads": 65}, ONLY_90,
      [tokens(33)]),
     ("paged_attention", "FLASH_ATTENTION", widths(256) | tokens(16), ONLY_90, [tokens(17)]),

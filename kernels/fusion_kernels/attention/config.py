@@ -94,7 +94,7 @@ def _equal_ranges(sizes: AttentionSizes, rows: int, sms: int) -> AttentionConfig
     if rows == 16 and width > 128:
         stages, programs = (3, sms) if heads <= sms else (2, 3 * sms)
         return replace(small_tiles, num_stages=stages, programs=programs)
-    if rows == 16 and width > 64:
+    if rows == 16 and width > 64 and heads > sms:  # With fewer, short contexts lose in a model.
         return config
     if rows == 32 and width <= 64:
         return replace(config, programs=3 * sms, registers=168, merge_rows=8, merge_shares=4)

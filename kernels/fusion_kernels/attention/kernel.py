@@ -2,7 +2,8 @@
 
 A program takes `BLOCK_ROWS` query rows that share one head of keys, and one split of the keys that
 those rows see. If there is more than one split, it leaves its softmax state in `partial`, and a
-second launch, with `MERGE`, adds the states up in a fixed order.
+second launch, with `MERGE`, adds the states up in a fixed order. That is faster than having the
+last program to arrive add them up.
 
 q and out are [batch, tokens, heads, channels]; k and v are [batch or blocks, heads, keys,
 channels]. With `BLOCK_REQUESTS` the batch is 1, and requests follow each other along the tokens.

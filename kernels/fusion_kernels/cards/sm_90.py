@@ -95,6 +95,8 @@ def _paged_attention(problem: Problem) -> str | None:
     head_dim = problem.widths[0]
     if problem.heads <= 64:
         return _up_to(problem, DECODE_ROWS if head_dim <= 128 else 16, _MANY_HEADS)
+    if head_dim > 128 and problem.heads <= _SMS:
+        return _MANY_HEADS
     return _up_to(problem, 32 if head_dim <= 64 else 16, _MANY_HEADS)
 
 
