@@ -6,7 +6,7 @@ from fusion_kernels.cards import sm_90
 from fusion_kernels.cards.card import MEASURED
 from fusion_kernels.cards.problem import Baseline, Finding
 from tools import coverage, defaults
-from tools.bench import tables
+from tools.bench import engine_tables, headline, jobs, results, tables
 from tools.pages import ROOT
 from tools.uncompiled import page as uncompiled
 
@@ -14,7 +14,32 @@ from tools.uncompiled import page as uncompiled
 def test_the_benchmark_tables_are_those_of_the_results():
     page = "".join(path.read_text() for path in tables.PAGES)
     assert tables.render(page) == page
-    assert all(f"<!-- table: {name} " in page for name in tables.TABLES)
+    assert all(f"<!-- table: {name} " in page for name in tables.TABLES | engine_tables.TABLES)
+
+
+def test_a_gain_never_spans_two_runs_or_cards(monkeypatch, tmp_path):
+    def add(card, day, *measured):
+        context = {"commit": f"c{day}", "date": f"2026-01-0{day}"}
+        rows = [jobs.row(f"vLLM qwen3-8b{x}, batch {n}", "wall us", *y) for x, n, *y in measured]
+        jobs.save(path := tmp_path / f"nvidia-{card}.jsonl", [row | context for row in rows])
+        results.add(path)
+
+    monkeypatch.setattr(results, "FOLDER", tmp_path / "kept")
+    results.FOLDER.mkdir()
+    sides = ("default", 6), ("ours", 3)
+    add("h200", 1, *((stored, 1, *side) for stored in ("", " FP8") for side in sides))
+    add("h100-80gb", 2, *(("", batch, *side) for batch in (1, 8, 32) for side in sides))
+    halves = ("", 8, "default", 9), ("", 32, "ours", 1), (" FP8", 1, "default", 9)
+    add("h100-80gb", 3, ("", 1, "default", 4), ("", 1, "ours", 5), *halves)
+    gains = [{x[-4:]: gain for x, gain in each.items()} for each in headline.gains().values()]
+    assert gains == [{"H100": 0.8, "H200": 2}, {"H100": 2}, {}]
+    page = tables.render("<!-- table: vllm-wall --><!-- end -->").splitlines()
+    assert [line for line in page if line.startswith(("*", "| qwen"))] == [
+        "*H100, at c2 and c3*",
+        "| qwen3-8b | 4 / 5 **0.80x** | 6 / 3 **2.00x** |",
+        "*H200, at c1*",
+        "| qwen3-8b FP8 | 6 / 3 **2.00x** |",
+    ]
 
 
 def test_the_defaults_are_those_of_the_cards():
