@@ -30,7 +30,7 @@ from fusion_passes.testing import RecordingBackend
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "tools/results/coverage.jsonl", ROOT / "docs/models.md"
 _SECONDS, _MAX_WEIGHTS = 150, 20e6
-_UNSEEN = ("norm_quant", "activation_quant", "quant_matmul")
+_UNSEEN = ("norm_quant", "activation_quant", "quant_matmul", "sampling")
 # A setting whose name matches becomes at most so large. The first match counts.
 _LIMITS = {
     r"vocab_size\w*": 512,

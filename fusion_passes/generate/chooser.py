@@ -1,15 +1,15 @@
 """From logits to the next tokens and the stop test, with all settings in device buffers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusion_kernels.runtime.launch import next_power_of_2
-from fusion_passes.generate.sampling import cut, draw, first_largest
+from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.problem import Baseline, Count, Problem
+from fusion_kernels.sampling.sample import WIDEST, Sample
 from fusion_passes.generate.settings import Settings
-
-_FEWEST_CANDIDATES, _MOST_CANDIDATES = 64, 1024
+from fusion_passes.pipeline import Pipeline
 
 
 class Form(NamedTuple):
@@ -19,16 +19,23 @@ class Form(NamedTuple):
     samples: bool
     has_top_k: bool
     has_top_p: bool
-    candidates: int
+    is_fused: bool
+    """Whether `fusion.sample` runs, and not its reference."""
 
     @classmethod
-    def of(cls, settings: Settings, vocabulary: int) -> "Form":
-        top_k = settings.top_k or vocabulary
-        has_top_k, candidates = top_k < vocabulary, 0
-        if has_top_k and top_k <= _MOST_CANDIDATES:
-            candidates = min(max(next_power_of_2(top_k), _FEWEST_CANDIDATES), vocabulary)
-        penalises, has_top_p = settings.penalty is not None, settings.top_p is not None
-        return cls(penalises, settings.samples, has_top_k, has_top_p, candidates)
+    def of(cls, settings: Settings, logits: Tensor, pipeline: Pipeline) -> "Form":
+        rows, vocabulary = logits.shape
+        problem = Problem(Count(rows), widths=(vocabulary,))
+        op = "sample" if settings.samples else "argmax"
+        loses = card_of(logits.device).loses(op, problem, against=Baseline.INDUCTOR)
+        is_possible = "sampling" in pipeline.selection.names and vocabulary <= WIDEST
+        return cls(
+            penalises=settings.penalty is not None,
+            samples=settings.samples,
+            has_top_k=(settings.top_k or vocabulary) < vocabulary,
+            has_top_p=settings.top_p is not None,
+            is_fused=is_possible and (pipeline.force or not loses),
+        )
 
 
 class Chooser:
@@ -77,21 +84,20 @@ class Chooser:
 
     def choose(self, logits: Tensor, form: Form) -> tuple[Tensor, Tensor]:
         """The next token of each row, and whether any row goes on after it."""
-        scores = logits.float()
+        given: dict[str, Any] = {"earliest": self.earliest, "step": self.step}
         if form.penalises:
-            lowered = torch.where(scores < 0, scores * self.penalty, scores / self.penalty)
-            scores = torch.where(self.is_seen, lowered, scores)
-        scores = scores.masked_fill(self.step < self.earliest, -torch.inf)
+            given |= {"seen": self.is_seen, "penalty": self.penalty}
         if form.samples:
-            scores = scores / self.temperature
-            has_failed = ~scores.amax(-1).isfinite().all()
-            top_k = self.top_k if form.has_top_k else None
-            top_p = self.top_p if form.has_top_p else None
-            scores = cut(scores, top_k, top_p, self.min_p, form.candidates)
-            chosen = draw(scores, self.seeds, self.step)
+            given |= {"seeds": self.seeds, "temperature": self.temperature, "min_p": self.min_p}
+            given["top_k"] = self.top_k if form.has_top_k else None
+            given["top_p"] = self.top_p if form.has_top_p else None
+        if logits.dtype == torch.float64:
+            logits = logits.float()
+        if form.is_fused:
+            chosen, is_valid = torch.ops.fusion.sample(logits, **given)
         else:
-            has_failed = self.has_ended.new_zeros(())
-            chosen = first_largest(scores)
+            chosen, is_valid = Sample(logits, **given).reference()
+        has_failed = ~is_valid.all()
         if form.penalises:
             self.is_seen.scatter_(1, chosen[:, None], True)
         tokens = torch.where(self.has_ended, self.pad, chosen)

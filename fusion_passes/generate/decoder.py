@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
+from fusion_kernels.sampling.kernels import UNDRAWABLE
 from fusion_passes.generate import cuda
 from fusion_passes.generate.cache import slots_for
 from fusion_passes.generate.chooser import Form
@@ -38,7 +39,7 @@ class Decoder:
         request.prefilled = model._prefill(request.input_ids, request.config, request.arguments)
         with _decoding(model), self._borrowing_weights():
             start = Start.after_prefill(request, steps)
-            form = Form.of(settings, start.logits.shape[1])
+            form = Form.of(settings, start.logits, self._backend.pipeline)
             try:
                 state, program = self._prepare(start, settings, form)
             except torch.OutOfMemoryError:
@@ -98,7 +99,7 @@ class Decoder:
                 boxes[1 - index % 2].post()
             *row, goes_on, has_failed = boxes[index % 2].read()
             if has_failed:
-                raise RuntimeError("cannot sample: a row of scores has NaN, +inf or only -inf")
+                raise RuntimeError(UNDRAWABLE.value)
             tokens.append(row)
             if request.streamer is not None:
                 request.streamer.put(torch.tensor(row, device="cpu"))
@@ -121,7 +122,7 @@ class Decoder:
         try:
             if key not in self._programs:
                 self._programs[key] = self._build(start, state, form)
-                self._backend.report.counts["generate"] += 1
+                self._backend.report.counts.update(["generate"] + ["sampling"] * form.is_fused)
                 state.chooser.load(settings, start.request.input_ids)
             state.load(start)
             self._programs[key].bind(model, state)

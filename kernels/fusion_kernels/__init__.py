@@ -32,6 +32,7 @@ from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_kernels.runtime import call_sites
 from fusion_kernels.runtime.op import set_pdl
 from fusion_kernels.sampling.penalties import RepetitionPenalties
+from fusion_kernels.sampling.sample import Sample
 
 __all__ = ["set_pdl"]
 
@@ -43,4 +44,4 @@ call_sites.install(MlaAttention, MlaDecode, MlaSparse)
 call_sites.install(LightningAttention, LightningStep, GatedRmsNorm, MeanSquare)
 call_sites.install(GatedRecurrence, ShortConv)
 call_sites.install(RouterLinear, MoeRoute, MoeAlign, MoeSum, MoeExperts)
-call_sites.install(RmsNorm, RopeInPlace, RepetitionPenalties, HcHead)
+call_sites.install(RmsNorm, RopeInPlace, RepetitionPenalties, Sample, HcHead)

@@ -19,6 +19,7 @@ NEEDS: dict[str, tuple[str, ...]] = {
     "mla": (),
     "linear_attention": (),
     "moe": ("add_rms_norm",),
+    "sampling": (),
 }  # fmt: skip
 """Each pass, and the steps whose ops it is built from. Those run for it even when not selected."""
 
@@ -27,6 +28,8 @@ PASS_NAMES = tuple(NEEDS)
 # In the order in which they run: each may absorb the ops before it. Those for one kind of model
 # go first, since the general ones would take their parts.
 _RULES = (
+    "sampling:DrawPattern",
+    "sampling:ArgmaxPattern",
     "mla.rope:MlaRopePattern",
     "mla.cache:MlaCachePattern",
     "mla.attention:MlaAttentionPattern",

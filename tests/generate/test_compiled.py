@@ -47,32 +47,34 @@ def test_the_passes_fuse_the_step_and_other_lengths_compile_nothing(capsys):
     assert counts["rope_kv_cache"] == counts["attention"] == counts["generate"] == 1
 
 
-@pytest.mark.parametrize(
-    "top_k",
-    [pytest.param(12, marks=pytest.mark.newest), pytest.param(None, marks=pytest.mark.oldest)],
-)
-def test_inductor_samples_what_the_plain_code_does(top_k):
-    logits, results = torch.randn(20, 3, 500, device=DEVICE).bfloat16(), []
+@pytest.mark.oldest
+def test_inductor_and_the_kernels_sample_what_the_reference_does():
+    logits, results = torch.randn(3, 3, 500, device=DEVICE).bfloat16(), []
     penalty, prompt = RepetitionPenaltyLogitsProcessor(1.3), prompts(batch=3)["input_ids"]
-    settings = Settings(True, None, penalty=penalty, top_k=top_k, top_p=0.8, min_p=0.01)
-    form, chooser = Form.of(settings, 500), Chooser(3, 500, logits.device)
+    settings = Settings(True, None, penalty=penalty, top_k=12, top_p=0.8, min_p=0.01)
+    chooser, compiled = (
+        Chooser(3, 500, logits.device),
+        torch.compile(Chooser.choose, fullgraph=True),
+    )
     chooser.seed()
-    for choose in (Chooser.choose, torch.compile(Chooser.choose, fullgraph=True)):
+    for choose, passes in ((Chooser.choose, []), (compiled, []), (Chooser.choose, ["sampling"])):
+        form = Form.of(settings, logits[0], fusion_passes.Pipeline(passes, force=True))
         chooser.load(settings, prompt)
         results.append([choose(chooser, each, form)[0].tolist() for each in logits])
-    assert results[0] == results[1]
+    assert results[0] == results[1] == results[2]
 
 
 @pytest.mark.oldest
 def test_other_sampling_values_compile_nothing_and_the_first_call_is_seeded_too():
-    fast, inputs = accelerated(model_of(num_hidden_layers=1)), prompts() | SAMPLED
+    fast = accelerated(model_of(num_hidden_layers=1), ["sampling"])
+    inputs = prompts(batch=1) | SAMPLED
     graphs, results = count_graphs(fast), []
-    for changes in ({}, {"temperature": 2.0, "top_k": 60, "top_p": 0.99, "min_p": 0.01}, {}):
+    for changes in ({}, {"temperature": 2.0, "top_k": 90, "top_p": 0.99, "min_p": 0.01}, {}):
         torch.manual_seed(3)
-        results.append(fast.generate(**inputs | changes, max_new_tokens=20).tolist())
+        results.append(fast.generate(**inputs | changes, max_new_tokens=4).tolist())
     assert results[0] == results[2] != results[1] and not reasons(fast)
     (graph,) = graphs
-    assert "sort" not in graph.code
+    assert "sort" not in graph.code and fusion_passes.report_of(fast).counts["sampling"] == 1
 
 
 @pytest.mark.parametrize(

@@ -1,30 +1,14 @@
 import math
-from functools import partial
-from unittest import mock
 
 import pytest
 import torch
-import transformers as hf
 
+from fusion_passes import Pipeline
 from fusion_passes.generate.chooser import Chooser, Form
-from fusion_passes.generate.sampling import cut, draw, first_largest
 from fusion_passes.generate.settings import Settings
 from tests.generate.cases import accelerated, assert_same_tokens, model_of, prompts, reasons
-from tests.harness import DEVICE
-
-
-def tensor(value):
-    return None if value is None else torch.tensor(value, device=DEVICE)
-
-
-def warped(scores, top_k=None, top_p=None, min_p=0.0, temperature=1.0):
-    """By transformers' processors, with a stable sort. Otherwise any of those that tie may go."""
-    warpers = [hf.TemperatureLogitsWarper(temperature)]
-    warpers += [hf.TopKLogitsWarper(top_k)] if top_k else []
-    warpers += [hf.TopPLogitsWarper(top_p)] if top_p is not None else []
-    warpers += [hf.MinPLogitsWarper(min_p)]
-    with mock.patch("torch.sort", partial(torch.sort, stable=True)):
-        return hf.LogitsProcessorList(warpers)(None, scores.cpu()).to(DEVICE)
+from tests.harness import DEVICE, indices
+from tests.kernels.test_sample import warped
 
 
 def assert_frequencies(tokens, probabilities):
@@ -40,40 +24,12 @@ def assert_frequencies(tokens, probabilities):
     assert statistic < freedom * (1 - 2 / (9 * freedom) + 4.75 * math.sqrt(2 / (9 * freedom))) ** 3
 
 
-def awkward_scores():
-    scores = 2 * torch.randn(8, 300, device=DEVICE)
-    scores[1] = scores[1].round()  # Ties everywhere, among them 0 and -0.
-    scores[2] = scores[2].bfloat16()
-    scores[3] = -4.5
-    scores[4, 3:] = -torch.inf
-    scores[5] -= 100
-    scores[6, ::2] = torch.finfo(torch.float32).min
-    scores[7, 299] = 1e30
-    return scores
-
-
-@pytest.mark.parametrize("top_k", [None, 1, 7, 64, 299])
-@pytest.mark.parametrize(("top_p", "min_p"), [(None, 0.0), (0.0, 0.0), (0.613, 0.0), (0.937, 0.04)])
-def test_the_same_tokens_are_cut_as_by_transformers(top_k, top_p, min_p):
-    scores = awkward_scores()
-    expected = warped(scores, top_k, top_p, min_p)
-    for candidates in {0, max(top_k or 0, 64)}:
-        ours = cut(scores, tensor(top_k), tensor(top_p), tensor(min_p), candidates)
-        assert torch.equal(ours, expected)
-
-
-def test_the_first_largest_is_argmax():
-    scores = torch.cat([awkward_scores(), torch.zeros(4, 300, device=DEVICE)])
-    scores[8], scores[9, [5, 9]], scores[10, :4] = -torch.inf, torch.inf, -0.0
-    scores[11, 2], scores[11, 7], scores[11, 8] = torch.inf, -torch.nan, torch.nan
-    assert torch.equal(first_largest(scores), scores.argmax(-1))
-
-
 def chosen(logits, steps=1, **options):
+    """By the kernels on a GPU. The interpreter is too slow, so the CPU runs their reference."""
     settings, chooser = Settings(True, None, **options), Chooser(*logits.shape, logits.device)
     chooser.load(settings, logits.new_zeros(len(logits), 0).long())
     chooser.seed()
-    form = Form.of(settings, logits.shape[1])
+    form = Form.of(settings, logits, Pipeline())
     return torch.stack([chooser.choose(logits, form)[0] for _ in range(steps)]), chooser
 
 
@@ -108,10 +64,9 @@ def test_a_long_tail_gets_its_share():
     """One token has half the probability, and 7,999 share the rest."""
     scores = torch.zeros(100, 8000, device=DEVICE)
     scores[:, 0] = math.log(7999)
-    seeds = torch.randint(2**32, (100, 2), device=DEVICE)
-    tokens = torch.cat([draw(scores, seeds, tensor(step)) for step in range(12)])
+    tokens = chosen(scores, 12)[0].flatten()
     classes = torch.where(tokens == 0, 4, tokens // 2000)
-    assert_frequencies(classes, tensor([0.125] * 4 + [0.5]))
+    assert_frequencies(classes, torch.tensor([0.125] * 4 + [0.5], device=DEVICE))
 
 
 @pytest.mark.parametrize("value", [-torch.inf, torch.inf, torch.nan])
@@ -119,7 +74,7 @@ def test_a_row_that_cannot_be_sampled_is_flagged_and_gives_a_token_in_range(valu
     logits = torch.randn(2, 70, device=DEVICE)
     for options in ({}, {"top_p": 0.5}, {"top_k": 3, "top_p": 0.5}):
         assert not chosen(logits, **options)[1].result[-1]
-        tokens, chooser = chosen(logits.index_fill(0, tensor(1), value), **options)
+        tokens, chooser = chosen(logits.index_fill(0, indices(1), value), **options)
         assert chooser.result[-1] and tokens.min() >= 0 and tokens.max() < 70
 
 

@@ -44,6 +44,7 @@ from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import FP8
 from fusion_kernels.sampling.penalties import RepetitionPenalties
+from fusion_kernels.sampling.sample import Sample
 
 
 class AbsentDriver:
@@ -138,6 +139,10 @@ def cases(card):
     yield from moe_cases(card)
     logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
     yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
+    one, count = logits[0, 0], slots[0]
+    call = Sample.bind(x[:2], None, slots[:4].view(2, 2), one, count, one, one, seen, one)
+    yield "sampling", call, None
+    yield "checked draw", Sample.bind(logits, logits, check_rows=True), None
     yield (
         "hc_head",
         HcHead.bind(empty(2, 4, 4096), empty(4, 16384).float(), scale, logits[0, :4]),

@@ -22,7 +22,7 @@ MAY_READ_EARLY = (
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
-NARROW += ("short convolution",)
+NARROW += ("short convolution", "sampling", "checked draw")
 NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
 
 
@@ -60,7 +60,7 @@ def test_every_kernel_compiles(arch, only, pytestconfig):
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
             assert launch["case"] not in MAY_READ_EARLY[:3] or launch["early"]
-        if arch != "gfx942":
+        if arch != "gfx942" and launch["case"] != "checked draw":  # Only its last launch asserts.
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
         if arch != "gfx942" and launch["case"] not in NARROW:
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"

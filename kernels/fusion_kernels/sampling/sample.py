@@ -1,0 +1,205 @@
+"""`fusion.sample`: from logits to a token for each row, without sorting the vocabulary."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fusion_kernels.runtime.device_functions import ASSERTING
+from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
+from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
+from fusion_kernels.runtime.rows import strides_of
+from fusion_kernels.sampling.kernels import UNDRAWABLE, block_kernel, winner_kernel
+
+WIDEST = 2**20
+_BITS = {torch.bfloat16: 16, torch.float16: 19}
+"""The top bits of a float32 that such a value can set."""
+_LOW_WORD = 2**32 - 1
+_INTEGERS = (torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class SampleConfig:
+    block: int = 4096
+    num_warps: int = 8
+    count_digit: int = 6
+    """The bits that a launch settles of where top-k ends."""
+    mass_digit: int = 4
+    """The same for top-p."""
+
+
+def sample_config(width: int) -> SampleConfig:
+    return SampleConfig(block=min(max(next_power_of_2(width), 256), SampleConfig.block))
+
+
+@register
+@dataclass
+class Sample(Op):
+    """Returns the tokens, and whether each row could be drawn from. A row that cannot gives 0.
+
+    With `noise` or `seeds` the token with the largest probability / waiting time wins. Without them
+    it is `argmax`. Each setting is one value, or one for each row.
+    """
+
+    schema = (
+        "sample(Tensor logits, Tensor? noise=None, Tensor? seeds=None, Tensor? temperature=None, "
+        "Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, Tensor? seen=None, "
+        "Tensor? penalty=None, Tensor? earliest=None, Tensor? step=None, bool check_rows=False) "
+        "-> (Tensor, Tensor)"
+    )
+
+    logits: Tensor
+    noise: Tensor | None = None
+    seeds: Tensor | None = None
+    temperature: Tensor | None = None
+    top_k: Tensor | None = None
+    top_p: Tensor | None = None
+    min_p: Tensor | None = None
+    seen: Tensor | None = None
+    penalty: Tensor | None = None
+    earliest: Tensor | None = None
+    step: Tensor | None = None
+    check_rows: bool = False
+    """Whether a row that cannot be drawn from fails, as it does in `multinomial`."""
+
+    @property
+    def draws(self) -> bool:
+        return self.noise is not None or self.seeds is not None
+
+    def check(self) -> None:
+        shape = self.logits.shape
+        require(len(shape) == 2, "logits must be [rows, vocabulary], not {}", shape)
+        require(0 < shape[1] <= WIDEST, "the vocabulary must have 1 to 2**20 tokens")
+        require(self.noise is None or self.seeds is None, "noise and seeds exclude each other")
+        require((self.seen is None) == (self.penalty is None), "seen and penalty go together")
+        require(self.earliest is None or self.step is not None, "earliest needs step")
+        shapes = {"noise": [shape], "seen": [shape], "seeds": [(shape[0], 2)], "step": [()]}
+        shapes |= {"logits": [shape], "earliest": [shape[1:]]}
+        for name, x in self.tensors():
+            allowed = shapes.get(name, [(), shape[:1]])
+            fits = any(x.dim() == len(each) and x.shape == each for each in allowed)
+            require(fits, "{} must have shape {}, not {}", name, list(allowed[-1]), x.shape)
+            if name in ("seeds", "top_k", "earliest", "step"):
+                require(x.dtype in _INTEGERS, "{} must be int32 or int64, not {}", name, x.dtype)
+            elif name == "seen":
+                require(x.dtype == torch.bool, "seen must be bool, not {}", x.dtype)
+            else:
+                require_float(**{name: x})
+            is_idle = name in ("temperature", "top_k", "top_p", "min_p") and not self.draws
+            require(not is_idle, "{} needs noise or seeds", name)
+
+    def outputs(self, empty: Empty) -> tuple[Tensor, Tensor]:
+        rows = self.logits.shape[:1]
+        return empty(rows, torch.int64), empty(rows, torch.bool)
+
+    def reference(self) -> tuple[Tensor, Tensor]:
+        if not self.draws:
+            return self._scores().argmax(-1), torch.ones_like(self.logits[:, 0], dtype=torch.bool)
+        weights, is_valid = self.weights()
+        if self.check_rows:
+            torch._assert_async(is_valid.all(), UNDRAWABLE.value)
+        times = self._waiting_times() if self.noise is None else self.noise
+        return (weights / times).argmax(-1) * is_valid, is_valid
+
+    def _scores(self) -> Tensor:
+        x = widen(self.logits)
+        if self.seen is not None and self.penalty is not None:
+            factor = widen(self.penalty)[..., None]
+            x = torch.where(self.seen, torch.where(x < 0, x * factor, x / factor), x)
+        if self.earliest is not None and self.step is not None:
+            x = x.masked_fill(self.step < self.earliest, -torch.inf)
+        return x
+
+    def weights(self) -> tuple[Tensor, Tensor]:
+        """Probabilities over their row's largest, and 0 for what top-k, top-p and min-p remove.
+
+        Top-k keeps all that tie with its last. Of those that tie where top-p ends, the highest
+        token ids stay, as in transformers where its sort is stable.
+        """
+        x, scale = self._scores(), torch.ones((), dtype=torch.float32, device=self.logits.device)
+        if self.temperature is not None:
+            scale = 1 / widen(self.temperature)[..., None]
+            x, scale = torch.where(scale < 0, -x, x), scale.abs()
+        peak, (rows, width) = x.amax(-1, keepdim=True), x.shape
+        weights = ((x - peak) * scale).exp()
+        if self.top_k is not None or self.top_p is not None:
+            ordered, order = x.sort(stable=True)
+        if self.top_k is not None:
+            last = (width - self.top_k.long().clamp(1, width))[..., None].expand(rows, 1)
+            weights = weights.masked_fill(x < ordered.gather(1, last), 0)
+        if self.top_p is not None:
+            below = weights.gather(1, order).double().cumsum(-1)
+            total = below[:, -1:]
+            is_cut = total - below >= (self.top_p[..., None] * total).clamp(min=1)
+            weights = weights.masked_fill(is_cut.scatter(1, order, is_cut), 0)
+        if self.min_p is not None:
+            weights = weights.masked_fill(weights < self.min_p[..., None].clamp(max=1), 0)
+        return weights, (peak * scale).isfinite()[:, 0]
+
+    def _waiting_times(self) -> Tensor:
+        """Exponential, from a hash of the row's two 32-bit seeds, the step and the token."""
+        assert self.seeds is not None
+        seeds = self.seeds.long() + (0 if self.step is None else self.step)
+        first, second = _mix(seeds & _LOW_WORD).split(1, dim=1)
+        tokens = torch.arange(self.logits.shape[1], device=seeds.device)
+        bits = _mix(_mix((tokens + first) & _LOW_WORD) ^ second)
+        return -(-((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)).log1p()
+
+    def launch(self, plan: Plan, config: SampleConfig | None = None) -> tuple[Tensor, Tensor]:
+        (tokens, valid), (rows, width) = self.outputs(plan.empty), self.logits.shape
+        config = config or sample_config(width)
+        blocks = cdiv(width, config.block)
+        bits = _BITS.get(self.logits.dtype, 32) if self.seen is None else 32
+        stages = [("peak", 0)] if self.draws and self.top_k is None else []
+
+        def search(stage: str, setting: Tensor | None, digit: int) -> Tensor | None:
+            if setting is None:
+                return None
+            places = cdiv(bits, digit)
+            stages.extend((stage, place) for place in reversed(range(places)))
+            return plan.empty((rows, places, blocks + 1, 2**digit), torch.float32)
+
+        scratch = {
+            "peaks": plan.empty((rows, blocks), torch.float32) if self.draws else None,
+            "counts": search("count", self.top_k, config.count_digit),
+            "masses": search("weigh", self.top_p, config.mass_digit),
+            "best": plan.empty((rows, blocks), torch.int64),
+        }
+        tables = self.logits, self.noise, self.seeds, self.seen, self.earliest
+        settings = self.temperature, self.top_k, self.top_p, self.min_p, self.penalty
+        for stage, place in (*stages, ("race", 0)):
+            plan.kernel(
+                block_kernel,
+                rows * blocks,
+                **{name: x for name, x in vars(self).items() if name != "check_rows"},
+                **scratch,
+                valid=valid,
+                strides=tuple(stride for x in tables for stride in strides_of(x, 2)),
+                setting_strides=tuple(strides_of(x, 1)[0] for x in settings),
+                place=place,
+                STAGE=stage,
+                WIDTH=width,
+                BITS=bits,
+                BLOCK=config.block,
+                COUNT_DIGIT=config.count_digit,
+                MASS_DIGIT=config.mass_digit,
+                num_warps=config.num_warps,
+            )
+        plan.kernel(
+            winner_kernel,
+            rows,
+            best=scratch["best"],
+            valid=valid if self.check_rows else None,
+            tokens=tokens,
+            BLOCKS=blocks,
+            num_warps=1,
+            **(ASSERTING if self.check_rows else {}),
+        )
+        return tokens, valid
+
+
+def _mix(word: Tensor) -> Tensor:
+    """A permutation of 32-bit words. They are held in int64, where no product overflows."""
+    for _ in range(2):
+        word = ((word ^ (word >> 16)) * 0x45D9F3B) & _LOW_WORD
+    return word ^ (word >> 16)
