@@ -1,4 +1,4 @@
-"""`python -m fusion_passes.demo`: generate text through the backend, and print the report."""
+"""`python -m fusion_passes.demo`: generate text with `accelerate`, and print the report."""
 
 import argparse
 import sys
@@ -19,7 +19,7 @@ def main(arguments: list[str] | None = None) -> None:
     if options.tokens < 2:
         parser.error("--tokens must be at least 2: the first token is not compiled")
     try:
-        from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
+        from transformers import AutoModelForCausalLM, AutoTokenizer
     except ImportError:
         sys.exit('The demo needs transformers: pip install ".[transformers]"')
 
@@ -34,9 +34,7 @@ def main(arguments: list[str] | None = None) -> None:
         print("No GPU: every rewrite is forced, and the fused ops run as their PyTorch references.")
     print("Compiling; the first run takes a minute or two.", flush=True)
 
-    backend = fusion_passes.backend(force=not on_gpu)
-    config = CompileConfig(backend=backend, mode="reduce-overhead" if on_gpu else "default")
-    config._compile_all_devices = True  # Otherwise transformers does not compile on the CPU.
+    fusion_passes.accelerate(model, force=not on_gpu)
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": options.prompt}]
         inputs = tokenizer.apply_chat_template(
@@ -44,12 +42,9 @@ def main(arguments: list[str] | None = None) -> None:
         )
     else:
         inputs = tokenizer(options.prompt, return_tensors="pt")
-    ids = model.generate(
-        **inputs.to(device), max_new_tokens=options.tokens, do_sample=False,
-        cache_implementation="static", compile_config=config,
-    )  # fmt: skip
+    ids = model.generate(**inputs.to(device), max_new_tokens=options.tokens, do_sample=False)
     text = tokenizer.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-    print(f"\n{backend.report}\n\n{text}")
+    print(f"\n{fusion_passes.report_of(model)}\n\n{text}")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def chosen(logits, steps=1, **options):
     settings, chooser = Settings(True, None, **options), Chooser(*logits.shape, logits.device)
     chooser.load(settings, logits.new_zeros(len(logits), 0).long())
     chooser.seed()
-    form = Form.of(settings, logits, Pipeline())
+    form = Form.of(settings, logits, Pipeline(force=logits.is_cuda))
     return torch.stack([chooser.choose(logits, form)[0] for _ in range(steps)]), chooser
 
 

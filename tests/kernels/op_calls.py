@@ -33,7 +33,6 @@ def every_call():
         "head_linear_into": {"out": randn(3, 4, 5), **arguments("head_linear")},
         "moe_align": {"ids": indices([[0, 1]] * 3), "experts": 2, "block_size": 4},
         "rope_in_place": {"q": q, "k": k, **table},
-        "sample": {"logits": x, "noise": x.abs() + 1, "top_k": indices(5)},
         "repetition_penalties": {"logits": x.float(), **masks, "penalties": randn(3).float() + 4},
     }
 

@@ -33,6 +33,7 @@ def arguments(name, tokens=3):
         "mla_decode": {**queries, "block_table": table, "key_lengths": indices([5] * tokens)},
         "mla_sparse": {**queries, "indices": table},
         "head_linear": {"x": q, "weight": randn(4, 8, 5)},
+        "sample": {"logits": x, "noise": x.abs() + 1},
         "top_k_per_row": {"scores": x, "k": 4},
         "lightning_step": lightning,
         "lightning_attention": {**lightning, "slots": indices(range(tokens))},
@@ -61,7 +62,7 @@ NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "f
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
-NAMES += ["gated_recurrence", "short_conv"]
+NAMES += ["gated_recurrence", "short_conv", "sample"]
 NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),

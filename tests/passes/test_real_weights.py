@@ -52,4 +52,5 @@ def test_the_kernels_do_not_overflow_float16():
 def test_the_demo():
     output = run_module("fusion_passes.demo")
     assert "fused: qk_norm_rope x30, rope_kv_cache x30" in output
+    assert "sampling x1, generate x1" in output and "skipped generate" not in output
     assert "Paris" in output.splitlines()[-1]
