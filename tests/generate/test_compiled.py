@@ -26,7 +26,6 @@ from tests.generate.cases import (
     vision_model,
 )
 from tests.harness import DEVICE
-from tests.passes.torchao_configs import quantize
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_slots")]
 SAMPLED = {"do_sample": True, "top_k": 12, "top_p": 0.9, "repetition_penalty": 1.2}
@@ -103,7 +102,9 @@ def test_a_vision_language_models_step_is_one_graph():
 @pytest.mark.oldest
 def test_a_quantised_model():
     model = model_of(num_hidden_layers=1)
-    quantize(model, "int8 weights")
+    pytest.importorskip("tests.passes.torchao_configs", exc_type=ImportError).quantize(
+        model, "int8 weights"
+    )
     fast = accelerated(model)
     fast.generate.loop._backend = backend = RecordingBackend(["quant_matmul"])
     assert_same_tokens(model, fast, prompts(), max_new_tokens=6)
