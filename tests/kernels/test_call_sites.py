@@ -1,8 +1,10 @@
 import pytest
 import torch
+from torch._inductor import lowering
 from torch._inductor.utils import run_and_get_code
 
 from tests.harness import randn
+from tests.kernels.op_calls import every_call
 
 ops = torch.ops.fusion
 
@@ -28,3 +30,9 @@ def test_generated_calls_follow_their_tensors(dynamic):
     for case in [(5,), (5,), (5, 1), *([(7,), (70,), (5,)] * dynamic)]:
         arguments = inputs(*case)
         torch.testing.assert_close(compiled(*arguments), function(*arguments))
+
+
+@pytest.mark.oldest
+def test_inductor_knows_every_op_and_so_prints_no_operands():
+    overloads = (getattr(ops, name).default for name in every_call())
+    assert not [op for op in overloads if op not in lowering.lowerings]

@@ -109,7 +109,19 @@ def install(*ops: type[Op]) -> None:
     for op in ops:
         op.overload.at_site = _caller(op)  # type: ignore[attr-defined]
         _write_with(op.overload, functools.partial(_write_call, op))
+        _declare(op)
         named_dtypes.install(op)
+
+
+def _declare(op: type[Op]) -> None:
+    """At an op that it does not know, Inductor 2.11 prints the operands for a log that is off.
+
+    That repeats all that they are computed from, in a time exponential in the layers.
+    """
+    if torch.__version__ < "2.14":
+        from torch._inductor import lowering
+
+        lowering.make_fallback(op.overload, warn=False)
 
 
 def install_function(overload: Any, function: Callable[..., Any]) -> None:

@@ -36,7 +36,6 @@ def install(op: type[Op]) -> None:
         _LIBRARY.impl(name, call, device)
     torch.library.register_fake(twin, call, lib=_LIBRARY)
 
-    lowering.make_fallback(overload, warn=False)
     usual, by_name = lowering.lowerings[overload], lowering.fallback_handler(twin)
 
     def lower(*args: Any, **kwargs: Any) -> Any:
