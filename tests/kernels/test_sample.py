@@ -47,8 +47,8 @@ def awkward_scores(width=300):
 
 def assert_same_cut(logits, **options):
     """Noise that favours the worst token that stays, and the best that goes still more."""
-    weights, _ = Sample(logits, logits, **options).weights()
-    order = logits.float().sort(stable=True).indices
+    call = Sample(logits, logits, **options)
+    (weights, _), order = call.weights(), call.scores().sort(stable=True).indices
     goes = (weights.gather(1, order) == 0).sum(-1, keepdim=True)
     worst, noise = order.gather(1, goes), torch.full_like(weights, torch.inf)
     noise.scatter_(1, order.gather(1, (goes - 1).clamp(min=0)), 1e-20).scatter_(1, worst, 1.0)
@@ -78,6 +78,16 @@ def test_the_reference_cuts_what_transformers_does(top_k, top_p, min_p):
 )
 def test_the_kernels_cut_what_the_reference_does(dtype, options):
     assert_same_cut(awkward_scores(250).to(dtype), **settings(**options))
+
+
+@pytest.mark.oldest
+def test_penalised_scores_that_lie_closer_than_the_dtypes_are_told_apart():
+    """Every bfloat16 from 3.5 to 4.5 comes seen and unseen, and half of the rows are negative."""
+    steps = torch.arange(3.5, 4.5, 2**-6, device=DEVICE).bfloat16().unique()
+    logits = steps.repeat(2) * indices([[1], [-1]] * 4)
+    seen = (torch.arange(logits.shape[1], device=DEVICE) < len(steps)).expand(8, -1)
+    penalty = [0.9, 1.1, 1.0001, 1.0001, 0.9, 1.1, 1.03, 0.97]
+    assert_same_cut(logits, seen=seen, **settings(penalty=penalty, top_k=[*range(19, 75, 7)]))
 
 
 @pytest.mark.oldest

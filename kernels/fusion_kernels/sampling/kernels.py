@@ -26,6 +26,13 @@ def _setting(values: tl.tensor, place: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _keys(scores: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Integers of `BITS` bits in the order of the scores. One that drops a set bit is made odd."""
+    order = order_of(scores)
+    return (order >> (32 - BITS)) | ((order & ((1 << (32 - BITS)) - 1)) != 0).to(tl.int32)
+
+
+@triton.jit
 def _settle(
     record: tl.tensor, block: tl.tensor, share: tl.tensor, BLOCKS: tl.constexpr, DIGIT: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -132,7 +139,7 @@ def block_kernel(
     """The stages are `peak` or `count` (for top-k), then `weigh` (for top-p), then `race`.
 
     `strides` holds two each for the logits, noise, seeds, seen and earliest; `setting_strides` one
-    each for the temperature, top-k, top-p, min-p and penalty. Scores differ in their top `BITS`.
+    each for the temperature, top-k, top-p, min-p and penalty. `BITS` tell any two scores apart.
     """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
@@ -154,7 +161,7 @@ def block_kernel(
         scale = 1 / _setting(temperature, row * setting_strides[0])
         x, scale = tl.where(scale < 0, -x, x), tl.abs(scale)
     x = tl.where(live, x, -_INFINITY)
-    keys = order_of(x) >> (32 - BITS)
+    keys = _keys(x, BITS)
     if top_k is not None:
         counts += row * ((BITS - 1) // COUNT_DIGIT + 1) * ((BLOCKS + 1) << COUNT_DIGIT)
 

@@ -94,14 +94,14 @@ class Sample(Op):
 
     def reference(self) -> tuple[Tensor, Tensor]:
         if not self.draws:
-            return self._scores().argmax(-1), torch.ones_like(self.logits[:, 0], dtype=torch.bool)
+            return self.scores().argmax(-1), torch.ones_like(self.logits[:, 0], dtype=torch.bool)
         weights, is_valid = self.weights()
         if self.check_rows:
             torch._assert_async(is_valid.all(), UNDRAWABLE.value)
         times = self._waiting_times() if self.noise is None else self.noise
         return (weights / times).argmax(-1) * is_valid, is_valid
 
-    def _scores(self) -> Tensor:
+    def scores(self) -> Tensor:
         x = widen(self.logits)
         if self.seen is not None and self.penalty is not None:
             factor = widen(self.penalty)[..., None]
@@ -116,7 +116,7 @@ class Sample(Op):
         Top-k keeps all that tie with its last. Of those that tie where top-p ends, the highest
         token ids stay, as in transformers where its sort is stable.
         """
-        x, scale = self._scores(), torch.ones((), dtype=torch.float32, device=self.logits.device)
+        x, scale = self.scores(), torch.ones((), dtype=torch.float32, device=self.logits.device)
         if self.temperature is not None:
             scale = 1 / widen(self.temperature)[..., None]
             x, scale = torch.where(scale < 0, -x, x), scale.abs()
@@ -149,7 +149,9 @@ class Sample(Op):
         (tokens, valid), (rows, width) = self.outputs(plan.empty), self.logits.shape
         config = config or sample_config(width)
         blocks = cdiv(width, config.block)
-        bits = _BITS.get(self.logits.dtype, 32) if self.seen is None else 32
+        # Penalised scores lie over half a step of the dtype apart, which takes one more bit. A
+        # second tells them from the others.
+        bits = min(_BITS.get(self.logits.dtype, 32) + 2 * (self.seen is not None), 32)
         stages = [("peak", 0)] if self.draws and self.top_k is None else []
 
         def search(stage: str, setting: Tensor | None, digit: int) -> Tensor | None:
