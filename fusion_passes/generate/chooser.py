@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Count, Problem
-from fusion_kernels.sampling.sample import WIDEST, Sample
+from fusion_kernels.sampling.sample import SMALL_TOP_K, WIDEST, Sample
 from fusion_passes.generate.settings import Settings
 from fusion_passes.pipeline import Pipeline
 
@@ -18,6 +18,7 @@ class Form(NamedTuple):
     penalises: bool
     samples: bool
     has_top_k: bool
+    small_top_k: bool
     has_top_p: bool
     is_fused: bool
     """Whether `fusion.sample` runs, and not its reference."""
@@ -33,6 +34,7 @@ class Form(NamedTuple):
             penalises=settings.penalty is not None,
             samples=settings.samples,
             has_top_k=(settings.top_k or vocabulary) < vocabulary,
+            small_top_k=0 < (settings.top_k or 0) <= SMALL_TOP_K,
             has_top_p=settings.top_p is not None,
             is_fused=is_possible and (pipeline.force or not loses),
         )
@@ -53,8 +55,11 @@ class Chooser:
         self.is_seen = zeros(torch.bool, batch, vocabulary)
         self.has_ended = zeros(torch.bool, batch)
         self.step = zeros(torch.int64)
-        self.result = zeros(torch.int64, batch + 2)
-        """For the host: the tokens, whether any row goes on, and whether a draw was impossible."""
+        self.results = zeros(torch.int64, 2, batch + 2)
+        """For the host: the tokens, whether any row goes on, and whether a draw was impossible.
+
+        Even and odd steps have a row each, so that one is copied while the next step runs.
+        """
 
     def load(self, settings: Settings, prompt: Tensor) -> None:
         device = self.step.device
@@ -90,6 +95,7 @@ class Chooser:
         if form.samples:
             given |= {"seeds": self.seeds, "temperature": self.temperature, "min_p": self.min_p}
             given["top_k"] = self.top_k if form.has_top_k else None
+            given["small_top_k"] = form.small_top_k
             given["top_p"] = self.top_p if form.has_top_p else None
         if logits.dtype == torch.float64:
             logits = logits.float()
@@ -103,6 +109,8 @@ class Chooser:
         tokens = torch.where(self.has_ended, self.pad, chosen)
         self.has_ended.logical_or_(self.is_end[chosen])
         goes_on = ~self.has_ended.all()
+        result = torch.cat([tokens, goes_on[None].long(), has_failed[None].long()])
+        is_turn = torch.arange(2, device=result.device)[:, None] == self.step % 2
+        self.results.copy_(torch.where(is_turn, result, self.results))
         self.step.add_(1)
-        self.result.copy_(torch.cat([tokens, goes_on[None].long(), has_failed[None].long()]))
         return tokens, goes_on

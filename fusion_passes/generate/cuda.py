@@ -74,19 +74,30 @@ def finish(device: torch.device) -> None:
 
 
 class Mailbox:
-    """Takes a copy of a device buffer to the host, which waits only when it reads."""
+    """Takes a copy of a device buffer to the host, which waits only when it reads.
+
+    The copy has a stream of its own, so the next step need not wait for it. Until `read`, the
+    buffer must keep its values.
+    """
 
     def __init__(self, source: Tensor) -> None:
         self._source = source
         self._copy = torch.empty_like(source, device="cpu", pin_memory=source.is_cuda)
-        self._arrived = torch.cuda.Event() if source.is_cuda else None
+        if source.is_cuda:
+            self._main, self._side = torch.cuda.current_stream(), torch.cuda.Stream()
+            self._written, self._arrived = torch.cuda.Event(), torch.cuda.Event()
 
     def post(self) -> None:
-        self._copy.copy_(self._source, non_blocking=True)
-        if self._arrived is not None:
-            self._arrived.record()
+        if not self._source.is_cuda:
+            self._copy.copy_(self._source)
+            return
+        self._written.record(self._main)
+        self._written.wait(self._side)
+        with torch.cuda.stream(self._side):
+            self._copy.copy_(self._source, non_blocking=True)
+        self._arrived.record(self._side)
 
     def read(self) -> list[int]:
-        if self._arrived is not None:
+        if self._source.is_cuda:
             self._arrived.synchronize()
         return self._copy.tolist()

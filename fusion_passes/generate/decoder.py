@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from fusion_kernels.sampling.kernels import UNDRAWABLE
+from fusion_kernels.sampling.race import UNDRAWABLE
 from fusion_passes.generate import cuda
 from fusion_passes.generate.cache import slots_for
 from fusion_passes.generate.chooser import Form
@@ -85,7 +85,7 @@ class Decoder:
         end. Its cache entries are left behind, and the states from before it have been put aside.
         """
         request, tokens = start.request, list[list[int]]()
-        boxes = [cuda.Mailbox(state.chooser.result) for _ in range(2)]
+        boxes = [cuda.Mailbox(row) for row in state.chooser.results]
         states = state.cache.states() if request.shows_cache else []
         aside = [torch.empty_like(each) for each in states]
         boxes[0].post()

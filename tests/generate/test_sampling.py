@@ -73,9 +73,9 @@ def test_a_long_tail_gets_its_share():
 def test_a_row_that_cannot_be_sampled_is_flagged_and_gives_a_token_in_range(value):
     logits = torch.randn(2, 70, device=DEVICE)
     for options in ({}, {"top_p": 0.5}, {"top_k": 3, "top_p": 0.5}):
-        assert not chosen(logits, **options)[1].result[-1]
+        assert not chosen(logits, **options)[1].results[0, -1]
         tokens, chooser = chosen(logits.index_fill(0, indices(1), value), **options)
-        assert chooser.result[-1] and tokens.min() >= 0 and tokens.max() < 70
+        assert chooser.results[0, -1] and tokens.min() >= 0 and tokens.max() < 70
 
 
 @pytest.mark.slow

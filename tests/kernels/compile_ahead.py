@@ -7,6 +7,7 @@ It is a program of its own because a process that runs Triton's interpreter cann
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
@@ -142,6 +143,7 @@ def cases(card):
     one, count = logits[0, 0], slots[0]
     call = Sample.bind(x[:2], None, slots[:4].view(2, 2), one, count, one, one, seen, one)
     yield "sampling", call, None
+    yield "sampling", replace(call, small_top_k=True), None
     yield "checked draw", Sample.bind(logits, logits, check_rows=True), None
     yield (
         "hc_head",

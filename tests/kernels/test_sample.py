@@ -1,3 +1,4 @@
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -77,7 +78,13 @@ def test_the_reference_cuts_what_transformers_does(top_k, top_p, min_p):
     ids=str,
 )
 def test_the_kernels_cut_what_the_reference_does(dtype, options):
-    assert_same_cut(awkward_scores(250).to(dtype), **settings(**options))
+    for is_small in {False, "top_k" in options}:
+        assert_same_cut(awkward_scores(250).to(dtype), **settings(**options), small_top_k=is_small)
+
+
+@pytest.mark.newest
+def test_a_top_p_of_zero_keeps_one_token_however_the_sums_round():
+    assert_same_cut(randn(8, 60, scale=3), **settings(top_p=0.0))
 
 
 @pytest.mark.oldest
@@ -96,8 +103,8 @@ def test_seeds_a_penalty_and_bans_give_the_references_tokens():
     logits, options = randn(2, 200), settings(temperature=[1.5, -0.8], penalty=[1.7, 0.6], step=3)
     options |= {"seen": randn(2, 200) > 0, "seeds": torch.randint(2**32, (2, 2), device=DEVICE)}
     banning = {"earliest": torch.randint(8, (200,), device=DEVICE), **settings(temperature=1.5)}
-    greedy = {"seeds": None, "temperature": None}
-    for changes in (settings(top_p=0.8), banning, banning | greedy):
+    greedy, few = {"seeds": None, "temperature": None}, {**settings(top_k=9), "small_top_k": True}
+    for changes in (settings(top_p=0.8), banning | few, banning | greedy):
         expected = Sample(logits, **options | changes).reference()
         torch.testing.assert_close(sample(logits, **options | changes), expected)
 
@@ -116,7 +123,7 @@ def test_without_noise_it_is_argmax(dtype):
 def test_rows_that_cannot_be_drawn_from():
     logits, noise = randn(4, 70), randn(4, 70).abs()
     logits[1], logits[2, 9], logits[3, 9] = -torch.inf, torch.inf, torch.nan
-    for options in ({}, settings(top_k=3, top_p=0.5)):
+    for options in ({}, cuts := settings(top_k=3, top_p=0.5), cuts | {"small_top_k": True}):
         found = sample(logits, noise, **options)
         torch.testing.assert_close(found, Sample(logits, noise, **options).reference())
         assert found[0].tolist()[1:] == [0] * 3 and found[1].tolist() == [True] + [False] * 3
@@ -154,8 +161,10 @@ def test_bad_arguments(given, message):
 def test_a_whole_vocabulary(dtype):
     logits, seeds = awkward_scores(151936).to(dtype), torch.randint(2**32, (8, 2), device=DEVICE)
     assert torch.equal(sample(logits)[0], logits.argmax(-1))
-    for top_k, top_p in ((1, 0.9), (20, 0.8), (50, 0.0), (3000, 0.57), (200000, 0.313)):
+    cuts = (1, 0.9), (20, 0.8), (50, 0.0), (3000, 0.57), (200000, 0.313)
+    for (top_k, top_p), is_small in itertools.product(cuts, (True, False)):
         options = settings(top_k=top_k, top_p=top_p, temperature=0.7, min_p=1e-4)
+        options["small_top_k"] = is_small
         assert_same_cut(logits, **options)
         expected = Sample(logits, seeds=seeds, **options).reference()
         torch.testing.assert_close(sample(logits, seeds=seeds, **options), expected)

@@ -66,7 +66,7 @@ def test_the_steps_become_one_op(function, absorbed):
     backend = run(function)
     assert_counts(backend, sampling=1)
     (call,) = backend.calls(SAMPLE)
-    assert call.kwargs.keys() - {"noise", "check_rows"} == set(absorbed.split())
+    assert call.kwargs.keys() - {"noise", "check_rows", "small_top_k"} == set(absorbed.split())
     assert call.kwargs.get("check_rows", False) == (function is not by_a_race)
     assert not any(op in backend.after[0].code for op in ("sort", "topk", "multinomial", "exp."))
 

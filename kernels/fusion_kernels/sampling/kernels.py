@@ -1,28 +1,23 @@
-"""The kernels of `fusion.sample`. A program takes one block of one row of logits.
+"""The passes of `fusion.sample` over the vocabulary. A program takes one block of one row.
 
-Where top-k and top-p end is found a digit at a time, from the top bits of the scores down. Each
-digit is a launch, whose programs first settle the digit before it from the sums that all of them
-left. Nothing is sorted and no sum is atomic, so the result is the same in every run.
+Without a shortlist, where top-k and top-p end is found a digit at a time, from the top bits of the
+scores down. Each digit is a launch, whose programs first settle the digit before it from the sums
+that all of them left. No sum is atomic, so the result is the same in every run.
 """
 
 import triton
 import triton.language as tl
 
 from fusion_kernels.runtime.device_functions import (
-    INTERPRETED,
     exact_float,
     order_of,
     start_successor,
     wait_for_inputs,
 )
+from fusion_kernels.sampling.race import INFINITY, leader, setting, speeds
+from fusion_kernels.sampling.shortlist import enlist
 
-UNDRAWABLE = tl.constexpr("cannot sample: a row of scores has NaN, +inf or only -inf")
-_INFINITY = tl.constexpr(float("inf"))
-
-
-@triton.jit
-def _setting(values: tl.tensor, place: tl.tensor) -> tl.tensor:
-    return tl.load(values + place).to(tl.float32)
+_RUN = tl.constexpr(16)
 
 
 @triton.jit
@@ -49,7 +44,7 @@ def _settle(
     sums = tl.sum(parts, 0)
     if share is not None:
         wanted = tl.where(share >= 0, tl.maximum(share * tl.sum(sums), 1.0), wanted)
-    above = tl.cumsum(sums) - sums
+    above = tl.sum(tl.where(bins[:, None] < bins[None, :], sums[:, None], 0.0), 0)
     chosen = tl.max(tl.where((sums > 0) & (above < wanted), bins, 0))
     wanted -= tl.sum(tl.where(bins == chosen, above, 0.0))
     later = tl.sum(tl.where((bins[None, :] == chosen) & (blocks > block), parts, 0.0))
@@ -91,22 +86,6 @@ def _search(
     tl.store(record + BLOCKS * BINS + 1, wanted, block == 0)
 
 
-@triton.jit
-def _mix(word: tl.tensor) -> tl.tensor:
-    word = (word ^ (word >> 16)) * 0x45D9F3B
-    word = (word ^ (word >> 16)) * 0x45D9F3B
-    return word ^ (word >> 16)
-
-
-@triton.jit
-def _waiting_times(first: tl.tensor, second: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    first, second = _mix(first.to(tl.uint32)), _mix(second.to(tl.uint32))
-    bits = _mix(_mix(tokens.to(tl.uint32) + first) ^ second)
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4)))  # 1 - u would round a small u away.
-    return tl.where(u < 1 / 32, series, -tl.log(1 - u))
-
-
 @triton.jit(do_not_specialize=["place"])
 def block_kernel(
     logits: tl.tensor,
@@ -123,7 +102,10 @@ def block_kernel(
     peaks: tl.tensor,
     counts: tl.tensor,
     masses: tl.tensor,
-    best: tl.tensor,
+    entries: tl.tensor,
+    lengths: tl.tensor,
+    maxima: tl.tensor,
+    leaders: tl.tensor,
     valid: tl.tensor,
     strides: tl.tuple,
     setting_strides: tl.tuple,
@@ -132,94 +114,84 @@ def block_kernel(
     WIDTH: tl.constexpr,
     BITS: tl.constexpr,
     BLOCK: tl.constexpr,
+    GROUPS: tl.constexpr,
     COUNT_DIGIT: tl.constexpr,
     MASS_DIGIT: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """The stages are `peak` or `count` (for top-k), then `weigh` (for top-p), then `race`.
 
+    With a shortlist they are `peak` and `enlist`, and each block has `GROUPS` maxima.
     `strides` holds two each for the logits, noise, seeds, seen and earliest; `setting_strides` one
     each for the temperature, top-k, top-p, min-p and penalty. `BITS` tell any two scores apart.
     """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row, block = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS
-    tokens = block * BLOCK + tl.arange(0, BLOCK)
+    lanes = tl.arange(0, BLOCK)
+    tokens = block * BLOCK + lanes
+    if maxima is not None:  # Likely tokens have low ids, and should fall into different groups.
+        tokens = (lanes // _RUN * BLOCKS + block) * _RUN + lanes % _RUN
     column, live = tokens.to(tl.int64), tokens < WIDTH
     start_successor(PDL)
     wait_for_inputs(PDL)
     x = exact_float(tl.load(logits + row * strides[0] + column * strides[1], live, 0.0))
-    now = 0 if step is None else tl.load(step)
     if seen is not None:
-        factor = _setting(penalty, row * setting_strides[4])
+        factor = setting(penalty, row * setting_strides[4])
         is_seen = tl.load(seen + row * strides[6] + column * strides[7], live, 0) != 0
         x = tl.where(is_seen, tl.where(x < 0, x * factor, tl.div_rn(x, factor)), x)
     if earliest is not None:
         first_step = tl.load(earliest + row * strides[8] + column * strides[9], live, 0)
-        x = tl.where(now < first_step, -_INFINITY, x)
+        x = tl.where(tl.load(step) < first_step, -INFINITY, x)
     scale = 1.0
     if temperature is not None:
-        scale = 1 / _setting(temperature, row * setting_strides[0])
+        scale = 1 / setting(temperature, row * setting_strides[0])
         x, scale = tl.where(scale < 0, -x, x), tl.abs(scale)
-    x = tl.where(live, x, -_INFINITY)
+    x = tl.where(live, x, -INFINITY)
     keys = _keys(x, BITS)
-    if top_k is not None:
+    if counts is not None:
         counts += row * ((BITS - 1) // COUNT_DIGIT + 1) * ((BLOCKS + 1) << COUNT_DIGIT)
+    if top_k is not None:
+        k = tl.maximum(tl.load(top_k + row * setting_strides[1]), 1)
 
-    is_valid = tl.full((), 1, tl.int1)
     if STAGE == "peak" or STAGE == "count":
         if STAGE == "count":
-            wanted = tl.maximum(_setting(top_k, row * setting_strides[1]), 1.0)
-            _search(counts, place, block, keys, None, wanted, BITS, BLOCKS, COUNT_DIGIT)
+            _search(counts, place, block, keys, None, k.to(tl.float32), BITS, BLOCKS, COUNT_DIGIT)
+        if maxima is not None:
+            largest = tl.max(tl.reshape(keys, (BLOCK // GROUPS, GROUPS)), 0)
+            tl.store(maxima + (row * BLOCKS + block) * GROUPS + tl.arange(0, GROUPS), largest)
+            tl.store(lengths + row, 0, block == 0)
         if place == 0:
-            tl.store(peaks + row * BLOCKS + block, tl.max(tl.where(x == x, x, _INFINITY)))
-    elif peaks is not None:
+            tl.store(peaks + row * BLOCKS + block, tl.max(tl.where(x == x, x, INFINITY)))
+    elif peaks is None:
+        tl.store(valid + row, True, block == 0)
+        tl.store(leaders + row * BLOCKS + block, leader(x, column))
+    else:
         blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
-        peak = tl.max(tl.load(peaks + row * BLOCKS + blocks, blocks < BLOCKS, -_INFINITY))
+        peak = tl.max(tl.load(peaks + row * BLOCKS + blocks, blocks < BLOCKS, -INFINITY))
         weights = tl.exp((x - peak) * scale)
-        is_valid = tl.abs(peak * scale) < _INFINITY
+        tl.store(valid + row, tl.abs(peak * scale) < INFINITY, block == 0)
         # Below its first digit, top-p's search does not get as far down as top-k's end.
-        if top_k is not None and (STAGE == "race" or place == (BITS - 1) // MASS_DIGIT):
+        if counts is not None and (STAGE == "race" or place == (BITS - 1) // MASS_DIGIT):
             least, _, _ = _settle(counts, block, None, BLOCKS, COUNT_DIGIT)
             weights = tl.where(keys < least, 0.0, weights)
-        if top_p is not None:
+        if STAGE == "enlist":
+            ALL: tl.constexpr = BLOCKS * GROUPS
+            groups = tl.arange(0, triton.next_power_of_2(ALL))
+            largest = tl.load(maxima + row * ALL + groups, groups < ALL, -(1 << 31))
+            entries, masses = entries + row * WIDTH, masses + row * WIDTH
+            enlist(entries, masses, lengths + row, largest, k, keys, column, weights, BITS)
+        elif top_p is not None:
             masses += row * ((BITS - 1) // MASS_DIGIT + 1) * ((BLOCKS + 1) << MASS_DIGIT)
-        if STAGE == "weigh":
-            share = tl.maximum(_setting(top_p, row * setting_strides[2]), 0.0)
-            _search(masses, place, block, keys, weights, share, BITS, BLOCKS, MASS_DIGIT)
-        else:
-            if top_p is not None:
+            if STAGE == "weigh":
+                share = tl.maximum(setting(top_p, row * setting_strides[2]), 0.0)
+                _search(masses, place, block, keys, weights, share, BITS, BLOCKS, MASS_DIGIT)
+            else:
                 edge, room, later = _settle(masses, block, None, BLOCKS, MASS_DIGIT)
                 ties = (keys == edge).to(tl.int32)
                 later += (tl.sum(ties) - tl.cumsum(ties)) * weights
                 weights = tl.where((keys > edge) | ((keys == edge) & (later < room)), weights, 0.0)
-            if min_p is not None:
-                lowest = tl.minimum(_setting(min_p, row * setting_strides[3]), 1.0)
-                weights = tl.where(weights < lowest, 0.0, weights)
-            if noise is None:
-                seeds += row * strides[4]
-                times = _waiting_times(
-                    tl.load(seeds) + now, tl.load(seeds + strides[5]) + now, tokens
-                )
-            else:
-                times = tl.load(noise + row * strides[2] + column * strides[3], live, 1.0)
-            x = tl.where(live, tl.where(is_valid, weights / exact_float(times), 0.0), -_INFINITY)
-    if STAGE == "race":
-        tl.store(best + row * BLOCKS + block, tl.max((order_of(x).to(tl.int64) << 32) - column))
-        tl.store(valid + row, is_valid, block == 0)
-
-
-@triton.jit
-def winner_kernel(
-    best: tl.tensor, valid: tl.tensor, tokens: tl.tensor, BLOCKS: tl.constexpr, PDL: tl.constexpr
-) -> None:
-    """`best` holds each block's largest score in its high word, less that score's first token."""
-    row, blocks = tl.program_id(0).to(tl.int64), tl.arange(0, triton.next_power_of_2(BLOCKS))
-    start_successor(PDL)
-    wait_for_inputs(PDL)
-    winner = tl.max(tl.load(best + row * BLOCKS + tl.minimum(blocks, BLOCKS - 1)))
-    tl.store(tokens + row, (-winner).to(tl.int32))
-    if valid is not None:
-        if INTERPRETED:  # It skips `device_assert`.
-            assert tl.load(valid + row), UNDRAWABLE.value
-        else:
-            tl.device_assert(tl.load(valid + row), UNDRAWABLE)
+        if STAGE == "race":
+            values = speeds(
+                weights, column, live, row, noise, seeds, step, min_p, strides, setting_strides
+            )
+            tl.store(leaders + row * BLOCKS + block, leader(values, column))

@@ -1,6 +1,7 @@
 """`fusion.sample`: from logits to a token for each row, without sorting the vocabulary."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +10,14 @@ from fusion_kernels.runtime.device_functions import ASSERTING
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
-from fusion_kernels.sampling.kernels import UNDRAWABLE, block_kernel, winner_kernel
+from fusion_kernels.sampling.kernels import block_kernel
+from fusion_kernels.sampling.race import UNDRAWABLE, winner_kernel
+from fusion_kernels.sampling.shortlist import TOKEN_BITS, shortlist_kernel
 
-WIDEST = 2**20
+WIDEST = 2**TOKEN_BITS.value
+SMALL_TOP_K = 128
+_GROUPS = 512
+"""The most maxima of a row, for its shortlist. It has over half as many, which is twice that k."""
 _BITS = {torch.bfloat16: 16, torch.float16: 19}
 """The top bits of a float32 that such a value can set."""
 _LOW_WORD = 2**32 - 1
@@ -20,12 +26,13 @@ _INTEGERS = (torch.int32, torch.int64)
 
 @dataclass(frozen=True)
 class SampleConfig:
-    block: int = 4096
-    num_warps: int = 8
-    count_digit: int = 6
+    block: int = 2048
+    num_warps: int = 4
+    count_digit: int = 4
     """The bits that a launch settles of where top-k ends."""
     mass_digit: int = 4
     """The same for top-p."""
+    shortlist_warps: int = 8
 
 
 def sample_config(width: int) -> SampleConfig:
@@ -44,8 +51,8 @@ class Sample(Op):
     schema = (
         "sample(Tensor logits, Tensor? noise=None, Tensor? seeds=None, Tensor? temperature=None, "
         "Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, Tensor? seen=None, "
-        "Tensor? penalty=None, Tensor? earliest=None, Tensor? step=None, bool check_rows=False) "
-        "-> (Tensor, Tensor)"
+        "Tensor? penalty=None, Tensor? earliest=None, Tensor? step=None, bool check_rows=False, "
+        "bool small_top_k=False) -> (Tensor, Tensor)"
     )
 
     logits: Tensor
@@ -61,6 +68,8 @@ class Sample(Op):
     step: Tensor | None = None
     check_rows: bool = False
     """Whether a row that cannot be drawn from fails, as it does in `multinomial`."""
+    small_top_k: bool = False
+    """Whether `top_k` is expected to be at most `SMALL_TOP_K`. Only the speed depends on it."""
 
     @property
     def draws(self) -> bool:
@@ -152,51 +161,47 @@ class Sample(Op):
         # Penalised scores lie over half a step of the dtype apart, which takes one more bit. A
         # second tells them from the others.
         bits = min(_BITS.get(self.logits.dtype, 32) + 2 * (self.seen is not None), 32)
-        stages = [("peak", 0)] if self.draws and self.top_k is None else []
+        has_shortlist = self.small_top_k and self.top_k is not None
+        groups = min(_GROUPS // next_power_of_2(blocks), config.block)
+        stages = [("peak", 0)] if self.draws and (has_shortlist or self.top_k is None) else []
 
-        def search(stage: str, setting: Tensor | None, digit: int) -> Tensor | None:
-            if setting is None:
-                return None
+        def search(stage: str, digit: int) -> Tensor:
             places = cdiv(bits, digit)
             stages.extend((stage, place) for place in reversed(range(places)))
             return plan.empty((rows, places, blocks + 1, 2**digit), torch.float32)
 
-        scratch = {
-            "peaks": plan.empty((rows, blocks), torch.float32) if self.draws else None,
-            "counts": search("count", self.top_k, config.count_digit),
-            "masses": search("weigh", self.top_p, config.mass_digit),
-            "best": plan.empty((rows, blocks), torch.int64),
-        }
+        given: dict[str, Any] = dict(vars(self))
+        if self.draws:
+            given["peaks"] = plan.empty((rows, blocks), torch.float32)
+        if has_shortlist:
+            given["maxima"] = plan.empty((rows, blocks, groups), torch.int32)
+            given["entries"] = plan.empty((rows, width), torch.int64)
+            given["masses"] = plan.empty((rows, width), torch.float64)
+            given["lengths"] = plan.empty((rows,), torch.int32)
+        else:
+            given["counts"] = None if self.top_k is None else search("count", config.count_digit)
+            given["masses"] = None if self.top_p is None else search("weigh", config.mass_digit)
+        leaders = plan.empty((rows, 1 if has_shortlist else blocks), torch.int64)
         tables = self.logits, self.noise, self.seeds, self.seen, self.earliest
         settings = self.temperature, self.top_k, self.top_p, self.min_p, self.penalty
-        for stage, place in (*stages, ("race", 0)):
-            plan.kernel(
-                block_kernel,
-                rows * blocks,
-                **{name: x for name, x in vars(self).items() if name != "check_rows"},
-                **scratch,
-                valid=valid,
-                strides=tuple(stride for x in tables for stride in strides_of(x, 2)),
-                setting_strides=tuple(strides_of(x, 1)[0] for x in settings),
-                place=place,
-                STAGE=stage,
-                WIDTH=width,
-                BITS=bits,
-                BLOCK=config.block,
-                COUNT_DIGIT=config.count_digit,
-                MASS_DIGIT=config.mass_digit,
-                num_warps=config.num_warps,
-            )
-        plan.kernel(
-            winner_kernel,
-            rows,
-            best=scratch["best"],
-            valid=valid if self.check_rows else None,
-            tokens=tokens,
-            BLOCKS=blocks,
-            num_warps=1,
-            **(ASSERTING if self.check_rows else {}),
-        )
+        given |= {
+            "strides": tuple(stride for x in tables for stride in strides_of(x, 2)),
+            "setting_strides": tuple(strides_of(x, 1)[0] for x in settings),
+            "leaders": leaders, "valid": valid, "tokens": tokens,
+            "WIDTH": width, "BITS": bits, "BLOCK": config.block, "GROUPS": groups,
+            "COUNT_DIGIT": config.count_digit, "MASS_DIGIT": config.mass_digit,
+            "COUNT": leaders.shape[1], "CHECK": self.check_rows,
+        }  # fmt: skip
+
+        def run(kernel: Any, programs: int, **others: Any) -> None:
+            arguments = {name: given.get(name) for name in kernel.arg_names}
+            plan.kernel(kernel, programs, **arguments | others)
+
+        for stage, place in (*stages, ("enlist" if has_shortlist else "race", 0)):
+            run(block_kernel, rows * blocks, STAGE=stage, place=place, num_warps=config.num_warps)
+        if has_shortlist:
+            run(shortlist_kernel, rows, num_warps=config.shortlist_warps)
+        run(winner_kernel, rows, num_warps=1, **(ASSERTING if self.check_rows else {}))
         return tokens, valid
 
 

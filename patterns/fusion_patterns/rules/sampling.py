@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.cards.problem import Baseline
-from fusion_kernels.sampling.sample import Sample
+from fusion_kernels.sampling.sample import SMALL_TOP_K, Sample
 from fusion_patterns.engine.rewriter import Refusal
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
@@ -121,6 +121,7 @@ class DrawPattern(Rule):
             match, logits, noise=noise, temperature=setting(match.temperature),
             top_k=setting(match.k, torch.int64), top_p=setting(match.dropped, complement=True),
             min_p=setting(match.share), check_rows=match.noise is None,
+            small_top_k=0 < (match.k or 0) <= SMALL_TOP_K,
         )  # fmt: skip
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
