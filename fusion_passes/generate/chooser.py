@@ -26,9 +26,8 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, logits: Tensor, pipeline: Pipeline) -> "Form":
         rows, vocabulary = logits.shape
-        problem = Problem(Count(rows), widths=(vocabulary,))
-        op = "sample" if settings.samples else "argmax"
-        loses = card_of(logits.device).loses(op, problem, against=Baseline.INDUCTOR)
+        card = card_of(logits.device)
+        loses = card.loses("sample", Problem(Count(rows)), against=Baseline.INDUCTOR)
         is_possible = "sampling" in pipeline.selection.names and vocabulary <= WIDEST
         return cls(
             penalises=settings.penalty is not None,

@@ -83,6 +83,7 @@ DECISIONS = [
     ("moe_route", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65)]),
     ("norm_moe", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65), F32, widths(72)]),
     ("moe_align", "VLLM_LAYER", tokens(1024), ONLY_90, [tokens(1025)]),
+    ("sample", "INDUCTOR", tokens(256), FROM_80, [tokens(257)]),
     ("rms_norm", "VLLM_OP", {}, ONLY_90, []),
     ("add_rms_norm", "VLLM_OP", {"captured": True}, ONLY_90, [{"captured": False}]),
     ("hc_head", "VLLM_OP", {"captured": True}, (), []),

@@ -60,7 +60,7 @@ def assert_same_cut(logits, **options):
 @pytest.mark.parametrize("top_k", [None, 1, 7, 299, 5000])
 @pytest.mark.parametrize(("top_p", "min_p"), [(None, 0.0), (0.0, 0.0), (0.613, 0.0), (0.937, 0.04)])
 def test_the_reference_cuts_what_transformers_does(top_k, top_p, min_p):
-    scores, options = awkward_scores(), {"top_k": top_k, "top_p": top_p, "min_p": min_p}
+    scores, options = awkward_scores(2500), {"top_k": top_k, "top_p": top_p, "min_p": min_p}
     weights, _ = Sample(scores, scores, **settings(**options, temperature=2.0)).weights()
     expected = warped(scores, **options, temperature=2.0).softmax(-1)
     assert torch.equal(weights > 0, expected > 0)
@@ -102,11 +102,13 @@ def test_penalised_scores_that_lie_closer_than_the_dtypes_are_told_apart():
 def test_seeds_a_penalty_and_bans_give_the_references_tokens():
     logits, options = randn(2, 200), settings(temperature=[1.5, -0.8], penalty=[1.7, 0.6], step=3)
     options |= {"seen": randn(2, 200) > 0, "seeds": torch.randint(2**32, (2, 2), device=DEVICE)}
-    banning = {"earliest": torch.randint(8, (200,), device=DEVICE), **settings(temperature=1.5)}
+    banning = settings(temperature=[1.5, torch.inf])
+    banning["earliest"] = torch.randint(8, (200,), device=DEVICE)
     greedy, few = {"seeds": None, "temperature": None}, {**settings(top_k=9), "small_top_k": True}
-    for changes in (settings(top_p=0.8), banning | few, banning | greedy):
+    for changes in (settings(top_p=0.8), banning, banning | few, banning | greedy):
         expected = Sample(logits, **options | changes).reference()
         torch.testing.assert_close(sample(logits, **options | changes), expected)
+        assert "earliest" not in changes or changes["earliest"][expected[0]].max() <= 3
 
 
 @pytest.mark.usefixtures("small_blocks")

@@ -220,8 +220,8 @@ _FINDINGS = {
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
-    ("sample", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
-    ("argmax", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
+    ("sample", Baseline.INDUCTOR): Finding(
+        lambda problem: _up_to(problem, 256, "not known to pay above {} rows"), portable=True),
     # The passes on the decoder layers of a model that vLLM does not compile.
     ("traced_layers", Baseline.VLLM_LAYER): _untimed("tracing its layers is not yet timed"),
     ("moe_align", Baseline.VLLM_LAYER): Finding(

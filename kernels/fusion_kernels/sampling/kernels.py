@@ -17,6 +17,8 @@ from fusion_kernels.runtime.device_functions import (
 from fusion_kernels.sampling.race import INFINITY, leader, setting, speeds
 from fusion_kernels.sampling.shortlist import enlist
 
+LEAST_SCALE = tl.constexpr(1e-37)
+"""For an infinite temperature, at which a score of -inf must still weigh nothing."""
 _RUN = tl.constexpr(16)
 
 
@@ -145,7 +147,8 @@ def block_kernel(
     scale = 1.0
     if temperature is not None:
         scale = 1 / setting(temperature, row * setting_strides[0])
-        x, scale = tl.where(scale < 0, -x, x), tl.abs(scale)
+        x = tl.where(scale < 0, -x, x)
+        scale = tl.maximum(tl.abs(scale), LEAST_SCALE, tl.PropagateNan.ALL)
     x = tl.where(live, x, -INFINITY)
     keys = _keys(x, BITS)
     if counts is not None:

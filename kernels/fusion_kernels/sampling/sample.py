@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusion_kernels.runtime.device_functions import ASSERTING
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, Op, register, require, require_float, widen
 from fusion_kernels.runtime.rows import strides_of
-from fusion_kernels.sampling.kernels import block_kernel
+from fusion_kernels.sampling.kernels import LEAST_SCALE, block_kernel
 from fusion_kernels.sampling.race import UNDRAWABLE, winner_kernel
 from fusion_kernels.sampling.shortlist import TOKEN_BITS, shortlist_kernel
 
@@ -128,7 +129,7 @@ class Sample(Op):
         x, scale = self.scores(), torch.ones((), dtype=torch.float32, device=self.logits.device)
         if self.temperature is not None:
             scale = 1 / widen(self.temperature)[..., None]
-            x, scale = torch.where(scale < 0, -x, x), scale.abs()
+            x, scale = torch.where(scale < 0, -x, x), scale.abs().clamp(min=LEAST_SCALE.value)
         peak, (rows, width) = x.amax(-1, keepdim=True), x.shape
         weights = ((x - peak) * scale).exp()
         if self.top_k is not None or self.top_p is not None:
@@ -137,9 +138,9 @@ class Sample(Op):
             last = (width - self.top_k.long().clamp(1, width))[..., None].expand(rows, 1)
             weights = weights.masked_fill(x < ordered.gather(1, last), 0)
         if self.top_p is not None:
-            below = weights.gather(1, order).double().cumsum(-1)
-            total = below[:, -1:]
-            is_cut = total - below >= (self.top_p[..., None] * total).clamp(min=1)
+            falling = weights.gather(1, order := order.flip(1)).double()
+            goal = (self.top_p[..., None] * falling.sum(-1, keepdim=True)).clamp(min=1)
+            is_cut = _sums_before(falling) >= goal
             weights = weights.masked_fill(is_cut.scatter(1, order, is_cut), 0)
         if self.min_p is not None:
             weights = weights.masked_fill(weights < self.min_p[..., None].clamp(max=1), 0)
@@ -203,6 +204,13 @@ class Sample(Op):
             run(shortlist_kernel, rows, num_warps=config.shortlist_warps)
         run(winner_kernel, rows, num_warps=1, **(ASSERTING if self.check_rows else {}))
         return tokens, valid
+
+
+def _sums_before(x: Tensor) -> Tensor:
+    """Along each row, in two levels. On a GPU, Inductor 2.11 fails to compile one long scan."""
+    width = x.shape[1]
+    parts = F.pad(x[:, :-1], (1, -width % 1024)).unflatten(1, (-1, 1024)).cumsum(2)
+    return (parts + F.pad(parts[:, :-1, -1:], (0, 0, 1, 0)).cumsum(1)).flatten(1)[:, :width]
 
 
 def _mix(word: Tensor) -> Tensor:

@@ -49,11 +49,6 @@ def _sampled(match: Match, logits: Node, **arguments: Any) -> dict[Node, Node]:
     return {match.tokens: reshaped(match.rewriter, tokens, shape(match.tokens))}
 
 
-def _loses(op: str, node: Node, target: Target) -> str | None:
-    rows, vocabulary = shape(operand(node))
-    return target.loses(op, Baseline.INDUCTOR, rows, widths=(vocabulary,))
-
-
 def _ordering_before(scores: Node) -> Node | None:
     """A sort or a top-k of the vocabulary, among the steps between the output head and `scores`."""
     needed, node = {scores}, scores
@@ -66,11 +61,16 @@ def _ordering_before(scores: Node) -> Node | None:
     return None
 
 
-class DrawPattern(Rule):
-    """The graph's own noise is used, or that which `multinomial` would draw, so tokens are kept."""
-
+class _Sampling(Rule):
     name = "sampling"
     gives_way = True
+
+    def unprofitable(self, node: Node, target: Target) -> str | None:
+        return target.loses("sample", Baseline.INDUCTOR, shape(operand(node))[0])
+
+
+class DrawPattern(_Sampling):
+    """The graph's own noise is used, or that which `multinomial` would draw, so tokens are kept."""
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(2, 100), torch.rand(2, 100)]
@@ -124,15 +124,9 @@ class DrawPattern(Rule):
             small_top_k=0 < (match.k or 0) <= SMALL_TOP_K,
         )  # fmt: skip
 
-    def unprofitable(self, node: Node, target: Target) -> str | None:
-        return _loses("sample", node, target)
 
-
-class ArgmaxPattern(Rule):
+class ArgmaxPattern(_Sampling):
     """Inductor gives each row to one block."""
-
-    name = "sampling"
-    gives_way = True
 
     def get_inputs(self) -> list[Tensor]:
         return [torch.randn(2, _NARROWEST)]
@@ -144,6 +138,3 @@ class ArgmaxPattern(Rule):
         if (width(match.logits) or 0) < _NARROWEST:
             return None
         return _sampled(match, _by_rows(match, match.logits))
-
-    def unprofitable(self, node: Node, target: Target) -> str | None:
-        return _loses("argmax", node, target)
