@@ -57,6 +57,7 @@ def run(function, *shapes, backend=None, **options):
         ),
         (by_transformers(TEMPERATURE), "temperature"),
         (by_transformers(hf.TopKLogitsWarper(999)), "top_k"),
+        (by_transformers(hf.TopKLogitsWarper(1)), "top_k"),
         (by_transformers(TEMPERATURE, MIN_P), "temperature min_p"),
         (by_a_race, "temperature top_k"),
         (by_assignment, "temperature top_k"),
@@ -86,6 +87,15 @@ def test_an_argmax_over_a_vocabulary():
     assert_counts(run(function, (2, 1, 8200)), sampling=3)
 
 
+def test_an_operand_is_stored_only_for_few_rows():
+    def function(x):
+        return (2 * x).argmax(-1), (3 * x[:2]).argmax(-1)
+
+    backend = RecordingBackend(["sampling"], force=False, card="H100")
+    assert_counts(run(function, (17, 8192), backend=backend), sampling=1)
+    assert "not storing its operand" in str(backend.report)
+
+
 def keeping_scores(logits):
     scores = TOP_K(None, logits[0])
     return scores.softmax(-1).multinomial(1), scores
@@ -113,11 +123,13 @@ def test_near_misses(function, reason):
     assert not backend.report.counts and reason in str(backend.report)
 
 
+@pytest.mark.oldest
 def test_a_symbolic_vocabulary_is_reported():
     backend = run(by_transformers(TOP_K), dynamic=True)
     assert backend.reasons == {("sampling", "the size of the vocabulary is symbolic")}
 
 
+@pytest.mark.newest
 def test_through_inductor_with_any_batch_and_a_temperature_that_changes():
     def function(logits, temperature):
         return TOP_K(None, logits / temperature).softmax(-1).multinomial(1)

@@ -83,8 +83,8 @@ class Sample(Op):
         require(self.noise is None or self.seeds is None, "noise and seeds exclude each other")
         require((self.seen is None) == (self.penalty is None), "seen and penalty go together")
         require(self.earliest is None or self.step is not None, "earliest needs step")
-        shapes = {"noise": [shape], "seen": [shape], "seeds": [(shape[0], 2)], "step": [()]}
-        shapes |= {"logits": [shape], "earliest": [shape[1:]]}
+        shapes: dict[str, list[Any]] = {"logits": [shape], "noise": [shape], "seen": [shape]}
+        shapes |= {"seeds": [(shape[0], 2)], "earliest": [shape[1:]], "step": [()]}
         for name, x in self.tensors():
             allowed = shapes.get(name, [(), shape[:1]])
             fits = any(x.dim() == len(each) and x.shape == each for each in allowed)

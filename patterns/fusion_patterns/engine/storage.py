@@ -32,7 +32,7 @@ class Storage:
         self._inlined: set[Node] = set()
         from_inputs = {node for node in graph.nodes if node.op in ("placeholder", "get_attr")}
         for node in graph.nodes:
-            if not (is_view(node) or _is_elementwise(node)):
+            if not (is_view(node) or is_elementwise(node)):
                 continue
             if from_inputs.issuperset(node.all_input_nodes):
                 from_inputs.add(node)
@@ -75,13 +75,13 @@ class Storage:
         return largest
 
 
-def _is_elementwise(node: Node) -> bool:
+def is_elementwise(node: Node) -> bool:
     return node.target is CAST or torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
 def _is_generated(node: Node) -> bool:
     """Whether Inductor writes a kernel for it, which can compute its operands on the way."""
-    return _is_elementwise(node) or node.target in _GENERATED
+    return is_elementwise(node) or node.target in _GENERATED
 
 
 def _is_residual_add(node: Node) -> bool:

@@ -134,7 +134,7 @@ def _read_top_k(rewriter: Rewriter, node: Node) -> Found:
     if not same_shape(shape(least := operand(mask, 1)), (*shape(scores)[:-1], 1)):
         return
     least = unreshaped(least)
-    values, dim, place = as_selection(least) or as_slice(least) or (None, 0, 0)
+    values, dim, place = as_selection(least) or as_slice(least) or (least, -1, 0)
     k = _largest_of(_source(values, 0, TOP_K), scores)
     if k and is_last_dim(scores, dim) and place in (-1, k - 1, range(k - 1, k)):
         yield {"scores": scores, "k": k}
@@ -189,7 +189,7 @@ def _read_min_p(rewriter: Rewriter, node: Node) -> Found:
     spared = mask if is_call(mask, aten.scatter.value) else None
     if not is_call(below := operand(spared) if spared else mask, aten.lt.Tensor):
         return
-    chances, limit = below.args
+    chances, limit = operand(below), operand(below, 1)
     if not _is_alike(_softmax_of(chances), scores) or not is_call(limit, *MUL):
         return
     if spared:

@@ -9,8 +9,10 @@ from torch.fx import Node
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.sampling.sample import SMALL_TOP_K, Sample
 from fusion_patterns.engine.rewriter import Refusal
+from fusion_patterns.engine.storage import is_elementwise
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
+from fusion_patterns.graph.layout import storage_owner
 from fusion_patterns.graph.nodes import (
     aten,
     describe,
@@ -35,6 +37,7 @@ from fusion_patterns.idioms.sampling import (
 from fusion_patterns.rule import Match, Rule
 from fusion_patterns.terms import named, optional
 
+_FEW_ROWS = 16
 _NARROWEST = 8192
 """An argmax over fewer values is taken for a router's or a classifier's."""
 
@@ -138,3 +141,10 @@ class ArgmaxPattern(_Sampling):
         if (width(match.logits) or 0) < _NARROWEST:
             return None
         return _sampled(match, _by_rows(match, match.logits))
+
+    def unprofitable(self, node: Node, target: Target) -> str | None:
+        """With few rows the whole GPU stores an operand sooner than one block would compute it."""
+        is_computed = is_elementwise(storage_owner(logits := operand(node)))
+        if is_computed and not target.is_at_most(shape(logits)[0], _FEW_ROWS):
+            return f"above {_FEW_ROWS} rows, Inductor's kernel gains by not storing its operand"
+        return super().unprofitable(node, target)
