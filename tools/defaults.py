@@ -55,6 +55,7 @@ _FACTS: dict[str, Facts] = {
     "in CUDA graphs": {"captured": True},
     "after a kernel of ours": {"chained": True},
     "with FP8 storage": {"fp8": True},
+    "with FP4 weights": {"scales": "float4_e2m1"},
     "with block scales": {"scales": "blocks"},
     "a bare FP8 product with scales per tensor": {"scales": "tensor"},
     "with `repeat_kv`": {"repeats_kv": True},
@@ -66,13 +67,14 @@ _FACTS: dict[str, Facts] = {
 
 
 def _has_kernel(card: Card, tokens: int) -> bool:
-    return linear_config(LinearSizes(bucket(tokens), 4000, 4000, False, True), card) != CUBLAS
+    sizes = LinearSizes(bucket(tokens), 4000, 4000, False, True)
+    return linear_config(sizes, card, tokens) != CUBLAS
 
 
 _EXPERTS = {"unsorted_tokens": unsorted_tokens(ExpertsSizes(1, 8, 128, 2048, 768, 1, True))}
 _SIZES: dict[str, dict[str, Facts]] = {
     "fused_linear": {
-        "a shape that the launch table lacks": {"has_kernel": _has_kernel},
+        "4000 x 4000 weights": {"has_kernel": _has_kernel},
         "a shape with a kernel in the card's launch table": {},
     },
     "attention": {"heads of 64 to 512, in steps of 16": {"widths": (128, 128)}},
