@@ -83,8 +83,9 @@ def _not_compiled(config: Any, notes: list[str]) -> list[Group]:
     force = config.compilation_config.inductor_compile_config[POST_PASS].force
     if (reason := engines.why_not(config, torch.device("cuda"), force)) is None:
         raise Failure(
-            "vLLM does not compile this model. By force we trace its layers ourselves, but keep "
-            "them only after a check on the GPU, so only an engine's log can say what is fused"
+            "vLLM does not compile this model. We trace its layers ourselves, but keep them only "
+            "after a check on the GPU, so only an engine's log can say what is fused. Without "
+            "--host vllm, explain shows the same layers as transformers spells them"
         )
     notes.append(f"No pass runs, because vLLM does not compile this model, and {reason}.")
     notes.append('custom_overrides=["all"] needs no compiler. What it replaces is not listed here.')
