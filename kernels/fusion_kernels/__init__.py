@@ -20,6 +20,7 @@ from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.experts import MoeExperts
+from fusion_kernels.moe.four_bit_experts import FourBitExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.moe.weighted_sum import MoeSum
@@ -42,5 +43,5 @@ call_sites.install(MlaRope, MlaRopeCache, MlaWriteCache, HeadLinear, HeadLinearI
 call_sites.install(MlaAttention, MlaDecode, MlaSparse)
 call_sites.install(LightningAttention, LightningStep, GatedRmsNorm, MeanSquare)
 call_sites.install(GatedRecurrence, ShortConv)
-call_sites.install(RouterLinear, MoeRoute, MoeAlign, MoeSum, MoeExperts)
+call_sites.install(RouterLinear, MoeRoute, MoeAlign, MoeSum, MoeExperts, FourBitExperts)
 call_sites.install(RmsNorm, RopeInPlace, RepetitionPenalties, HcHead)

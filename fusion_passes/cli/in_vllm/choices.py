@@ -9,6 +9,7 @@ from torch import nn
 from vllm.compilation.passes.fusion import allreduce_rms_fusion
 from vllm.utils.flashinfer import has_flashinfer
 
+from fusion_passes.vllm.takeovers import four_bit_experts
 from fusion_patterns.idioms.quant import vllm_packed
 
 _ALL_REDUCE = (
@@ -18,6 +19,10 @@ _ALL_REDUCE = (
 _PACKING = (
     "A 4-bit product stays fused only if it agrees with vLLM's on the GPU, as the graph is "
     "compiled. This assumes that it does."
+)
+_EXPERTS = (
+    "4-bit experts are taken only if they agree with vLLM's on the GPU, once the model is loaded. "
+    "This assumes that they do."
 )
 
 
@@ -35,6 +40,7 @@ def granted(notes: list[str]) -> Iterator[None]:
     workspace = grant(_ALL_REDUCE, object())
     with (
         mock.patch.object(vllm_packed, "disagreement", grant(_PACKING, None)),
+        mock.patch.object(four_bit_experts, "disagreement", grant(_EXPERTS, None)),
         mock.patch.multiple(
             allreduce_rms_fusion,
             create=True,  # It imports these only if it finds FlashInfer.

@@ -24,7 +24,7 @@ def options_of(layer: Any) -> tuple[Any, ...] | None:
     """The arguments of `moe_experts` from `activation` on, if we can read the layer's weights."""
     name, method, kind = layer.activation.value, layer.quant_method, kernel_name(layer)
     if kind == TRITON:
-        return *_gate_of(name, method.moe_kernel.fused_experts), name == _INTERLEAVED, 0
+        return *gate_options(layer), 0
     if known_name(type(method)) != "UnquantizedFusedMoEMethod" or layer.moe_config.has_bias:
         return None
     if kind == _CUTE_DSL:
@@ -37,14 +37,22 @@ def options_of(layer: Any) -> tuple[Any, ...] | None:
     return (*gate, False, run) if _puts_up_first(layer, run) else None
 
 
+def gate_options(layer: Any) -> tuple[Any, ...]:
+    """From `activation` to `interleaved`, for a kernel that keeps the checkpoint's order of rows."""
+    name = layer.activation.value
+    return *_gate_of(name, layer.quant_method.moe_kernel.fused_experts), name == _INTERLEAVED
+
+
 def _gate_of(name: str, kernel: Any) -> Gate:
+    if name == _INTERLEAVED:
+        return Gate("silu", 7.0, 1.702, 1.0)
     if (given := getattr(kernel, "activation_config", None)) is not None:
         limit, alpha, offset = given.clamp_limit, given.alpha, given.beta
     else:
         limit, alpha, offset = kernel.gemm1_clamp_limit, kernel.gemm1_alpha, kernel.gemm1_beta
     if name in _PLAIN_GATES:
         return Gate(name, limit if name == "silu" else None, 1.0, 0.0)
-    return Gate("silu", *((7.0, 1.702, 1.0) if name == _INTERLEAVED else (limit, alpha, offset)))
+    return Gate("silu", limit, alpha, offset)
 
 
 def _puts_up_first(layer: Any, run: int) -> bool:

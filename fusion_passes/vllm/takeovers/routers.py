@@ -14,6 +14,7 @@ from fusion_kernels.moe.router_linear import MAX_WIDTH, RouterLinear
 from fusion_kernels.runtime.op import FLOATS
 from fusion_passes.vllm import known
 from fusion_passes.vllm.takeovers.experts import MoePart, above
+from fusion_passes.vllm.takeovers.four_bit_experts import routes_too
 from fusion_passes.vllm.takeovers.takeover import Place, Undo, replace
 
 _ROUTERS = ("FusedTopKRouter", "GroupedTopKRouter", "FusedTopKBiasRouter")
@@ -58,6 +59,9 @@ class Gate(MoePart):
 
 
 class Routing(MoePart):
+    def serves(self, layer: Any) -> bool:
+        return super().serves(layer) and not routes_too(layer.routed_experts)
+
     def unsupported(self, place: Place) -> str | None:
         return super().unsupported(place) or _unsupported_router(place.layer, place.device)
 

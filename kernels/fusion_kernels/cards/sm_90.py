@@ -217,6 +217,8 @@ _FINDINGS = {
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.
     ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
+    ("four_bit_experts", Baseline.MARLIN): _untimed("the 4-bit experts have not been timed"),
+    ("four_bit_experts", Baseline.VLLM_LAYER): _untimed("the 4-bit experts have not been timed"),
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),

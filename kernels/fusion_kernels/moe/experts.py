@@ -1,5 +1,6 @@
 """`fusion.moe_experts`: each token through the gated MLPs that it chose, and their weighted sum."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -79,6 +80,35 @@ def gate_and_up(both: Tensor, interleaved: bool, up_first: int) -> tuple[Tensor,
     return (both[:, ::2], both[:, 1::2]) if interleaved else both.chunk(2, 1)
 
 
+def check_choices(x: Tensor, ids: Tensor, weights: Tensor) -> None:
+    require_float(x=x, weights=weights)
+    require(x.dim() == 2, "x must be [tokens, hidden], not {}", x.shape)
+    fits = weights.dim() == 2 and weights.shape[0] == x.shape[0]
+    require(fits, "weights must be [{}, top_k], not {}", x.shape[0], weights.shape)
+    require(0 < weights.shape[1] <= MAX_CHOSEN, "top_k is not in 1..{}", MAX_CHOSEN)
+    check_ids(ids, weights.shape)
+
+
+def mixture(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: int,
+    layers: Sequence[Callable[[Tensor, int], Tensor]],
+    gate: Gate,
+    interleaved: bool,
+    up_first: int = 0,
+) -> Tensor:
+    """The reference. Each of the two `layers` takes rows and the number of an expert."""
+    wide = widen(x)
+    parts = wide.new_zeros(*ids.shape, x.shape[1])
+    for expert in set(ids.flatten().tolist()) & set(range(experts)):
+        chosen = (ids == expert).nonzero(as_tuple=True)
+        both = gate_and_up(layers[0](wide[chosen[0]], expert), interleaved, up_first)
+        parts[chosen] = layers[1](widen(gate.reference(*both).to(x.dtype)), expert)
+    return MoeSum(parts, weights, ids, experts, x.dtype).reference()
+
+
 @register
 @dataclass
 class MoeExperts(Op):
@@ -124,13 +154,8 @@ class MoeExperts(Op):
         return ExpertsSizes(tokens, top_k, experts, hidden, inner, size, is_dense)
 
     def check(self) -> None:
-        x, weights, down = self.x, self.weights, self.down
-        require_float(x=x, weights=weights)
-        require(x.dim() == 2, "x must be [tokens, hidden], not {}", x.shape)
-        fits = weights.dim() == 2 and weights.shape[0] == x.shape[0]
-        require(fits, "weights must be [{}, top_k], not {}", x.shape[0], weights.shape)
-        require(0 < weights.shape[1] <= MAX_CHOSEN, "top_k is not in 1..{}", MAX_CHOSEN)
-        check_ids(self.ids, weights.shape)
+        x, down = self.x, self.down
+        check_choices(x, self.ids, self.weights)
         fits = down.dim() == 3 and down.shape[1] == x.shape[1] and down.numel() > 0
         require(fits, "down must be [experts, {}, inner], not {}", x.shape[1], down.shape)
         require(down.shape[0] <= MAX_EXPERTS, "it takes at most {} experts", MAX_EXPERTS)
@@ -150,15 +175,9 @@ class MoeExperts(Op):
         return empty(self.x.shape, self.x.dtype)
 
     def reference(self) -> Tensor:
-        x, (first, second), experts = widen(self.x), self.layers, len(self.down)
-        parts = x.new_zeros(*self.ids.shape, x.shape[1])
-        for expert in set(self.ids.flatten().tolist()) & set(range(experts)):
-            chosen = (self.ids == expert).nonzero(as_tuple=True)
-            both = first.reference(x[chosen[0]], expert)
-            gate, up = gate_and_up(both, self.interleaved, self.up_first)
-            inner = widen(self.gate.reference(gate, up).to(self.x.dtype))
-            parts[chosen] = second.reference(inner, expert)
-        return MoeSum(parts, self.weights, self.ids, experts, self.x.dtype).reference()
+        layers = [layer.reference for layer in self.layers]
+        given = self.x, self.ids, self.weights, len(self.down)
+        return mixture(*given, layers, self.gate, self.interleaved, self.up_first)
 
     def launch(self, plan: Plan, config: ExpertsConfig | None = None) -> Tensor:
         if len(self.x) == 0:

@@ -1,0 +1,143 @@
+"""vLLM's 4-bit experts in the terms of `four_bit_experts`, and the check that vouches for them.
+
+A packing is vLLM's private matter and may change with any release. So a layer is taken only if both
+sides agree on one of its kind.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from fusion_kernels.moe.four_bit_experts import MARLIN, SWIZZLED, FourBitExperts
+from fusion_kernels.runtime.op import FP8
+from fusion_passes.vllm.known import known_name, sample
+from fusion_passes.vllm.takeovers.expert_layouts import gate_options, kernel_name
+
+# They hand their arguments to the layer's kernel and do nothing else.
+_METHODS = (
+    "AutoAWQMoEMethod",
+    "AutoGPTQMoEMethod",
+    "CompressedTensorsWNA16MoEMethod",
+    "CompressedTensorsWNA16MarlinMoEMethod",
+    "CompressedTensorsW4A4Mxfp4MoEMethod",
+    "CompressedTensorsW4A4Nvfp4MoEMethod",
+    "ModelOptNvFp4FusedMoE",
+    "GptOssMxfp4MoEMethod",
+    "Mxfp4MoEMethod",
+)
+_ROUTING_TOO = "OAITritonMxfp4ExpertsMonolithic"
+_PACKINGS = {"MarlinExperts": MARLIN, _ROUTING_TOO: SWIZZLED}
+_SIZES = (1, 2, 4, 8)
+"""Of the check's tokens. Biases show in the first one's result, and clamps in the last one's."""
+_TOLERANCE = 0.03
+"""Of each token's result. vLLM rounds each weight and each product to 16 bits, and we do not."""
+outcomes: dict[tuple[Any, ...], str | None] = {}
+"""Of the check, for each kind of layer."""
+
+
+def is_known(layer: Any) -> bool:
+    method = layer.quant_method
+    return known_name(type(method)) in _METHODS and getattr(method, "moe_kernel", None) is not None
+
+
+def routes_too(layer: Any) -> bool:
+    """Whether the layer's kernel is one whose routing we take over together with its experts."""
+    return is_known(layer) and kernel_name(layer) == _ROUTING_TOO
+
+
+def unsupported(layer: Any) -> str | None:
+    stored, kernel = layer.quant_method.moe_quant_config, layer.quant_method.moe_kernel.fused_experts
+    is_rounded = getattr(kernel, "input_dtype", None) is not None
+    if is_rounded or getattr(kernel, "emulate_mxfp8_activations", False):
+        return "the experts' activations are quantised too"
+    if kernel_name(layer) not in _PACKINGS:
+        name = type(kernel).__name__
+        return f'the weights are laid out for {name}; moe_backend="marlin" has a layout that we read'
+    if not (stored.use_int4_w4a16 or stored.use_mxfp4_w4a16 or stored.use_nvfp4_w4a16):
+        return "the experts are packed for Marlin, and are not INT4 or FP4"
+    orders = (getattr(kernel, f"{name}_g_idx_sort_indices", None) for name in ("w13", "w2"))
+    if any(order is not None and order.numel() for order in orders):
+        return "each expert reorders its activations"
+    return None
+
+
+def arguments(layer: Any) -> tuple[Any, ...]:
+    """Those of `four_bit_experts` from `packing` on."""
+    stored, packing = layer.quant_method.moe_quant_config, _PACKINGS[kernel_name(layer)]
+    weights, gate = [layer.w13_weight, layer.w2_weight], gate_options(layer)
+    if packing == SWIZZLED:
+        scales = [each.weight_scale for each in (stored.w1_precision, stored.w2_precision)]
+        weights, scales = ([each.storage.data.mT for each in pair] for pair in (weights, scales))
+    else:
+        scales = [stored.w1_scale, stored.w2_scale]
+    pairs = (
+        (stored.w1_zp, stored.w2_zp),
+        (stored.g1_alphas, stored.g2_alphas),
+        (stored.w1_bias, stored.w2_bias),
+    )
+    return packing, weights, scales, *([x for x in pair if x is not None] for pair in pairs), *gate
+
+
+def disagreement(
+    layer: Any, ours: Callable[..., Tensor], theirs: Callable[..., Tensor]
+) -> str | None:
+    """Why the two ways to compute the layer are not known to agree."""
+    given, sizes, name = arguments(layer), layer.moe_config, kernel_name(layer)
+    layouts = ((x.shape, x.dtype, x.device) if torch.is_tensor(x) else x for x in tree_leaves(given))
+    kind = type(layer.quant_method), sizes.in_dtype, sizes.experts_per_token, *layouts
+    if kind not in outcomes:
+        try:
+            with torch.inference_mode(), _random_experts(layer, given) as inputs:
+                found, expected = ours(*inputs).float(), theirs(*inputs).float()
+            errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
+            reason = f"on random weights, {name} gives other results than our reading of them does"
+            outcomes[kind] = None if bool((errors < _TOLERANCE).all()) else reason
+        except Exception as error:
+            problem = f"{type(error).__name__}: " + str(error).partition("\n")[0][:120]
+            outcomes[kind] = f"checking the experts against {name} raised {problem}"
+    return outcomes[kind]
+
+
+@contextlib.contextmanager
+def _random_experts(layer: Any, given: tuple[Any, ...]) -> Iterator[tuple[Tensor, ...]]:
+    """Give the first few experts random weights for a while, and yield inputs that choose them.
+
+    Their own would not do: a dummy checkpoint's are all alike, and so agree in any layout.
+    """
+    sizes, device = layer.moe_config, given[1][0].device
+    top_k, experts = sizes.experts_per_token, len(given[1][0])
+    x = sample(len(_SIZES), sizes.hidden_dim, device=device)
+    x = (x * x.new_tensor(_SIZES)[:, None]).to(sizes.in_dtype)
+    few = min(top_k + 1, experts)
+    logits = x.new_full((len(x), experts), -9.0)
+    logits[:, :few] = sample(len(x), few, device=device).argsort() / 4  # None ties with another.
+    best, ids = logits.float().topk(top_k)
+    chosen = best.softmax(1), ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
+    call = FourBitExperts.bind(x, ids, best, *given)
+    generator = torch.Generator(device).manual_seed(0)  # The global one must not move.
+    with contextlib.ExitStack() as restoring:
+        for each in call.both:
+            size = 0.25 / math.sqrt(each.shape[1])
+            for role in ("weight", "scales", "zeros", "factors", "bias"):
+                if (tensor := getattr(each, role)) is not None:
+                    part = tensor.detach()[:few]
+                    restoring.callback(part.copy_, part.clone())
+                    _draw(part, role, size, each.format.factor_unit, generator)
+        yield (x, logits) if routes_too(layer) else (x, *chosen)
+
+
+def _draw(out: Tensor, role: str, size: float, unit: float, generator: torch.Generator) -> None:
+    """Any bits are valid weights. The scales make them about `size` for each step of a value."""
+    if role in ("weight", "zeros"):
+        out.view(torch.uint8).random_(256, generator=generator)
+    elif out.itemsize == 1:  # Around 64 for NVFP4, and around `size` for MXFP4.
+        middle, spread = (168, 12) if out.dtype == FP8 else (127 + round(math.log2(size)), 2)
+        out.view(torch.uint8).random_(middle - spread, middle + spread, generator=generator)
+    else:
+        middle_value = {"scales": size, "factors": size / 64 / unit, "bias": 0.5}[role]
+        out.uniform_(0.25, 1.75, generator=generator).mul_(middle_value)
