@@ -28,6 +28,14 @@ def arguments(name, tokens=3):
         "moe_route": {"logits": x, "top_k": 2},
         "moe_sum": {"x": k, **choices},
         "moe_experts": {"x": x, **choices, "gate_up": randn(2, 8, 16), "down": randn(2, 16, 4)},
+        "four_bit_experts": {
+            "x": randn(tokens, 64),
+            **choices,
+            "packing": "marlin",
+            "layers": [randn(1, 4, 4 * n).view(torch.int32) for n in (128, 64)],
+            "scales": [randn(1, 2, n, scale=0.02) for n in (128, 64)],
+            **{name: [] for name in ("zeros", "factors", "biases")},
+        },
         "hc_head": {"x": k, "weight": randn(2, 16), "scale": randn(1), "base": randn(2)},
         "mla_rope": {"q": q, **rows, "cos": rope["cos"], "sin": rope["sin"]},
         "mla_decode": {**queries, "block_table": table, "key_lengths": indices([5] * tokens)},
@@ -63,6 +71,7 @@ NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
 NAMES += ["gated_recurrence", "short_conv"]
 NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
+NAMES += ["four_bit_experts"]
 BAD = [
     ("add_rms_norm", {"residual": randn(2, 16)}, r"x is \[3, 16\] but residual is \[2, 16\]"),
     ("add_rms_norm", {"weight": randn(8)}, r"weight must have shape \[16\]"),
@@ -110,6 +119,11 @@ BAD = [
     ("moe_route", {"scoring": "tanh"}, "scoring must be one of"),
     ("moe_sum", {"ids": indices([[0]] * 3)}, r"ids must be \[3, 2\]"),
     ("moe_experts", {"gate_up": randn(2, 4, 16)}, r"gate_up must be \[2, 8, 16\]"),
+    ("four_bit_experts", {"x": randn(3, 128)}, "do not fit each other and x's 128 columns"),
+    ("four_bit_experts", {"packing": "swizzled"}, "gate_up is not in packing 'swizzled'"),
+    ("four_bit_experts", {"scales": [randn(1, 1, 128)] * 2}, "one scale for a whole row"),
+    ("four_bit_experts", {"zeros": [randn(1, 2, 16)] * 2}, "must be eight to an int32"),
+    ("four_bit_experts", {"factors": [randn(1)]}, "two or none of the others"),
     ("moe_experts", {"down_scales": randn(2, 1, 1)}, "or float8_e4m3fn with scales"),
     ("hc_head", {"weight": randn(2, 8)}, r"the weight must be \[2, 16\]"),
 ]
