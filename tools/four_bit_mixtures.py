@@ -8,6 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 from vllm import distributed
 from vllm.config import CompilationConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers import fused_moe
@@ -15,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from fusion_kernels.moe.route import MoeRoute
 from fusion_passes.vllm.timing import vary_quantised
 
 
@@ -58,8 +60,8 @@ def loaded(
     stored = copy.deepcopy({**FORMATS[name], **changes})
     options = {"has_bias": True, "activation": "swigluoai"} if name == "gpt-oss" else {}
     build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
-    # vLLM would look for one in the config of a model, and here is none.
-    no_override = mock.patch.object(mxfp4, "_user_moe_activation_override", lambda: None)
+    # vLLM 0.26 would look for one in the config of a model, and here is none.
+    no_override = mock.patch.object(mxfp4, "_user_moe_activation_override", lambda: None, create=True)
     with set_current_vllm_config(config), torch.device(device), no_override:
         quantisation = get_quantization_config(stored["quant_method"]).from_config(stored)
         torch.set_default_dtype(dtype)
@@ -76,3 +78,11 @@ def loaded(
         layer.quant_method.process_weights_after_loading(layer)
         layer._ensure_moe_quant_config_init()
     return config, runner
+
+
+def forward(runner: Any, x: Tensor, logits: Tensor) -> Tensor:
+    """The experts, after our routing unless their kernel has its own."""
+    layer, top_k = runner.routed_experts, runner.moe_config.experts_per_token
+    if layer.quant_method.is_monolithic:
+        return layer.forward_monolithic(x=x, router_logits=logits, input_ids=None)
+    return layer.forward_modular(x, *MoeRoute.run(logits, top_k, "softmax", True))

@@ -25,6 +25,7 @@ from tests.kernels.four_bit_cases import E2M1
 from tests.vllm import four_bit
 from tests.vllm.experts import route
 from tools import four_bit_mixtures
+from tools.four_bit_mixtures import forward
 
 SIZES = 4, 2, 256, 256
 BACKENDS = [(name, "marlin") for name in four_bit_mixtures.FORMATS] + [("gpt-oss", "triton")]
@@ -107,13 +108,6 @@ def stand_in():
 
     layout.cuda_capability_geq, layout.is_hip_cdna4 = lambda major: major <= 9, lambda: False
     return library
-
-
-def forward(runner, x, logits):
-    layer = runner.routed_experts
-    if layer.quant_method.is_monolithic:
-        return layer.forward_monolithic(x=x, router_logits=logits, input_ids=None)
-    return layer.forward_modular(x, *MoeRoute.run(logits, runner.moe_config.experts_per_token, "softmax", True))
 
 
 def each_format():

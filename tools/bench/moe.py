@@ -1,5 +1,6 @@
 """A mixture of experts from its input to its sum, against vLLM's kernels for the same steps."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,9 @@ SHAPES = {
     "mixtral-8x7b": (8, 2, 4096, 14336),
     "deepseek-v3 over 8 GPUs": (256, 8, 7168, 256),
 }
+GPT_OSS = {"gpt-oss-20b": (32, 4, 2880, 2880)}
+FOUR_BITS = [("qwen3-30b-a3b", stored) for stored in ("AWQ", "W4A16", "NVFP4")]
+FOUR_BITS += [("mixtral-8x7b", "GPTQ"), ("gpt-oss-20b", "MXFP4")]
 TOKENS = (1, 4, 16, 32, 64)
 ops = torch.ops.fusion
 
@@ -91,9 +95,32 @@ def mixture(name: str, stored: str = "") -> Measurements:
         fusion_kernels.set_pdl(True)
 
 
+def four_bits(name: str, stored: str) -> Measurements:
+    """vLLM's own layer, from the router's logits on, before and after it is taken over."""
+    from fusion_passes.vllm.takeovers.experts import Experts
+    from fusion_passes.vllm.takeovers.takeover import Place
+    from tools import four_bit_mixtures
+
+    sizes, case = {**SHAPES, **GPT_OSS}[name], f"mixture {name} {stored}"
+    with four_bit_mixtures.one_rank("cuda"):
+        given = ("gpt-oss", sizes, "cuda", "triton") if name in GPT_OSS else (stored, sizes, "cuda")
+        config, runner = four_bit_mixtures.loaded(*given)
+        place = Place(torch.device("cuda"), True, config, runner)
+        assert (reason := Experts().unsupported(place)) is None, reason
+        forward = functools.partial(four_bit_mixtures.forward, runner)
+        yield None
+        for implementation in ("vLLM", "ours"):
+            for tokens in TOKENS:
+                torch.manual_seed(tokens)
+                inputs = [[randn(tokens, sizes[2]), randn(tokens, sizes[0])] for _ in range(20)]
+                timing = time_calls(forward, inputs)
+                yield row(f"{case}, {tokens} tokens", "GPU us", implementation, timing)
+            Experts().install(place)
+
+
 def jobs() -> list[Job]:
     quantised = [{"name": "qwen3-30b-a3b", "stored": stored} for stored in ("FP8", "block FP8")]
     return [
         Job(mixture, given, gigabytes=5)
         for given in (*({"name": name} for name in SHAPES), *quantised)
-    ]
+    ] + [Job(four_bits, {"name": name, "stored": stored}, gigabytes=5) for name, stored in FOUR_BITS]

@@ -29,6 +29,7 @@ _METHODS = (
     "ModelOptNvFp4FusedMoE",
     "GptOssMxfp4MoEMethod",
     "Mxfp4MoEMethod",
+    "PackedMxfp4MoEMethod",
 )
 _ROUTING_TOO = "OAITritonMxfp4ExpertsMonolithic"
 _PACKINGS = {"MarlinExperts": MARLIN, _ROUTING_TOO: SWIZZLED}
@@ -71,6 +72,8 @@ def arguments(layer: Any) -> tuple[Any, ...]:
     stored, packing = layer.quant_method.moe_quant_config, _PACKINGS[kernel_name(layer)]
     weights, gate = [layer.w13_weight, layer.w2_weight], gate_options(layer)
     if packing == SWIZZLED:
+        if hasattr(layer, "w13_weight_triton"):  # Later releases keep the wrappers apart.
+            weights = [layer.w13_weight_triton, layer.w2_weight_triton]
         scales = [each.weight_scale for each in (stored.w1_precision, stored.w2_precision)]
         weights, scales = ([each.storage.data.mT for each in pair] for pair in (weights, scales))
     else:
