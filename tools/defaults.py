@@ -87,6 +87,11 @@ _SIZES: dict[str, dict[str, Facts]] = {
     "mla_decode": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},
+    "four_bit_experts": {
+        "8 of 128 experts": _EXPERTS,
+        "4 of 32 experts": {"unsorted_tokens": 4},
+        "4 of 32 experts, in MXFP4": {"unsorted_tokens": 4, "scales": "mxfp4"},
+    },
 }
 """The first is the usual problem of its op."""
 

@@ -21,13 +21,25 @@ from fusion_passes.vllm.timing import vary_quantised
 
 
 def _compressed(name: str, kind: str) -> dict[str, Any]:
-    weights = {"num_bits": 4, "type": kind, "symmetric": True, "strategy": "group", "group_size": 32}
+    weights = {
+        "num_bits": 4,
+        "type": kind,
+        "symmetric": True,
+        "strategy": "group",
+        "group_size": 32,
+    }
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": name, "config_groups": groups}
 
 
 FORMATS: dict[str, dict[str, Any]] = {
-    "GPTQ": {"quant_method": "auto_gptq", "bits": 4, "group_size": 128, "sym": True, "desc_act": False},
+    "GPTQ": {
+        "quant_method": "auto_gptq",
+        "bits": 4,
+        "group_size": 128,
+        "sym": True,
+        "desc_act": False,
+    },
     "AWQ": {"quant_method": "auto_awq", "bits": 4, "group_size": 128, "zero_point": True},
     "W4A16": _compressed("pack-quantized", "int"),
     "MXFP4": _compressed("mxfp4-pack-quantized", "float"),
@@ -61,7 +73,9 @@ def loaded(
     options = {"has_bias": True, "activation": "swigluoai"} if name == "gpt-oss" else {}
     build = getattr(fused_moe, "FusedMoEFactory", None) or fused_moe.FusedMoE
     # vLLM 0.26 would look for one in the config of a model, and here is none.
-    no_override = mock.patch.object(mxfp4, "_user_moe_activation_override", lambda: None, create=True)
+    no_override = mock.patch.object(
+        mxfp4, "_user_moe_activation_override", lambda: None, create=True
+    )
     with set_current_vllm_config(config), torch.device(device), no_override:
         quantisation = get_quantization_config(stored["quant_method"]).from_config(stored)
         torch.set_default_dtype(dtype)

@@ -34,6 +34,7 @@ from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.experts import MoeExperts
+from fusion_kernels.moe.four_bit_experts import FourBitExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
@@ -201,6 +202,26 @@ def moe_cases(card):
         if card.has_fp8:
             scales = torch.ones(16, 4, 4), torch.ones(16, 4, 2)
             yield name, MoeExperts.bind(*given, *(w.to(FP8) for w in layers), *scales), None
+    if card.capability >= 90:
+        yield from four_bit_experts_cases(x, ids)
+
+
+def four_bit_experts_cases(x, ids):
+    def both(shape, dtype):
+        return [empty(16, *shape(n, k), dtype=dtype) for n, k in ((512, 512), (512, 256))]
+
+    words, zeros = (
+        both(f, torch.int32)
+        for f in (lambda n, k: (k // 16, 2 * n), lambda n, k: (k // 128, n // 8))
+    )
+    stored = "marlin", words, both(lambda n, k: (k // 128, n), x.dtype), zeros, [], []
+    yield "4-bit experts", FourBitExperts.bind(x[:64], ids[:64], x[:64, :2], *stored), None
+    pairs, scales = (
+        both(f, torch.uint8) for f in (lambda n, k: (n // 4, 2 * k), lambda n, k: (n // 32, k))
+    )
+    stored = "swizzled", pairs, scales, [], [], both(lambda n, k: (n,), torch.float32)
+    call = FourBitExperts.bind(x[:1], ids[:1], x[:1, :2], *stored, limit=7.0, interleaved=True)
+    yield "4-bit experts", call, None
 
 
 def latent_cases(card):

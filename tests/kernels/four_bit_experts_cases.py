@@ -1,4 +1,4 @@
-"""Random mixtures of 4-bit experts in each packing, with the float64 weights that they stand for."""
+"""Random mixtures of 4-bit experts in each packing, with their weights in float64."""
 
 from typing import NamedTuple
 
@@ -29,13 +29,19 @@ def swizzled(words, scales):
         halves |= (each // 8 << 15 | each % 8 << 6) >> shift
     padded = torch.full((rows + -rows % 256, (columns + -columns % 128) // 32), 255).byte()
     padded[:rows, : columns // 32] = scales.view(torch.uint8)
-    r, c = torch.meshgrid(*map(torch.arange, (len(padded) // 32, 32 * padded.shape[1])), indexing="ij")
+    r, c = torch.meshgrid(
+        *map(torch.arange, (len(padded) // 32, 32 * padded.shape[1])), indexing="ij"
+    )
     n = r // 8 * 256 + r % 8 * 16 + c // 32 % 2 * 128 + c // 4 % 8 + c % 2 * 8
-    return halves.short().view(torch.uint8).to(DEVICE), padded[n, c // 64 * 2 + c // 2 % 2].to(DEVICE)
+    return halves.short().view(torch.uint8).to(DEVICE), padded[n, c // 64 * 2 + c // 2 % 2].to(
+        DEVICE
+    )
 
 
 def _stored(layer, packing):
-    found = {ours: layer.arguments[name][0] for ours, name in _NAMES.items() if name in layer.arguments}
+    found = {
+        ours: layer.arguments[name][0] for ours, name in _NAMES.items() if name in layer.arguments
+    }
     if packing == "swizzled":
         found["layers"], found["scales"] = swizzled(found["layers"], found["scales"])
         return found

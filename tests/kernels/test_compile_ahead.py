@@ -18,11 +18,12 @@ MAY_READ_EARLY = (
     "decode with its own scan",
     "router",
     "experts singly",
+    "4-bit experts",
 )
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
-NARROW += ("short convolution",)
+NARROW += ("short convolution", "4-bit experts")
 NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
 
 

@@ -25,7 +25,9 @@ def of_format(name, sizes, **options):
 
 @pytest.mark.parametrize("name", FORMATS)
 def test_each_format(name):
-    sizes = (2, 256, 256) if name == "gptq" else (2, 320, 192) if name == "gpt-oss" else (2, 192, 64)
+    sizes = (
+        (2, 256, 256) if name == "gptq" else (2, 320, 192) if name == "gpt-oss" else (2, 192, 64)
+    )
     layers, given = of_format(name, sizes), choices(1, 1, 2, sizes[1], FORMATS[name][3])
     given[1].fill_(1)
     layers.check(FourBitExperts.bind(*given, **layers.arguments).reference(), *given)

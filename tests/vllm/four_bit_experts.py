@@ -9,7 +9,6 @@ from unittest import mock
 
 import torch
 from torch.utils._pytree import tree_leaves
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as gpt_oss
 from vllm.model_executor.layers.fused_moe.experts import marlin_moe
 from vllm.platforms import current_platform
@@ -44,7 +43,9 @@ def as_on_hopper():
             "is_out_of_tree": lambda: False,
             "get_device_capability": lambda *_: DeviceCapability(9, 0),
             "is_device_capability": lambda wanted: wanted in (90, (9, 0)),
-            "has_device_capability": lambda least: least <= (90 if isinstance(least, int) else (9, 0)),
+            "has_device_capability": lambda least: (
+                least <= (90 if isinstance(least, int) else (9, 0))
+            ),
         }
     return mock.patch.multiple(current_platform, **answers)
 
@@ -84,7 +85,9 @@ def fused_marlin_moe(*, hidden_states, topk_weights, topk_ids, activation, outpu
 
 def triton_kernel_moe_forward(*, hidden_states, w1, w2, gating_output, topk, quant_config, **_):
     def product(index, expert, x):
-        precision, bias = (getattr(quant_config, f"w{index + 1}_{name}") for name in ("precision", "bias"))
+        precision, bias = (
+            getattr(quant_config, f"w{index + 1}_{name}") for name in ("precision", "bias")
+        )
         pairs, scales = (
             each.storage.layout.unswizzle_data(each.storage.data)[expert]
             for each in ((w1, w2)[index], precision.weight_scale)
@@ -118,11 +121,17 @@ def each_format():
         config, runner = loaded(name, backend, sizes, dtype=dtype)
         given = four_bit_experts.arguments(runner.routed_experts)
         before = [x.clone() for x in tree_leaves(given) if torch.is_tensor(x)]
-        x, logits = randn(19, runner.moe_config.hidden_dim, dtype=dtype), randn(19, 4).argsort().to(dtype)
+        x, logits = (
+            randn(19, runner.moe_config.hidden_dim, dtype=dtype),
+            randn(19, 4).argsort().to(dtype),
+        )
         theirs, state = forward(runner, x, logits).clone(), torch.get_rng_state()
         assert route(config) == (1 if backend == "triton" else 2, []), (name, route(config))
         after = [x for x in tree_leaves(given) if torch.is_tensor(x)]
-        assert all(torch.equal(a.view(torch.uint8), b.view(torch.uint8)) for a, b in zip(before, after, strict=True))
+        assert all(
+            torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+            for a, b in zip(before, after, strict=True)
+        )
         assert torch.equal(state, torch.get_rng_state())
         shares, ids = MoeRoute.run(logits, 2, "softmax", True)
         exact = FourBitExperts.bind(x.double(), ids, shares, *given).reference()
@@ -130,6 +139,17 @@ def each_format():
         assert torch.equal(found, FourBitExperts.run(x, ids, shares, *given))
         assert_accurate(found, theirs, exact)
         assert (theirs - exact).norm() < 0.02 * exact.norm(), name
+
+
+def larger_batches_are_vllms():
+    config, runner = loaded("gpt-oss", "triton")
+    layer, x, logits = runner.routed_experts, randn(9, SIZES[2]), randn(9, 4).argsort().bfloat16()
+    theirs = forward(runner, x, logits).clone()
+    with mock.patch.object(experts, "card_of", lambda device: HOPPER):
+        assert route(config, force=False) == (1, [])
+    assert layer.forward_monolithic.most_tokens == 8
+    assert torch.equal(forward(runner, x, logits), theirs)
+    assert not torch.equal(forward(runner, x[:8], logits[:8]), theirs[:8])
 
 
 def a_changed_packing_is_noticed():
@@ -179,6 +199,7 @@ if __name__ == "__main__":
     stand_ins = stand_in() if DEVICE == "cpu" else None
     with four_bit_mixtures.one_rank(DEVICE):
         each_format()
+        larger_batches_are_vllms()
         a_changed_packing_is_noticed()
         what_is_left_alone()
     print("all agree")

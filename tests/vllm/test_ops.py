@@ -18,7 +18,9 @@ def test_program(program, environment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("program", ["four_bit", pytest.param("four_bit_experts", marks=pytest.mark.oldest)])
+@pytest.mark.parametrize(
+    "program", ["four_bit", pytest.param("four_bit_experts", marks=pytest.mark.oldest)]
+)
 def test_four_bits(program, environment):
     """Without a GPU, on the op's reference. The kernel's own tests hold the two together."""
     test_program(program, {**environment, "TRITON_INTERPRET": "0"})

@@ -123,4 +123,6 @@ def jobs() -> list[Job]:
     return [
         Job(mixture, given, gigabytes=5)
         for given in (*({"name": name} for name in SHAPES), *quantised)
-    ] + [Job(four_bits, {"name": name, "stored": stored}, gigabytes=5) for name, stored in FOUR_BITS]
+    ] + [
+        Job(four_bits, {"name": name, "stored": stored}, gigabytes=5) for name, stored in FOUR_BITS
+    ]

@@ -38,7 +38,7 @@ def options_of(layer: Any) -> tuple[Any, ...] | None:
 
 
 def gate_options(layer: Any) -> tuple[Any, ...]:
-    """From `activation` to `interleaved`, for a kernel that keeps the checkpoint's order of rows."""
+    """From `activation` to `interleaved`, for a kernel that keeps the rows in their order."""
     name = layer.activation.value
     return *_gate_of(name, layer.quant_method.moe_kernel.fused_experts), name == _INTERLEAVED
 

@@ -34,7 +34,10 @@ _METHODS = (
     "CompressedTensorsW8A8Fp8MoEMethod",
 )
 # The layer's method that we replace, with its parameters and those that later releases append.
-_MODULAR = "forward_modular", "self, x, topk_weights, topk_ids, shared_experts, shared_experts_input"
+_MODULAR = (
+    "forward_modular",
+    "self, x, topk_weights, topk_ids, shared_experts, shared_experts_input",
+)
 _MONOLITHIC = "forward_monolithic", "self, x, router_logits, input_ids", "x_scale"
 
 
@@ -195,7 +198,9 @@ class _Forward:
         """What a card is asked about the op."""
         layer, unsorted = self.layer, unsorted_tokens(self.empty_call().sizes)
         is_triton = expert_layouts.kernel_name(layer) == expert_layouts.TRITON
-        problem = _problem(layer)._replace(fp8=layer.w2_weight.itemsize == 1, unsorted_tokens=unsorted)
+        problem = _problem(layer)._replace(
+            fp8=layer.w2_weight.itemsize == 1, unsorted_tokens=unsorted
+        )
         return problem, Baseline.VLLM_LAYER if is_triton else Baseline.FLASHINFER
 
 

@@ -52,13 +52,18 @@ def routes_too(layer: Any) -> bool:
 
 
 def unsupported(layer: Any) -> str | None:
-    stored, kernel = layer.quant_method.moe_quant_config, layer.quant_method.moe_kernel.fused_experts
+    stored, kernel = (
+        layer.quant_method.moe_quant_config,
+        layer.quant_method.moe_kernel.fused_experts,
+    )
     is_rounded = getattr(kernel, "input_dtype", None) is not None
     if is_rounded or getattr(kernel, "emulate_mxfp8_activations", False):
         return "the experts' activations are quantised too"
     if kernel_name(layer) not in _PACKINGS:
         name = type(kernel).__name__
-        return f'the weights are laid out for {name}; moe_backend="marlin" has a layout that we read'
+        return (
+            f'the weights are laid out for {name}; moe_backend="marlin" has a layout that we read'
+        )
     if not (stored.use_int4_w4a16 or stored.use_mxfp4_w4a16 or stored.use_nvfp4_w4a16):
         return "the experts are packed for Marlin, and are not INT4 or FP4"
     orders = (getattr(kernel, f"{name}_g_idx_sort_indices", None) for name in ("w13", "w2"))
@@ -91,7 +96,9 @@ def disagreement(
 ) -> str | None:
     """Why the two ways to compute the layer are not known to agree."""
     given, sizes, name = arguments(layer), layer.moe_config, kernel_name(layer)
-    layouts = ((x.shape, x.dtype, x.device) if torch.is_tensor(x) else x for x in tree_leaves(given))
+    layouts = (
+        (x.shape, x.dtype, x.device) if torch.is_tensor(x) else x for x in tree_leaves(given)
+    )
     kind = type(layer.quant_method), sizes.in_dtype, sizes.experts_per_token, *layouts
     if kind not in outcomes:
         try:

@@ -145,6 +145,17 @@ def _experts_in_vllm(problem: Problem, limit: int = DECODE_TOKENS) -> str | None
     return _untimed_experts(problem) or _up_to(problem, limit, "above {} tokens vLLM is as fast")
 
 
+def _four_bit_experts(problem: Problem) -> str | None:
+    """Up to four choices for each expert on average. Beyond that, many need a second program."""
+    limit = min(8 * problem.unsorted_tokens, DECODE_TOKENS)
+    return _up_to(problem, limit, "above {} tokens vLLM is as fast")
+
+
+def _four_bit_experts_against_marlin(problem: Problem) -> str | None:
+    untimed = Untimed(f"{problem.scales.upper()} experts have not been timed against Marlin's")
+    return _four_bit_experts(problem) or (untimed if problem.scales.endswith("fp4") else None)
+
+
 def _router_linear(problem: Problem) -> str | None:
     """It reads the weight once for each token."""
     is_few = problem.tokens.fixed is not None and problem.tokens.fixed <= 16
@@ -217,8 +228,8 @@ _FINDINGS = {
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.
     ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
-    ("four_bit_experts", Baseline.MARLIN): _untimed("the 4-bit experts have not been timed"),
-    ("four_bit_experts", Baseline.VLLM_LAYER): _untimed("the 4-bit experts have not been timed"),
+    ("four_bit_experts", Baseline.MARLIN): Finding(_four_bit_experts_against_marlin),
+    ("four_bit_experts", Baseline.VLLM_LAYER): Finding(_four_bit_experts),
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),

@@ -24,8 +24,9 @@ class Warps:
     """Steps of weights in registers."""
     prefetch: int = 0
     """Further steps on their way into L2."""
+    ahead: int = 0
+    once: int = 1
     maxnreg: int | None = None
-    raw: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,16 @@ def four_bit_experts_config(sizes: ExpertsSizes, packing: str, card: Card) -> Fo
     is_sorted = sizes.tokens > max(sizes.experts // (4 * sizes.top_k), 1)
     if card.is_interpreter:
         return FourBitExpertsConfig(Warps(64, 4), Warps(64, 2), is_sorted)
-    return FourBitExpertsConfig(Warps(64, 8 - 4 * is_sorted), Warps(64, 4), is_sorted)
+    if is_sorted:
+        return FourBitExpertsConfig(Warps(64, 4, 1), _long_rows(sizes.inner, 4), is_sorted)
+    if packing == "swizzled":
+        return FourBitExpertsConfig(Warps(32, 4), Warps(32, 4), is_sorted)
+    return FourBitExpertsConfig(Warps(64, 8), _long_rows(sizes.inner, 8), is_sorted)
+
+
+def _long_rows(k: int, warps: int) -> Warps:
+    """Short ones are held whole by four warps."""
+    return Warps(64, 4, 3) if k <= 12 * STEP else Warps(64, warps * (1 + (k > 8192)))
 
 
 class Storage(NamedTuple):
@@ -138,3 +148,5 @@ class Reading(NamedTuple):
     """Unless there are `zeros`. With the `base` that unpacking adds."""
     scale_code: str
     factor_unit: float
+    once: int
+    pieces: tuple[int, ...]

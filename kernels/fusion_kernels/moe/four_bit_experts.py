@@ -60,7 +60,13 @@ class _Layer(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return "int4" if self.scales.itemsize == 2 else "nvfp4" if self.scales.dtype == FP8 else "mxfp4"
+        return (
+            "int4"
+            if self.scales.itemsize == 2
+            else "nvfp4"
+            if self.scales.dtype == FP8
+            else "mxfp4"
+        )
 
     @property
     def format(self) -> FourBitFormat:
@@ -89,7 +95,9 @@ class _Layer(NamedTuple):
             fits = self.group in (16, 32) or self.group in (STEP << i for i in range(4))
             require(fits, "{}'s groups of {} are no power of 2 from 16 to 512", name, self.group)
         else:
-            require(32 * down >= n and across >= k and down % 8 == across % 64 == 0, message, *details)
+            require(
+                32 * down >= n and across >= k and down % 8 == across % 64 == 0, message, *details
+            )
             require(self.dtype == torch.bfloat16, "swizzled weights need x in bfloat16")
         kinds = (self.dtype, FP8, *_EXPONENTS) if is_marlin else _EXPONENTS
         require(scales.dtype in kinds, "{}'s scales must be one of {}", name, list(kinds))
@@ -147,6 +155,15 @@ class _Layer(NamedTuple):
             zero=stored.zero + nibbles.base(stored.weight_type, self.dtype),
             scale_code=stored.scale_code,
             factor_unit=stored.factor_unit,
+            once=warps.once,
+            pieces=(4, 128, 2 * n, 8 * n)
+            if self.packing == MARLIN
+            else (
+                warps.block_n // 4 // warps.num_warps,
+                32 * warps.num_warps,
+                row // 8,
+                row // 8 * (warps.block_n // 4 // warps.num_warps),
+            ),
         )
 
 
@@ -249,7 +266,7 @@ class FourBitExperts(Op):
                 **dict(zip(("weight", "scales", "shifts", "factors", "bias"), stored, strict=True)),
                 READING=layer.reading(warps), GATE=self.gate if is_first else None,
                 INTERLEAVED=interleaved, SHARED_BY=sizes.top_k if is_first else 1,
-                EXPERTS=sizes.experts, N=n, K=layer.shape[1], HELD=abs(warps.held), QUEUED=warps.held < 0, RAW=warps.raw,
+                EXPERTS=sizes.experts, N=n, K=layer.shape[1], HELD=warps.held, AHEAD=warps.ahead,
                 PREFETCH=warps.prefetch * card.takes_ptx, num_warps=warps.num_warps,
                 maxnreg=warps.maxnreg,
             )  # fmt: skip
@@ -258,7 +275,7 @@ class FourBitExperts(Op):
 
 def _readable(plan: Plan, x: Tensor) -> Tensor:
     """Dense and aligned for whole words, and in a dtype that Triton knows."""
-    if not x.is_contiguous() or x.data_ptr() % 4:
+    if not x.is_contiguous() or x.data_ptr() % 16:
         x = plan.call(dense_copy, x)
     return plan.call(_bytes, x) if x.dtype in (FP8, torch.float8_e8m0fnu) else x
 

@@ -6,7 +6,6 @@ and a step of each makes a round. A group's scale is applied to its sum, in floa
 
 import triton.language as tl
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
 from fusion_kernels.gate.gated_activation import apply_gate
 from fusion_kernels.moe.four_bit_config import BLOCK_CHOICES, STEP
@@ -15,7 +14,6 @@ from fusion_kernels.quant.swizzled import tiny_values
 from fusion_kernels.runtime.device_functions import (
     INTERPRETED,
     exact_float,
-    prefetch,
     start_successor,
     store,
     wait_for_inputs,
@@ -52,7 +50,9 @@ def _step_at(
 ) -> tl.tensor:
     """`first` is the round's first step. Steps after `LAST`, if there is one, repeat it."""
     if LAST is not None:
-        found = source[0] + tl.minimum(first + source[1], LAST) // OPERAND.steps * OPERAND.step_stride
+        found = (
+            source[0] + tl.minimum(first + source[1], LAST) // OPERAND.steps * OPERAND.step_stride
+        )
     elif OPERAND.steps == 1:  # Then a round adds a constant to an address.
         found = source[0] + source[1] * OPERAND.step_stride + first * OPERAND.step_stride
     else:
@@ -67,7 +67,9 @@ def _load(
 ) -> tl.tensor:  # fmt: skip
     word = _threads(OPERAND.split[0], 1 << len(OPERAND.own))[2]
     own = bit_sum(word // OPERAND.run * OPERAND.run, constant(OPERAND.own)) + word % OPERAND.run
-    return tl.load(_step_at(source, first, LAST, OPERAND) + own, eviction_policy="evict_first" if ONCE else "")
+    return tl.load(
+        _step_at(source, first, LAST, OPERAND) + own, eviction_policy="evict_first" if ONCE else ""
+    )
 
 
 @jit
@@ -76,7 +78,7 @@ def _load_round(
 ) -> tl.tuple:
     """The words of the weights, the scales and any zero points."""
     found = (
-        _load(sources[0], first, LAST, constant(READING.weights), True),
+        _load(sources[0], first, LAST, constant(READING.weights), READING.once),
         _load(sources[1], first, LAST, constant(READING.scales)),
     )
     if READING.zeros is not None:
@@ -86,57 +88,37 @@ def _load_round(
 
 @jit
 def _prefetch(
-    source: tl.tuple, first: tl.tensor, LAST: tl.constexpr, OPERAND: tl.constexpr
+    tensor: tl.tensor,
+    expert: tl.tensor,
+    block: tl.tensor,
+    BLOCKS: tl.constexpr,
+    OPERAND: tl.constexpr,
 ) -> None:
-    """Neighbouring threads read the same lines, so each asks for those of another of its loads."""
-    lane = _threads(OPERAND.split[0], 1 << len(OPERAND.own))[1]
-    own = bit_sum(lane * OPERAND.run, constant(OPERAND.own))
-    at = _step_at((source[0] + own, source[1]), first, LAST, OPERAND)
-    prefetch(laid_out(at, gl.BlockedLayout([1, 1, 1], [1, 32, 1], [OPERAND.split[0], 1, 1], [2, 1, 0])))
-
-
-@jit
-def _prefetch_round(
-    sources: tl.tuple, first: tl.tensor, LAST: tl.constexpr, READING: tl.constexpr
-) -> None:
-    _prefetch(sources[0], first, LAST, constant(READING.weights))
-    _prefetch(sources[1], first, LAST, constant(READING.scales))
-    if READING.zeros is not None:
-        _prefetch(sources[2], first, LAST, constant(READING.zeros))
-
-
-@jit
-def _queue(DEPTH: tl.constexpr, OPERAND: tl.constexpr):
-    WORDS: tl.constexpr = 1 << len(OPERAND.own)
-    RUN: tl.constexpr = min(4, WORDS)
-    return gl.allocate_shared_memory(
-        tl.int32, [DEPTH, OPERAND.split[0], 32, WORDS],
-        gl.SwizzledSharedLayout(RUN, 32 // WORDS, WORDS // RUN, [2, 1, 0]),
+    """An expert's warps each send a share of its words on their way into L2, in one piece."""
+    WARPS: tl.constexpr = OPERAND.split[0]
+    SHARE: tl.constexpr = OPERAND.expert_stride // (BLOCKS * WARPS * 4) * 4
+    ASM: tl.constexpr = (
+        "{ .reg .pred p; elect.sync _|p, -1; "
+        f"@p cp.async.bulk.prefetch.L2.global [$1], {4 * SHARE}; mov.b32 $0, 0; }}"
     )
+    if SHARE > 0 and not INTERPRETED:
+        start = tensor.to(tl.pointer_type(tl.int32)) + expert * OPERAND.expert_stride
+        start += (block * WARPS + _threads(WARPS, 1)[0]) * SHARE
+        tl.inline_asm_elementwise(ASM, "=r,l", [start], tl.int32, False, 1)
 
 
 @jit
-def _enqueue_one(queue, source, first, LAST: tl.constexpr, OPERAND: tl.constexpr):
-    word = _threads(OPERAND.split[0], 1 << len(OPERAND.own))[2]
-    own = bit_sum(word // OPERAND.run * OPERAND.run, constant(OPERAND.own)) + word % OPERAND.run
-    async_copy.async_copy_global_to_shared(queue, _step_at(source, first, LAST, OPERAND) + own)
-
-
-@jit
-def _enqueue(queues, slot, sources, first, LAST: tl.constexpr, READING: tl.constexpr):
-    _enqueue_one(queues[0].index(slot), sources[0], first, LAST, constant(READING.weights))
-    _enqueue_one(queues[1].index(slot), sources[1], first, LAST, constant(READING.scales))
-    if READING.zeros is not None:
-        _enqueue_one(queues[2].index(slot), sources[2], first, LAST, constant(READING.zeros))
-
-
-@jit
-def _dequeue(queues, slot):
-    found = ()
-    for index in tl.static_range(len(queues)):
-        one = queues[index].index(slot)
-        found += (one.load(gl.BlockedLayout([1, 1, one.shape[2]], [1, 32, 1], [one.shape[0], 1, 1], [2, 1, 0])),)
-    return found
+def _prefetch_round(start, index, SHARING: tl.constexpr, READING: tl.constexpr):
+    ASM: tl.constexpr = (
+        "{ .reg .pred p; elect.sync _|p, -1; "
+        f"@p cp.async.bulk.prefetch.L2.global [$1], {4 * READING.pieces[1]}; mov.b32 $0, 0; }}"
+    )
+    start += index * SHARING * READING.weights.step_stride
+    if not INTERPRETED:
+        for piece in tl.static_range(constant(READING.pieces[0])):
+            tl.inline_asm_elementwise(
+                ASM, "=r,l", [start + piece * READING.pieces[2]], tl.int32, False, 1
+            )
 
 
 @jit
@@ -172,7 +154,9 @@ def _scales(words: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.ten
     else:
         stored = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24)) & 255
         is_power: tl.constexpr = CODE == "e8m0"
-        values = (stored << 23).to(tl.float32, bitcast=True) if is_power else scale_values(stored, CODE)
+        values = (
+            (stored << 23).to(tl.float32, bitcast=True) if is_power else scale_values(stored, CODE)
+        )
     return values
 
 
@@ -196,7 +180,6 @@ def _add_round(
     READING: tl.constexpr,
     SUMS: tl.constexpr,
     dtype: tl.constexpr,
-    RAW: tl.constexpr,
 ) -> tl.tensor:
     LEFT: tl.constexpr = gl.DotOperandLayout(0, SUMS, 2)
     if READING.weight_type == "swizzled":
@@ -215,7 +198,7 @@ def _add_round(
             tile = _exactly("sub", tile, shifts[group])
         elif READING.weight_type == "uint4":
             tile = _exactly("sub", tile, (zeros(tile.shape, LEFT) + READING.zero).to(tile.dtype))
-        elif READING.weight_type == "swizzled" and not RAW:
+        elif READING.weight_type == "swizzled":
             tile = _exactly("mul", tile, (zeros(tile.shape, LEFT) + 2.0**126).to(tile.dtype))
         total += mma(tile, x[group], zeros(total.shape, SUMS)) * scales[group]
     return total
@@ -254,8 +237,7 @@ def four_bit_experts_kernel(
     K: tl.constexpr,
     HELD: tl.constexpr,
     PREFETCH: tl.constexpr,
-    RAW: tl.constexpr,
-    QUEUED: tl.constexpr,
+    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`choices` and `experts` are those of `moe_align`, or none and the expert of each choice.
@@ -277,7 +259,10 @@ def four_bit_experts_kernel(
     DOWN: tl.constexpr = min(RESULTS, 32)
     ACROSS: tl.constexpr = min(WARPS, _CHOICES * DOWN // 32)
     GATHERED: tl.constexpr = gl.BlockedLayout(
-        [1, 1, PAIR, SHARING], [DOWN, 32 // DOWN, 1, 1], [WARPS // ACROSS, ACROSS, 1, 1], [3, 2, 0, 1]
+        [1, 1, PAIR, SHARING],
+        [DOWN, 32 // DOWN, 1, 1],
+        [WARPS // ACROSS, ACROSS, 1, 1],
+        [3, 2, 0, 1],
     )
     RESULT: tl.constexpr = gl.SliceLayout(3, GATHERED)
     dtype: tl.constexpr = x.dtype.element_ty
@@ -298,19 +283,25 @@ def four_bit_experts_kernel(
     if shifts is not None:
         sources += (_source(shifts, rows, constant(READING.zeros), SHARING),)
     held = ()
-    DEPTH: tl.constexpr = min(HELD, ROUNDS)
-    if QUEUED:
-        queues = _queue(DEPTH, constant(READING.weights)), _queue(DEPTH, constant(READING.scales))
-        if shifts is not None:
-            queues += (_queue(DEPTH, constant(READING.zeros)),)
     for index in tl.static_range(min(HELD, ROUNDS)):
-        if QUEUED:
-            _enqueue(queues, index, sources, index * SHARING, None if index < WHOLE else STEPS - 1, READING)
-            async_copy.commit_group()
-        else:
-            held += (_load_round(sources, index * SHARING, None if index < WHOLE else STEPS - 1, READING),)
-    for index in tl.static_range(HELD, min(HELD + PREFETCH, ROUNDS)):
-        _prefetch_round(sources, index * SHARING, None if index < WHOLE else STEPS - 1, READING)
+        held += (
+            _load_round(sources, index * SHARING, None if index < WHOLE else STEPS - 1, READING),
+        )
+    if PREFETCH & 2:
+        _prefetch(scales, expert, block, N // RESULTS, constant(READING.scales))
+        if shifts is not None:
+            _prefetch(shifts, expert, block, N // RESULTS, constant(READING.zeros))
+    if AHEAD > 0:
+        each = _threads(WARPS, 1)[0]
+        start = weight.to(tl.pointer_type(tl.int32)) + expert * READING.weights.expert_stride
+        start += (
+            place_of(rows[1] + each // SHARING * rows[2], constant(READING.weights.rows))
+            + each % SHARING * READING.pieces[3]
+        )
+        for index in tl.static_range(HELD, min(HELD + AHEAD, WHOLE)):
+            _prefetch_round(start, index, SHARING, READING)
+    if PREFETCH & 1:
+        _prefetch(weight, expert, block, N // RESULTS, constant(READING.weights))
 
     result, side = block * RESULTS + axis(RESULTS, 0, RESULT), axis(PAIR, 2, RESULT)
     token = axis(_CHOICES, 1, RESULT)
@@ -327,41 +318,28 @@ def four_bit_experts_kernel(
     total = zeros((WARPS, BLOCK_N, _CHOICES), SUMS)
     inputs = _load(x_source, 0, None if WHOLE > 0 else STEPS - 1, constant(READING.x))
     # The loop uses what is held and loads as much again. The last rounds are unrolled below.
-    EDGE: tl.constexpr = None if WHOLE == ROUNDS else STEPS - 1
-    if QUEUED:
-        for done in range(ROUNDS - 1):
-            present = inputs
-            inputs = _load(x_source, (done + 1) * SHARING, EDGE, constant(READING.x))
-            async_copy.wait_group(DEPTH - 1)
-            loaded = _dequeue(queues, done % DEPTH)
-            if done + DEPTH < ROUNDS:
-                _enqueue(queues, done % DEPTH, sources, (done + DEPTH) * SHARING, EDGE, READING)
-            async_copy.commit_group()
-            total = _add_round(total, loaded, present, READING, SUMS, dtype, RAW)
-        async_copy.wait_group(0)
-        added = _add_round(total, _dequeue(queues, (ROUNDS - 1) % DEPTH), inputs, READING, SUMS, dtype, RAW)
-        if WHOLE < ROUNDS:
-            added = tl.where(axis(WARPS, 0, SUMS) % SHARING < STEPS % SHARING, added, total)
-        total = added
-    elif LOOPED > 0:
+    if LOOPED > 0:
         for done in range(0, LOOPED * SHARING, HELD * SHARING):
             coming = ()
             for index in tl.static_range(HELD):
                 first, present = done + index * SHARING, inputs
                 inputs = _load(x_source, first + SHARING, None, constant(READING.x))
-                total = _add_round(total, held[index], present, READING, SUMS, dtype, RAW)
+                total = _add_round(total, held[index], present, READING, SUMS, dtype)
                 coming += (_load_round(sources, first + HELD * SHARING, None, READING),)
-                if PREFETCH > 0 and HELD + PREFETCH < ROUNDS:
-                    _prefetch_round(sources, first + (HELD + PREFETCH) * SHARING, STEPS - 1, READING)
+                if AHEAD > 0:
+                    if done // SHARING + index + HELD + AHEAD < WHOLE:
+                        _prefetch_round(
+                            start, done // SHARING + index + HELD + AHEAD, SHARING, READING
+                        )
             held = coming
-    for index in tl.static_range(LOOPED, 0 if QUEUED else ROUNDS):
+    for index in tl.static_range(LOOPED, ROUNDS):
         present = inputs
         if index + 1 < ROUNDS:
             inputs = _load(
                 x_source, (index + 1) * SHARING, None if index + 1 < WHOLE else STEPS - 1,
                 constant(READING.x),
             )  # fmt: skip
-        added = _add_round(total, held[index - LOOPED], present, READING, SUMS, dtype, RAW)
+        added = _add_round(total, held[index - LOOPED], present, READING, SUMS, dtype)
         if index == WHOLE:
             added = tl.where(axis(WARPS, 0, SUMS) % SHARING < STEPS % SHARING, added, total)
         total = added
