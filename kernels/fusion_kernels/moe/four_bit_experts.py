@@ -1,7 +1,7 @@
 """`fusion.four_bit_experts`: `moe_experts` on 4-bit weights, as vLLM keeps them after loading."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -201,7 +201,8 @@ class FourBitExperts(Op):
     @property
     def both(self) -> list[_Layer]:
         """Gate and up, and then down."""
-        beside = (each or [None, None] for each in (self.zeros, self.factors, self.biases))
+        lists: list[Any] = [self.zeros, self.factors, self.biases]
+        beside = (each or [None, None] for each in lists)
         tensors = zip(self.layers, self.scales, *beside, strict=True)
         return [_Layer(self.packing, self.x.dtype, *each) for each in tensors]
 
