@@ -88,9 +88,10 @@ _SIZES: dict[str, dict[str, Facts]] = {
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},
     "four_bit_experts": {
-        "8 of 128 experts": _EXPERTS,
+        "8 of 128 experts, 768 wide": {**_EXPERTS, "widths": (2048, 768)},
         "4 of 32 experts": {"unsorted_tokens": 4},
         "4 of 32 experts, in MXFP4": {"unsorted_tokens": 4, "scales": "mxfp4"},
+        "2 of 8 experts, in NVFP4": {"unsorted_tokens": 2, "scales": "nvfp4"},
     },
 }
 """The first is the usual problem of its op."""

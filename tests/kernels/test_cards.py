@@ -82,7 +82,7 @@ DECISIONS = [
     ("moe_experts", "FLASHINFER", tokens(8), ONLY_90, [tokens(9)]),
     ("four_bit_experts", "VLLM_LAYER", tokens(32) | {"unsorted_tokens": 4}, ONLY_90, [tokens(33)]),
     ("four_bit_experts", "MARLIN", tokens(64) | {"unsorted_tokens": 16, "scales": "int4"}, ONLY_90,
-     [tokens(65), {"scales": "mxfp4"}]),
+     [tokens(65), {"scales": "mxfp4"}, {"unsorted_tokens": 2}, widths(4096, 14336)]),
     ("moe_route", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65)]),
     ("norm_moe", "VLLM_LAYER", tokens(64), ONLY_90, [tokens(65), F32, widths(72)]),
     ("moe_align", "VLLM_LAYER", tokens(1024), ONLY_90, [tokens(1025)]),

@@ -152,8 +152,14 @@ def _four_bit_experts(problem: Problem) -> str | None:
 
 
 def _four_bit_experts_against_marlin(problem: Problem) -> str | None:
-    untimed = Untimed(f"{problem.scales.upper()} experts have not been timed against Marlin's")
-    return _four_bit_experts(problem) or (untimed if problem.scales.endswith("fp4") else None)
+    """On few or wide experts, Marlin itself comes close to the memory's bandwidth."""
+    if problem.unsorted_tokens >= 8 and max(problem.widths[1:], default=0) <= 2048:
+        limit = DECODE_TOKENS
+    else:
+        limit = 1 if problem.scales == "nvfp4" else min(2 * problem.unsorted_tokens, 4)
+    untimed = Untimed("MXFP4 experts have not been timed against Marlin's")
+    reason = _up_to(problem, limit, "above {} tokens Marlin is as fast")
+    return reason or (untimed if problem.scales == "mxfp4" else None)
 
 
 def _router_linear(problem: Problem) -> str | None:

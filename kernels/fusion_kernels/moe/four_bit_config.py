@@ -22,11 +22,6 @@ class Warps:
     num_warps: int
     held: int = 2
     """Steps of weights in registers."""
-    prefetch: int = 0
-    """Further steps on their way into L2."""
-    ahead: int = 0
-    once: int = 1
-    maxnreg: int | None = None
 
 
 @dataclass(frozen=True)
@@ -38,18 +33,19 @@ class FourBitExpertsConfig:
 
 
 def four_bit_experts_config(sizes: ExpertsSizes, packing: str, card: Card) -> FourBitExpertsConfig:
+    """As timed on an H100."""
     is_sorted = sizes.tokens > max(sizes.experts // (4 * sizes.top_k), 1)
     if card.is_interpreter:
         return FourBitExpertsConfig(Warps(64, 4), Warps(64, 2), is_sorted)
     if is_sorted:
-        return FourBitExpertsConfig(Warps(64, 4, 1), _long_rows(sizes.inner, 4), is_sorted)
+        return FourBitExpertsConfig(Warps(64, 4, 1), _down(sizes.inner, 4), is_sorted)
     if packing == "swizzled":
-        return FourBitExpertsConfig(Warps(32, 4), Warps(32, 4), is_sorted)
-    return FourBitExpertsConfig(Warps(64, 8), _long_rows(sizes.inner, 8), is_sorted)
+        return FourBitExpertsConfig(Warps(32, 4, 1), Warps(32, 8, 3), is_sorted)
+    return FourBitExpertsConfig(Warps(64, 8), _down(sizes.inner, 8), is_sorted)
 
 
-def _long_rows(k: int, warps: int) -> Warps:
-    """Short ones are held whole by four warps."""
+def _down(k: int, warps: int) -> Warps:
+    """Short rows are in registers whole by the time the first layer ends."""
     return Warps(64, 4, 3) if k <= 12 * STEP else Warps(64, warps * (1 + (k > 8192)))
 
 
@@ -148,5 +144,3 @@ class Reading(NamedTuple):
     """Unless there are `zeros`. With the `base` that unpacking adds."""
     scale_code: str
     factor_unit: float
-    once: int
-    pieces: tuple[int, ...]

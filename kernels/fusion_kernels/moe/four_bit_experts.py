@@ -155,15 +155,6 @@ class _Layer(NamedTuple):
             zero=stored.zero + nibbles.base(stored.weight_type, self.dtype),
             scale_code=stored.scale_code,
             factor_unit=stored.factor_unit,
-            once=warps.once,
-            pieces=(4, 128, 2 * n, 8 * n)
-            if self.packing == MARLIN
-            else (
-                warps.block_n // 4 // warps.num_warps,
-                32 * warps.num_warps,
-                row // 8,
-                row // 8 * (warps.block_n // 4 // warps.num_warps),
-            ),
         )
 
 
@@ -267,9 +258,8 @@ class FourBitExperts(Op):
                 **dict(zip(("weight", "scales", "shifts", "factors", "bias"), stored, strict=True)),
                 READING=layer.reading(warps), GATE=self.gate if is_first else None,
                 INTERLEAVED=interleaved, SHARED_BY=sizes.top_k if is_first else 1,
-                EXPERTS=sizes.experts, N=n, K=layer.shape[1], HELD=warps.held, AHEAD=warps.ahead,
-                PREFETCH=warps.prefetch * card.takes_ptx, num_warps=warps.num_warps,
-                maxnreg=warps.maxnreg,
+                EXPERTS=sizes.experts, N=n, K=layer.shape[1], HELD=warps.held,
+                num_warps=warps.num_warps,
             )  # fmt: skip
         return MoeSum(parts, self.weights, ids, sizes.experts, self.x.dtype).launch(plan)
 

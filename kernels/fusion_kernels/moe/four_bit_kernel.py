@@ -45,31 +45,24 @@ def _source(
 
 
 @jit
-def _step_at(
-    source: tl.tuple, first: tl.tensor, LAST: tl.constexpr, OPERAND: tl.constexpr
-) -> tl.tensor:
-    """`first` is the round's first step. Steps after `LAST`, if there is one, repeat it."""
-    if LAST is not None:
-        found = (
-            source[0] + tl.minimum(first + source[1], LAST) // OPERAND.steps * OPERAND.step_stride
-        )
-    elif OPERAND.steps == 1:  # Then a round adds a constant to an address.
-        found = source[0] + source[1] * OPERAND.step_stride + first * OPERAND.step_stride
-    else:
-        found = source[0] + (first + source[1]) // OPERAND.steps * OPERAND.step_stride
-    return found
-
-
-@jit
 def _load(
-    source: tl.tuple, first: tl.tensor, LAST: tl.constexpr, OPERAND: tl.constexpr,
+    source: tl.tuple,
+    first: tl.tensor,
+    LAST: tl.constexpr,
+    OPERAND: tl.constexpr,
     ONCE: tl.constexpr = False,
-) -> tl.tensor:  # fmt: skip
+) -> tl.tensor:
+    """The words of the round from step `first`. Steps after `LAST`, if there is one, repeat it."""
+    at, step = source[0], source[1]
+    if LAST is not None:
+        at += tl.minimum(first + step, LAST) // OPERAND.steps * OPERAND.step_stride
+    elif OPERAND.steps == 1:  # Then a round adds a constant to an address.
+        at = at + step * OPERAND.step_stride + first * OPERAND.step_stride
+    else:
+        at += (first + step) // OPERAND.steps * OPERAND.step_stride
     word = _threads(OPERAND.split[0], 1 << len(OPERAND.own))[2]
     own = bit_sum(word // OPERAND.run * OPERAND.run, constant(OPERAND.own)) + word % OPERAND.run
-    return tl.load(
-        _step_at(source, first, LAST, OPERAND) + own, eviction_policy="evict_first" if ONCE else ""
-    )
+    return tl.load(at + own, eviction_policy="evict_first" if ONCE else "")
 
 
 @jit
@@ -78,47 +71,12 @@ def _load_round(
 ) -> tl.tuple:
     """The words of the weights, the scales and any zero points."""
     found = (
-        _load(sources[0], first, LAST, constant(READING.weights), READING.once),
+        _load(sources[0], first, LAST, constant(READING.weights), True),
         _load(sources[1], first, LAST, constant(READING.scales)),
     )
     if READING.zeros is not None:
         found += (_load(sources[2], first, LAST, constant(READING.zeros)),)
     return found
-
-
-@jit
-def _prefetch(
-    tensor: tl.tensor,
-    expert: tl.tensor,
-    block: tl.tensor,
-    BLOCKS: tl.constexpr,
-    OPERAND: tl.constexpr,
-) -> None:
-    """An expert's warps each send a share of its words on their way into L2, in one piece."""
-    WARPS: tl.constexpr = OPERAND.split[0]
-    SHARE: tl.constexpr = OPERAND.expert_stride // (BLOCKS * WARPS * 4) * 4
-    ASM: tl.constexpr = (
-        "{ .reg .pred p; elect.sync _|p, -1; "
-        f"@p cp.async.bulk.prefetch.L2.global [$1], {4 * SHARE}; mov.b32 $0, 0; }}"
-    )
-    if SHARE > 0 and not INTERPRETED:
-        start = tensor.to(tl.pointer_type(tl.int32)) + expert * OPERAND.expert_stride
-        start += (block * WARPS + _threads(WARPS, 1)[0]) * SHARE
-        tl.inline_asm_elementwise(ASM, "=r,l", [start], tl.int32, False, 1)
-
-
-@jit
-def _prefetch_round(start, index, SHARING: tl.constexpr, READING: tl.constexpr):
-    ASM: tl.constexpr = (
-        "{ .reg .pred p; elect.sync _|p, -1; "
-        f"@p cp.async.bulk.prefetch.L2.global [$1], {4 * READING.pieces[1]}; mov.b32 $0, 0; }}"
-    )
-    start += index * SHARING * READING.weights.step_stride
-    if not INTERPRETED:
-        for piece in tl.static_range(constant(READING.pieces[0])):
-            tl.inline_asm_elementwise(
-                ASM, "=r,l", [start + piece * READING.pieces[2]], tl.int32, False, 1
-            )
 
 
 @jit
@@ -153,10 +111,10 @@ def _scales(words: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.ten
         values = _pairs(words, dtype).to(tl.float32)
     else:
         stored = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24)) & 255
-        is_power: tl.constexpr = CODE == "e8m0"
-        values = (
-            (stored << 23).to(tl.float32, bitcast=True) if is_power else scale_values(stored, CODE)
-        )
+        if CODE == "e8m0":
+            values = (stored << 23).to(tl.float32, bitcast=True)
+        else:
+            values = scale_values(stored, CODE)
     return values
 
 
@@ -205,9 +163,7 @@ def _add_round(
 
 
 @jit
-def _choices_at(
-    choices: tl.tensor, group: tl.tensor, column: tl.tensor
-) -> tl.tensor:  # fmt: skip
+def _choices_at(choices: tl.tensor, group: tl.tensor, column: tl.tensor) -> tl.tensor:
     """Unsorted, a program's only choice is in every column."""
     if choices is None:
         found = group + column * 0
@@ -236,8 +192,6 @@ def four_bit_experts_kernel(
     N: tl.constexpr,
     K: tl.constexpr,
     HELD: tl.constexpr,
-    PREFETCH: tl.constexpr,
-    AHEAD: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """`choices` and `experts` are those of `moe_align`, or none and the expert of each choice.
@@ -258,6 +212,7 @@ def four_bit_experts_kernel(
     SUMS: tl.constexpr = gl.NVMMADistributedLayout([2, 0], [WARPS, 1, 1], [1, 16, 8])
     DOWN: tl.constexpr = min(RESULTS, 32)
     ACROSS: tl.constexpr = min(WARPS, _CHOICES * DOWN // 32)
+    # Of [results, choices, gate and up, warps], with the last two in one thread.
     GATHERED: tl.constexpr = gl.BlockedLayout(
         [1, 1, PAIR, SHARING],
         [DOWN, 32 // DOWN, 1, 1],
@@ -272,6 +227,7 @@ def four_bit_experts_kernel(
 
     expert = tl.load(experts + group, cache_modifier=".cg").to(tl.int64)
     warp, lane, _ = _threads(WARPS, _STEP // 8)
+    # A block's spare columns read the last choice's row, and are not stored.
     choice = tl.minimum(_choices_at(choices, group, lane // 4), count - 1)
     if (expert < 0) | (expert >= EXPERTS):
         return
@@ -287,21 +243,6 @@ def four_bit_experts_kernel(
         held += (
             _load_round(sources, index * SHARING, None if index < WHOLE else STEPS - 1, READING),
         )
-    if PREFETCH & 2:
-        _prefetch(scales, expert, block, N // RESULTS, constant(READING.scales))
-        if shifts is not None:
-            _prefetch(shifts, expert, block, N // RESULTS, constant(READING.zeros))
-    if AHEAD > 0:
-        each = _threads(WARPS, 1)[0]
-        start = weight.to(tl.pointer_type(tl.int32)) + expert * READING.weights.expert_stride
-        start += (
-            place_of(rows[1] + each // SHARING * rows[2], constant(READING.weights.rows))
-            + each % SHARING * READING.pieces[3]
-        )
-        for index in tl.static_range(HELD, min(HELD + AHEAD, WHOLE)):
-            _prefetch_round(start, index, SHARING, READING)
-    if PREFETCH & 1:
-        _prefetch(weight, expert, block, N // RESULTS, constant(READING.weights))
 
     result, side = block * RESULTS + axis(RESULTS, 0, RESULT), axis(PAIR, 2, RESULT)
     token = axis(_CHOICES, 1, RESULT)
@@ -326,11 +267,6 @@ def four_bit_experts_kernel(
                 inputs = _load(x_source, first + SHARING, None, constant(READING.x))
                 total = _add_round(total, held[index], present, READING, SUMS, dtype)
                 coming += (_load_round(sources, first + HELD * SHARING, None, READING),)
-                if AHEAD > 0:
-                    if done // SHARING + index + HELD + AHEAD < WHOLE:
-                        _prefetch_round(
-                            start, done // SHARING + index + HELD + AHEAD, SHARING, READING
-                        )
             held = coming
     for index in tl.static_range(LOOPED, ROUNDS):
         present = inputs
