@@ -127,7 +127,11 @@ def each_format():
         )
         theirs, state = forward(runner, x, logits).clone(), torch.get_rng_state()
         assert route(config) == (1 if backend == "triton" else 2, []), (name, route(config))
-        after = [x for x in tree_leaves(given) if torch.is_tensor(x)]
+        after = [
+            x
+            for x in tree_leaves(four_bit_experts.arguments(runner.routed_experts))
+            if torch.is_tensor(x)
+        ]
         assert all(
             torch.equal(a.view(torch.uint8), b.view(torch.uint8))
             for a, b in zip(before, after, strict=True)

@@ -74,13 +74,20 @@ def unsupported(layer: Any) -> str | None:
 
 def arguments(layer: Any) -> tuple[Any, ...]:
     """Those of `four_bit_experts` from `packing` on."""
-    stored, packing = layer.quant_method.moe_quant_config, _PACKINGS[kernel_name(layer)]
-    weights, gate = [layer.w13_weight, layer.w2_weight], gate_options(layer)
+    packing, tensors = _PACKINGS[kernel_name(layer)], _tensors(layer)
     if packing == SWIZZLED:
+        tensors[:2] = ([each.mT for each in pair] for pair in tensors[:2])
+    return packing, *tensors, *gate_options(layer)
+
+
+def _tensors(layer: Any) -> list[list[Tensor]]:
+    """The very objects that vLLM's kernel reads, in the op's five lists."""
+    stored, weights = layer.quant_method.moe_quant_config, [layer.w13_weight, layer.w2_weight]
+    if routes_too(layer):
         if hasattr(layer, "w13_weight_triton"):  # Later releases keep the wrappers apart.
             weights = [layer.w13_weight_triton, layer.w2_weight_triton]
         scales = [each.weight_scale for each in (stored.w1_precision, stored.w2_precision)]
-        weights, scales = ([each.storage.data.mT for each in pair] for pair in (weights, scales))
+        weights, scales = ([each.storage.data for each in pair] for pair in (weights, scales))
     else:
         scales = [stored.w1_scale, stored.w2_scale]
     pairs = (
@@ -88,7 +95,7 @@ def arguments(layer: Any) -> tuple[Any, ...]:
         (stored.g1_alphas, stored.g2_alphas),
         (stored.w1_bias, stored.w2_bias),
     )
-    return packing, weights, scales, *([x for x in pair if x is not None] for pair in pairs), *gate
+    return [weights, scales, *([x for x in pair if x is not None] for pair in pairs)]
 
 
 def disagreement(
@@ -102,7 +109,7 @@ def disagreement(
     kind = type(layer.quant_method), sizes.in_dtype, sizes.experts_per_token, *layouts
     if kind not in outcomes:
         try:
-            with torch.inference_mode(), _random_experts(layer, given) as inputs:
+            with _random_experts(layer) as inputs, torch.inference_mode():
                 found, expected = ours(*inputs).float(), theirs(*inputs).float()
             errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
             reason = f"on random weights, {name} gives other results than our reading of them does"
@@ -114,30 +121,30 @@ def disagreement(
 
 
 @contextlib.contextmanager
-def _random_experts(layer: Any, given: tuple[Any, ...]) -> Iterator[tuple[Tensor, ...]]:
-    """Give the first few experts random weights for a while, and yield inputs that choose them.
+def _random_experts(layer: Any) -> Iterator[tuple[Tensor, ...]]:
+    """Point the layer at random weights for a while, and yield inputs for it.
 
-    Their own would not do: a dummy checkpoint's are all alike, and so agree in any layout.
+    Its own would not do: a dummy checkpoint's are all alike, and so agree in any layout. Nor may
+    they be overwritten, since another engine could share their memory.
     """
-    sizes, device = layer.moe_config, given[1][0].device
-    top_k, experts = sizes.experts_per_token, len(given[1][0])
+    sizes, weight = layer.moe_config, _tensors(layer)[0][0]
+    top_k, experts, device = sizes.experts_per_token, len(weight), weight.device
     x = sample(len(_SIZES), sizes.hidden_dim, device=device)
     x = (x * x.new_tensor(_SIZES)[:, None]).to(sizes.in_dtype)
-    few = min(top_k + 1, experts)
-    logits = x.new_full((len(x), experts), -9.0)
-    logits[:, :few] = sample(len(x), few, device=device).argsort() / 4  # None ties with another.
+    ranks = sample(len(x), experts, device=device).argsort()
+    logits = (ranks / -4).to(x.dtype)  # None of the best ties with another.
     best, ids = logits.float().topk(top_k)
     chosen = best.softmax(1), ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
-    call = FourBitExperts.bind(x, ids, best, *given)
     generator = torch.Generator(device).manual_seed(0)  # The global one must not move.
     with contextlib.ExitStack() as restoring:
-        for each in call.both:
+        for tensor in tree_leaves(_tensors(layer)):
+            restoring.callback(setattr, tensor, "data", tensor.data)
+            tensor.data = torch.empty_like(tensor)
+        for each in FourBitExperts.bind(x, ids, best, *arguments(layer)).both:
             size = 0.25 / math.sqrt(each.shape[1])
             for role in ("weight", "scales", "zeros", "factors", "bias"):
                 if (tensor := getattr(each, role)) is not None:
-                    part = tensor.detach()[:few]
-                    restoring.callback(part.copy_, part.clone())
-                    _draw(part, role, size, each.format.factor_unit, generator)
+                    _draw(tensor.detach(), role, size, each.format.factor_unit, generator)
         yield (x, logits) if routes_too(layer) else (x, *chosen)
 
 
