@@ -7,11 +7,13 @@ It is a program of its own because a process that runs Triton's interpreter cann
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
@@ -45,6 +47,7 @@ from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import FP8
 from fusion_kernels.sampling.penalties import RepetitionPenalties
+from fusion_kernels.sampling.sample import Sample
 
 
 class AbsentDriver:
@@ -69,6 +72,7 @@ class CompilingPlan(Plan):
         before, wait, _ = compiled.asm.get("ptx", "").partition("griddepcontrol.wait")
         facts = {
             "case": self.case,
+            "kernel": kernel.__name__,
             "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
             "shared": compiled.metadata.shared,
             "merge": bool(arguments.get("MERGE")),
@@ -139,6 +143,11 @@ def cases(card):
     yield from moe_cases(card)
     logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
     yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
+    one, count = logits[0, 0], slots[0]
+    call = Sample.bind(x[:2], None, slots[:4].view(2, 2), one, count, one, one, seen, one)
+    yield "sampling", call, None
+    yield "sampling", replace(call, small_top_k=True), None
+    yield "checked draw", Sample.bind(logits, logits, check_rows=True), None
     yield (
         "hc_head",
         HcHead.bind(empty(2, 4, 4096), empty(4, 16384).float(), scale, logits[0, :4]),
@@ -301,6 +310,8 @@ def attention_cases(cache_dtype, scale):
         empty(2, 8, 128), cache, cache, table, starts, starts[:2], settled_tables=True
     )
     yield "decode with settled tables", call, None
+    ranges = AttentionConfig(16, 32, programs=64, merge_rows=4, merge_splits=4, equal_ranges=True)
+    yield "decode with settled tables", call, ranges
     x, cache = empty(600, 2, 256), empty(4, 2, 16, 256, dtype=cache_dtype)
     yield "cache write", WriteKVCache.bind(x, x, cache, cache, starts, scale, scale), None
     x, cache = (each.to(torch.float16) if cache_dtype != FP8 else each for each in (x, cache))

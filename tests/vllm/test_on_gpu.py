@@ -108,6 +108,15 @@ def test_settings(family, compilation, options, tmp_path, environment):
     assert run.summary.startswith(summary_for(LAYERS, forced=False))
 
 
+def test_batches_that_were_not_captured_compile_no_attention(tmp_path, environment):
+    model = saved_model("qwen3", tmp_path, layers=1)
+    compilation = {"custom_passes": ["attention"], "cudagraph_capture_sizes": [1, 2]}
+    run = launch(tmp_path, "job", environment, compilation)()
+    assert_as_accurate_as_transformers(run, model)
+    assert run.summary.startswith("fused: attention x1")
+    assert not run.late_kernels & {"attention_kernel", "equal_ranges_kernel"}
+
+
 def test_lora(tmp_path, environment):
     model, adapter, tensors = saved_model("qwen3", tmp_path), tmp_path / "adapter", {}
     targets = ["q_proj", "k_proj", "down_proj"]

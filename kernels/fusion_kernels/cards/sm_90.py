@@ -95,8 +95,9 @@ def _paged_attention(problem: Problem) -> str | None:
     head_dim = problem.widths[0]
     if problem.heads <= 64:
         return _up_to(problem, DECODE_ROWS if head_dim <= 128 else 16, _MANY_HEADS)
-    fills_unevenly = head_dim > 64 and 2 * _SMS < problem.heads <= 448
-    return _MANY_HEADS if head_dim > 128 or fills_unevenly else _up_to(problem, 16, _MANY_HEADS)
+    if head_dim > 128 and problem.heads <= _SMS:
+        return _MANY_HEADS
+    return _up_to(problem, 32 if head_dim <= 64 else 16, _MANY_HEADS)
 
 
 def _has_timed_latents(problem: Problem) -> bool:
@@ -117,7 +118,6 @@ def _mla_decode(problem: Problem) -> str | None:
 
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
-    """One CUDA graph serves every context length, so this accepts a loss on many long requests."""
     return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
 
 
@@ -246,6 +246,8 @@ _FINDINGS = {
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
+    ("sample", Baseline.INDUCTOR): Finding(
+        lambda problem: _up_to(problem, 256, "not known to pay above {} rows"), portable=True),
     # The passes on the decoder layers of a model that vLLM does not compile.
     ("traced_layers", Baseline.VLLM_LAYER): Finding(lambda _: None, portable=True),
     ("moe_align", Baseline.VLLM_LAYER): Finding(
