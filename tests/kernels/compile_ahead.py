@@ -19,6 +19,7 @@ from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
 from fusion_kernels.attention.write_kv_cache import WriteKVCache
 from fusion_kernels.cards.card import HOPPER, Card
+from fusion_kernels.gate.copy_rows import CopyRows
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.linear import quant_config
 from fusion_kernels.linear.config import LinearConfig, columns_config, few_tokens_config
@@ -273,9 +274,12 @@ def hybrid_cases():
     call = GatedRecurrence.bind(v, v, v, v, state, decay_bias=v[0], **delta, **by_slot)
     yield "drafts with a decay per channel", call, None
     by_slot = {"transposed": True, "slots": table[:, 0], "skip": gates[0], **rates}
-    state = empty(8, 32, 64, 128)
+    cells, state = state, empty(8, 32, 64, 128)
     call = GatedRecurrence.bind(k, k, v[..., :64], gates, state, "selective", **by_slot)
     yield "selective update", call, None
+    early = {"transposed": True, "settled": True}
+    yield "settled states", GatedRecurrence.bind(k, k, v, gates, cells, **delta, **early), None
+    yield "copy", CopyRows.bind(v[..., 64:]), None
     x, weight = empty(8, 8192), empty(8192, 4)
     yield "gate before the norm", GatedRmsNorm.bind(x, x, x[0], group=1024, gate_first=True), None
     yield "short convolution", ShortConv.bind(x, weight, empty(8, 8192, 4), x[0], True), None

@@ -19,6 +19,7 @@ MAY_READ_EARLY = (
     "router",
     "experts singly",
     "4-bit experts",
+    "settled states",
 )
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.

@@ -49,6 +49,7 @@ def arguments(name, tokens=3):
         "short_conv": {"x": x, "weight": randn(16, 4), "state": randn(tokens, 16, 3)},
         "gated_rms_norm": {"x": x, "gate": x},
         "mean_square": {"x": x},
+        "copy_rows": {"x": x},
         "add_rms_norm": {"x": x, "residual": x},
         "gated_activation": {"gate": x},
         "qk_norm_rope": rope,
@@ -70,7 +71,7 @@ NAMES = ["add_rms_norm", "gated_activation", "qk_norm_rope", "rope_kv_cache", "f
 NAMES += ["quantize", "norm_quant", "activation_quant", "quant_matmul"]
 NAMES += ["mla_rope", "mla_decode", "mla_sparse", "head_linear", "top_k_per_row"]
 NAMES += ["lightning_step", "lightning_attention", "gated_rms_norm", "mean_square"]
-NAMES += ["gated_recurrence", "short_conv", "sample"]
+NAMES += ["gated_recurrence", "short_conv", "copy_rows", "sample"]
 NAMES += ["rms_norm", "router_linear", "moe_route", "moe_sum", "moe_experts", "hc_head"]
 NAMES += ["four_bit_experts"]
 BAD = [

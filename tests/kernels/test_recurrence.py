@@ -91,6 +91,30 @@ def test_a_decode_with_grouped_heads(form, dtype, state_dtype, transposed):
     assert_accurate(new[0].mT if transposed else new[0], book[0][1], book[1][1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("form", "v_dim"), [("delta", 128), ("selective", 80)])
+def test_settled_states_wait_for_a_slow_producer(form, v_dim):
+    given = operands(form, 3, heads=32, groups=8, k_dim=128, v_dim=v_dim) | {"transposed": True}
+    width, slots = 32 * v_dim, indices([2, 0, 1])
+    x, weight, taps = randn(3, 8192), randn(width, 8192, scale=0.01), randn(width, 4)
+    before = randn(3, 3, width).mT, randn(3, 32, v_dim, 128, dtype=F32)
+
+    def layer(settled):
+        history, state = (each.clone() for each in before)
+        shared = {"slots": slots, "first_slot": 1, "settled": settled}
+        rows = torch.ops.fusion.fused_linear(x, [weight], [])[0]
+        v = torch.ops.fusion.short_conv(rows, taps, history, **shared).view(3, 32, v_dim)
+        return op(**given | {"v": v}, state=state, **shared), history, state
+
+    expected, _ = layer(False), layer(True)  # Nothing may compile during the capture.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        found = layer(True)
+    for _ in range(5):
+        graph.replay()
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    check(given | {"state": before[1], "settled": True})
+
+
 @slow
 @pytest.mark.oldest
 @pytest.mark.parametrize("form", FORMS)

@@ -18,6 +18,11 @@ def test_program(program, environment):
 
 
 @pytest.mark.slow
+def test_gated_attention(environment):
+    test_program("gated_attention", {**environment, "TRITON_INTERPRET": "0"})
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "program", ["four_bit", pytest.param("four_bit_experts", marks=pytest.mark.oldest)]
 )

@@ -22,11 +22,19 @@ _OPERANDS = ("q", "k", "v", "decay", "beta", "rates", "decay_bias", "skip")
 class RecurrenceConfig:
     block_v: int
     num_warps: int = 4
+    run: int = 8
+    """How many threads read side by side, 16 bytes each."""
 
 
-def recurrence_config(block_k: int, card: Card) -> RecurrenceConfig:
-    """A tile of 4096 cells is 32 a thread, which leaves room for several programs on an SM."""
-    return RecurrenceConfig(MAX_HEAD_DIM if card.is_interpreter else 4096 // block_k)
+def recurrence_config(heads: int, along_k: bool, card: Card) -> RecurrenceConfig:
+    """`heads` counts those of all requests. With `along_k`, k's channels lie side by side."""
+    if card.is_interpreter:
+        return RecurrenceConfig(MAX_HEAD_DIM)
+    if along_k:
+        return RecurrenceConfig(16, num_warps=2, run=16)
+    return RecurrenceConfig(
+        16 if heads <= 64 else 32
+    )  # Narrow rows fill the card, but read slowly.
 
 
 @register
@@ -150,7 +158,8 @@ class GatedRecurrence(Stateful):
     def launch(self, plan: Plan, config: RecurrenceConfig | None = None) -> Tensor:
         out, (tokens, heads, v_dim) = self.outputs(plan.empty), self.v.shape
         block_k = next_power_of_2(self.k.shape[2])
-        config = config or recurrence_config(block_k, plan.card)
+        along_k, vector = self.cells.stride(2) == 1, 16 // self.state.itemsize
+        config = config or recurrence_config(self.requests * heads, along_k, plan.card)
         block_v = min(next_power_of_2(v_dim), config.block_v)
         operands = {name: getattr(self, name) for name in _OPERANDS}
         strides = {name: None if x is None else x.stride() for name, x in operands.items()}
@@ -175,6 +184,11 @@ class GatedRecurrence(Stateful):
             LOG_RATES=self.log_rates,
             SIGMOID=self.sigmoid,
             DRAFTS=self.depth > 1,
+            ALONG_K=along_k,
+            VECTOR=vector,
+            RUN=min(config.run, cdiv(block_k if along_k else block_v, vector)),
+            THREADS=plan.card.warp_size,
+            WARPS=config.num_warps,
             BLOCK_K=block_k,
             BLOCK_V=block_v,
             num_warps=config.num_warps,
