@@ -55,6 +55,7 @@ _FACTS: dict[str, Facts] = {
     "in CUDA graphs": {"captured": True},
     "beside a kernel of ours": {"chained": True},
     "with FP8 storage": {"fp8": True},
+    "with FP4 weights": {"scales": "float4_e2m1"},
     "with block scales": {"scales": "blocks"},
     "a bare FP8 product with scales per tensor": {"scales": "tensor"},
     "with `repeat_kv`": {"repeats_kv": True},
@@ -66,13 +67,14 @@ _FACTS: dict[str, Facts] = {
 
 
 def _has_kernel(card: Card, tokens: int) -> bool:
-    return linear_config(LinearSizes(bucket(tokens), 4000, 4000, False, True), card) != CUBLAS
+    sizes = LinearSizes(bucket(tokens), 4000, 4000, False, True)
+    return linear_config(sizes, card, tokens) != CUBLAS
 
 
 _EXPERTS = {"unsorted_tokens": unsorted_tokens(ExpertsSizes(1, 8, 128, 2048, 768, 1, True))}
 _SIZES: dict[str, dict[str, Facts]] = {
     "fused_linear": {
-        "a shape that the launch table lacks": {"has_kernel": _has_kernel},
+        "4000 x 4000 weights": {"has_kernel": _has_kernel},
         "a shape with a kernel in the card's launch table": {},
     },
     "attention": {"heads of 64 to 512, in steps of 16": {"widths": (128, 128)}},
@@ -80,14 +82,20 @@ _SIZES: dict[str, dict[str, Facts]] = {
         "heads of 128": {"widths": (128,)},
         "heads of 256": {"widths": (256,)},
         "heads of 128, above 64 requests x KV heads": {"widths": (128,), "heads": 65},
-        "heads of 128, 265 to 448 requests x KV heads": {"widths": (128,), "heads": 265},
-        "heads of 256, above 64 requests x KV heads": {"widths": (256,), "heads": 65},
+        "heads of 256, 65 to 132 requests x KV heads": {"widths": (256,), "heads": 65},
+        "heads of 64, above 64 requests x KV heads": {"widths": (64,), "heads": 65},
     },
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "mla_decode": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},
+    "four_bit_experts": {
+        "8 of 128 experts, 768 wide": {**_EXPERTS, "widths": (2048, 768)},
+        "4 of 32 experts": {"unsorted_tokens": 4},
+        "4 of 32 experts, in MXFP4": {"unsorted_tokens": 4, "scales": "mxfp4"},
+        "2 of 8 experts, in NVFP4": {"unsorted_tokens": 2, "scales": "nvfp4"},
+    },
 }
 """The first is the usual problem of its op."""
 

@@ -7,11 +7,13 @@ It is a program of its own because a process that runs Triton's interpreter cann
 import json
 import re
 import sys
+from dataclasses import replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fusion_kernels.attention.config import AttentionConfig
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.quantised import AttentionQuant
 from fusion_kernels.attention.ragged import PagedAttention, VarlenAttention
@@ -35,6 +37,7 @@ from fusion_kernels.mla.sparse import MlaSparse
 from fusion_kernels.mla.top_k import TopKPerRow
 from fusion_kernels.moe.align import MoeAlign
 from fusion_kernels.moe.experts import MoeExperts
+from fusion_kernels.moe.four_bit_experts import FourBitExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_kernels.moe.router_linear import RouterLinear
 from fusion_kernels.norm.add_rms_norm import AddRmsNorm
@@ -45,6 +48,7 @@ from fusion_kernels.rope.rope_kv_cache import RopeKVCache
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import FP8
 from fusion_kernels.sampling.penalties import RepetitionPenalties
+from fusion_kernels.sampling.sample import Sample
 
 
 class AbsentDriver:
@@ -69,6 +73,7 @@ class CompilingPlan(Plan):
         before, wait, _ = compiled.asm.get("ptx", "").partition("griddepcontrol.wait")
         facts = {
             "case": self.case,
+            "kernel": kernel.__name__,
             "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
             "shared": compiled.metadata.shared,
             "merge": bool(arguments.get("MERGE")),
@@ -139,6 +144,11 @@ def cases(card):
     yield from moe_cases(card)
     logits, seen = empty(2, 4096, dtype=torch.float32), empty(2, 4096, dtype=torch.bool)
     yield "penalties", RepetitionPenalties.bind(logits, seen, seen, logits[0, :2]), None
+    one, count = logits[0, 0], slots[0]
+    call = Sample.bind(x[:2], None, slots[:4].view(2, 2), one, count, one, one, seen, one)
+    yield "sampling", call, None
+    yield "sampling", replace(call, small_top_k=True), None
+    yield "checked draw", Sample.bind(logits, logits, check_rows=True), None
     yield (
         "hc_head",
         HcHead.bind(empty(2, 4, 4096), empty(4, 16384).float(), scale, logits[0, :4]),
@@ -156,14 +166,17 @@ def neighbour_cases(x, weights, biases, vector, gemv):
 
 def few_token_cases(x, weights, biases, norm):
     call = FusedLinear.bind(x[:8], weights, biases, x[:8], **norm)
-    yield "few tokens", call, few_tokens_config(call.sizes)
+    yield "few tokens", call, few_tokens_config(call.sizes, 8)
+    call = FusedLinear.bind(x[:3, :1008], [empty(96, 1008)], [], norm=True)
+    yield "few tokens", call, few_tokens_config(call.sizes, 3)
     early = {"activation": "silu", "constant_weights": True}
     call = FusedLinear.bind(x[:16, :1008].half(), [empty(96, 1008).half()], [], **early)
     yield "few tokens on constant weights", call, few_tokens_config(call.sizes)
     for dtype, groups in ((FP8, 32), (torch.int8, 1)):
         stored = [empty(256, 4096, dtype=dtype)], [torch.ones(256, groups)]
-        call = QuantMatmul.bind(x[:4], *stored, [], **norm, **early)
-        yield "few tokens on constant weights", call, quant_config.few_tokens_config(call.sizes)
+        call = QuantMatmul.bind(x[:4], *stored, [], activation="silu", quantize=dtype == FP8)
+        config = quant_config.few_tokens_config(call.sizes, 4)
+        yield "few tokens on 8 bits", call, config
 
 
 def four_bit_cases(card):
@@ -182,10 +195,11 @@ def four_bit_cases(card):
         yield "four bits", QuantMatmul.bind(empty(4, 512), *stored, weight_type="int8"), None
         zeros = [empty(32, 128, dtype=torch.int32).t()]
         norm = {"norm": True, "norm_weight": empty(4096)}
-        found = call(8, 1024, 128, "marlin", weight_zeros=zeros, activation="silu", **norm)
-        yield "four bits in half tiles", found, None
+        gated = {"weight_zeros": zeros, "activation": "silu", **norm}
+        yield "four bits in half tiles", call(1, 1024, 128, "marlin", **gated), None
+        yield "four bits", call(33, 1024, 128, "marlin", **gated), None
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
-        yield "four bits", found, None
+        yield "four bits in half tiles", found, None
 
 
 def moe_cases(card):
@@ -202,6 +216,26 @@ def moe_cases(card):
         if card.has_fp8:
             scales = torch.ones(16, 4, 4), torch.ones(16, 4, 2)
             yield name, MoeExperts.bind(*given, *(w.to(FP8) for w in layers), *scales), None
+    if card.capability >= 90:
+        yield from four_bit_experts_cases(x, ids)
+
+
+def four_bit_experts_cases(x, ids):
+    def both(shape, dtype):
+        return [empty(16, *shape(n, k), dtype=dtype) for n, k in ((512, 512), (512, 256))]
+
+    words, zeros = (
+        both(f, torch.int32)
+        for f in (lambda n, k: (k // 16, 2 * n), lambda n, k: (k // 128, n // 8))
+    )
+    stored = "marlin", words, both(lambda n, k: (k // 128, n), x.dtype), zeros, [], []
+    yield "4-bit experts", FourBitExperts.bind(x[:64], ids[:64], x[:64, :2], *stored), None
+    pairs, scales = (
+        both(f, torch.uint8) for f in (lambda n, k: (n // 4, 2 * k), lambda n, k: (n // 32, k))
+    )
+    stored = "swizzled", pairs, scales, [], [], both(lambda n, k: (n,), torch.float32)
+    call = FourBitExperts.bind(x[:1], ids[:1], x[:1, :2], *stored, limit=7.0, interleaved=True)
+    yield "4-bit experts", call, None
 
 
 def latent_cases(card):
@@ -280,6 +314,8 @@ def attention_cases(cache_dtype, scale):
         empty(2, 8, 128), cache, cache, table, starts, starts[:2], settled_tables=True
     )
     yield "decode with settled tables", call, None
+    ranges = AttentionConfig(16, 32, programs=64, merge_rows=4, merge_splits=4, equal_ranges=True)
+    yield "decode with settled tables", call, ranges
     x, cache = empty(600, 2, 256), empty(4, 2, 16, 256, dtype=cache_dtype)
     yield "cache write", WriteKVCache.bind(x, x, cache, cache, starts, scale, scale), None
     x, cache = (each.to(torch.float16) if cache_dtype != FP8 else each for each in (x, cache))

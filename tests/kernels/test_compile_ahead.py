@@ -18,12 +18,13 @@ MAY_READ_EARLY = (
     "decode with its own scan",
     "router",
     "experts singly",
+    "4-bit experts",
     "settled states",
 )
 CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
-NARROW += ("short convolution",)
+NARROW += ("short convolution", "sampling", "checked draw", "4-bit experts")
 NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
 
 
@@ -61,7 +62,8 @@ def test_every_kernel_compiles(arch, only, pytestconfig):
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch
             assert launch["case"] not in MAY_READ_EARLY[:3] or launch["early"]
-        if arch != "gfx942":
+        if arch != "gfx942" and launch["case"] != "checked draw":  # Only its last launch asserts.
             assert launch["asserts"] == (launch["case"] in CHECK_INDICES), launch
-        if arch != "gfx942" and launch["case"] not in NARROW:
+        is_scan = launch["kernel"] == "mask_ranges_kernel"  # A decode's mask has any length.
+        if arch != "gfx942" and launch["case"] not in NARROW and not is_scan:
             assert launch["wide"], f"{launch['case']} has no 16-byte loads"

@@ -134,14 +134,14 @@ def test_look_alikes_are_reported(unpack, reason):
     assert reason in str(backend.report)
 
 
-def test_by_default_it_is_left_to_the_other_passes():
+def test_where_it_is_off_it_is_left_to_the_other_passes():
     function, inputs = mlp(symmetric)
-    backends = [RecordingBackend(x, False, "sm_90") for x in (["all"], ["all", "-quant_matmul"])]
+    backends = [RecordingBackend(x, False, "sm_80") for x in (["all"], ["all", "-quant_matmul"])]
     for backend in backends:
         torch.compiler.reset()
         check(function, *inputs, backend=backend)
     assert backends[0].after[0].code == backends[1].after[0].code
-    assert "the kernel for 4-bit weights has not been timed" in str(backends[0].report)
+    assert "only known to be faster on Hopper" in str(backends[0].report)
 
 
 def test_force_is_not_recommended_where_it_would_not_help():
@@ -211,3 +211,27 @@ def test_through_inductor_with_a_mutated_result_and_mutated_zero_points():
     layers = [[*map(parameter, SPELLINGS[gptq](16))] for _ in range(2)]
     assert_same_results(function, randn(5, 2 * K), *layers, backend=backend, dynamic=True)
     assert backend.report.counts == {"quant_matmul": 1}, str(backend.report)
+
+
+def test_other_libraries_packings_get_a_reason():
+    """On stand-ins with the names of their ops, and beside another op that writes."""
+    with (
+        torch.library._scoped_library("mslk", "FRAGMENT") as mslk,
+        torch.library._scoped_library("humming", "FRAGMENT") as humming,
+    ):
+        mslk.define("bf16i4bf16_stand_in(Tensor x) -> Tensor")
+        mslk.impl("bf16i4bf16_stand_in", torch.neg, "CompositeExplicitAutograd")
+        for name in ("launch_kernel_stand_in", "other"):
+            humming.define(f"{name}(Tensor(a!) out) -> ()")
+            humming.impl(name, lambda out: (out.neg_(), None)[1], "CompositeExplicitAutograd")
+
+        def function(x):
+            out = torch.ops.mslk.bf16i4bf16_stand_in(x)
+            torch.ops.humming.launch_kernel_stand_in(out)
+            torch.ops.humming.other(out)
+            return out
+
+        with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
+            report = check(function, randn(1, K), passes=["quant_matmul"]).report
+    first, second = sorted(skip.reason for skip in report.skipped)
+    assert "packed for mslk::bf16i4bf16" in first and "packed for Humming" in second

@@ -99,8 +99,9 @@ def _paged_attention(problem: Problem) -> str | None:
     head_dim = problem.widths[0]
     if problem.heads <= 64:
         return _up_to(problem, DECODE_ROWS if head_dim <= 128 else 16, _MANY_HEADS)
-    fills_unevenly = head_dim > 64 and 2 * _SMS < problem.heads <= 448
-    return _MANY_HEADS if head_dim > 128 or fills_unevenly else _up_to(problem, 16, _MANY_HEADS)
+    if head_dim > 128 and problem.heads <= _SMS:
+        return _MANY_HEADS
+    return _up_to(problem, 32 if head_dim <= 64 else 16, _MANY_HEADS)
 
 
 def _has_timed_latents(problem: Problem) -> bool:
@@ -121,7 +122,6 @@ def _mla_decode(problem: Problem) -> str | None:
 
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
-    """One CUDA graph serves every context length, so this accepts a loss on many long requests."""
     return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
 
 
@@ -156,6 +156,23 @@ def _experts_in_vllm(problem: Problem, limit: int = DECODE_TOKENS) -> str | None
     return _untimed_experts(problem) or _up_to(problem, limit, "above {} tokens vLLM is as fast")
 
 
+def _four_bit_experts(problem: Problem) -> str | None:
+    """Up to four choices for each expert on average. Beyond that, many need a second program."""
+    limit = min(8 * problem.unsorted_tokens, DECODE_TOKENS)
+    return _up_to(problem, limit, "above {} tokens vLLM is as fast")
+
+
+def _four_bit_experts_against_marlin(problem: Problem) -> str | None:
+    """On few or wide experts, Marlin itself comes close to the memory's bandwidth."""
+    if problem.unsorted_tokens >= 8 and max(problem.widths[1:], default=0) <= 2048:
+        limit = DECODE_TOKENS
+    else:
+        limit = 1 if problem.scales == "nvfp4" else min(2 * problem.unsorted_tokens, 4)
+    untimed = Untimed("MXFP4 experts have not been timed against Marlin's")
+    reason = _up_to(problem, limit, "above {} tokens Marlin is as fast")
+    return reason or (untimed if problem.scales == "mxfp4" else None)
+
+
 def _router_linear(problem: Problem) -> str | None:
     """It reads the weight once for each token."""
     is_few = problem.tokens.fixed is not None and problem.tokens.fixed <= 16
@@ -171,8 +188,16 @@ def _untimed(reason: str, portable: bool = False) -> Finding:
     return Finding(lambda _: Untimed(reason), portable)
 
 
-def _untimed_neighbour(what: str) -> Finding:
-    return _untimed(f"{what} has not been timed inside the product's kernel", portable=True)
+def _four_bits_against_inductor(problem: Problem) -> str | None:
+    if problem.scales == "int8":
+        return Untimed("it has not been timed on them")
+    return _up_to(problem, 32, "above {} tokens it is faster to unpack the weights for cuBLAS")
+
+
+def _four_bits_against_marlin(problem: Problem) -> str | None:
+    if problem.scales == "float4_e2m1":
+        return _up_to(problem, 1, "on FP4 weights Marlin is faster from 2 tokens")
+    return _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM's kernels are faster")
 
 
 def _captured(problem: Problem) -> str | None:
@@ -180,7 +205,7 @@ def _captured(problem: Problem) -> str | None:
     return None if problem.captured else reason
 
 
-_UNTIMED_FOUR_BITS = _untimed("the kernel for 4-bit weights has not been timed", portable=True)
+_SAVES_A_LAUNCH = Finding(lambda _: None, portable=True)
 
 # fmt: off
 _FINDINGS = {
@@ -192,21 +217,20 @@ _FINDINGS = {
     ("quantize", Baseline.INDUCTOR): Finding(_quantiser, portable=True),
     ("attention_quant", Baseline.INDUCTOR): Finding(lambda _: None, portable=True),
     ("fused_linear", Baseline.CUBLAS): Finding(_linear, portable=True),
-    # The kernel that the linear ops would take for 2 to 16 tokens, against their other settings.
-    ("few_tokens", Baseline.CUBLAS): _untimed("it has not been timed"),
-    ("linear_layer_norm", Baseline.INDUCTOR): _untimed_neighbour(
-        "a LayerNorm, a norm with a bias or a shared norm"),
-    ("linear_input_norm", Baseline.INDUCTOR): _untimed_neighbour("a norm before the residual add"),
-    ("linear_activation", Baseline.INDUCTOR): _untimed_neighbour("an activation with no gate"),
-    ("linear_scale", Baseline.INDUCTOR): _untimed_neighbour("a constant factor"),
+    # The kernel that the linear ops take for 2 to 8 tokens, against their other settings.
+    ("few_tokens", Baseline.CUBLAS): Finding(lambda _: None),
+    ("linear_layer_norm", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_input_norm", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_activation", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
+    ("linear_scale", Baseline.INDUCTOR): _SAVES_A_LAUNCH,
     # A layer for which vLLM has a kernel that beats cuBLAS, which it has only on Blackwell.
     ("skinny_linear", Baseline.VLLM_LAYER): _untimed(
         "vLLM has tuned a kernel for this shape, untimed against ours", portable=True),
     ("router_linear", Baseline.CUBLAS): Finding(_router_linear, portable=True),
     ("quant_matmul", Baseline.CUBLAS): Finding(_quant_matmul_against_cublas),
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
-    ("four_bit_matmul", Baseline.INDUCTOR): _UNTIMED_FOUR_BITS,
-    ("four_bit_matmul", Baseline.MARLIN): _UNTIMED_FOUR_BITS,
+    ("four_bit_matmul", Baseline.INDUCTOR): Finding(_four_bits_against_inductor),
+    ("four_bit_matmul", Baseline.MARLIN): Finding(_four_bits_against_marlin),
     ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
     ("attention", Baseline.INDUCTOR): Finding(_attention),
     ("attention", Baseline.SDPA): Finding(_attention_against_sdpa),
@@ -224,11 +248,15 @@ _FINDINGS = {
     ("moe_experts", Baseline.VLLM_LAYER): Finding(_experts_in_vllm),
     # In larger batches, any kernel waits for memory.
     ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
+    ("four_bit_experts", Baseline.MARLIN): Finding(_four_bit_experts_against_marlin),
+    ("four_bit_experts", Baseline.VLLM_LAYER): Finding(_four_bit_experts),
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),
     ("norm_moe", Baseline.VLLM_LAYER): Finding(_norm_and_router),
+    ("sample", Baseline.INDUCTOR): Finding(
+        lambda problem: _up_to(problem, 256, "not known to pay above {} rows"), portable=True),
     # The passes on the decoder layers of a model that vLLM does not compile.
-    ("traced_layers", Baseline.VLLM_LAYER): _untimed("tracing its layers is not yet timed"),
+    ("traced_layers", Baseline.VLLM_LAYER): Finding(lambda _: None, portable=True),
     ("moe_align", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, 1024, "above {} choices vLLM's kernel is faster")),
 }

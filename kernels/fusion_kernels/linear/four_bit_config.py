@@ -3,48 +3,53 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusion_kernels.linear.config import FEW_TOKENS, LinearSizes
+from fusion_kernels.linear.config import LinearSizes
 from fusion_kernels.quant.four_bit import FourBitFormat
 from fusion_kernels.quant.packings import Bit, Order, Packing
 from fusion_kernels.runtime.launch import cdiv
 
-_PROGRAMS = 128
-"""So many give nearly every SM of a large card one."""
+TILE = 64, 128
+"""The rows and columns that `four_bit_gemm_kernel` takes in a step."""
 
 
 @dataclass(frozen=True)
 class FourBitConfig:
+    """For `four_bit_kernel`, which keeps its weights in registers."""
+
     block_n: int
     """16, 32 or 64 rows, which share what a program has read of x."""
     num_warps: int
     held: int
-    """Steps of weights in flight."""
+    """Rounds of weights in flight."""
     inline_norm: bool = False
     """Whether each program norms x for itself. Otherwise a kernel before it does."""
     spread: int = 1
-    prefetch: int = 0
-    early_start: bool = True
-    splits: int = 0
-    block_k: int = 128
+    """The steps of a round, as in `columns.py`."""
 
 
 def four_bit_config(sizes: LinearSizes, tokens: int, stored: FourBitFormat) -> FourBitConfig:
-    """From instruction and register counts. No setting has been timed."""
-    halves, blocks = 2 if sizes.gated else 1, cdiv(sizes.tokens, FEW_TOKENS)
+    """From timing chains of layers on an H100. A thread holds at most 64 words."""
+    if tokens > 4:
+        return FourBitConfig(32, 4, 1) if sizes.gated else FourBitConfig(32, 8, 2)
+    if tokens > 1:
+        return FourBitConfig(32, 8, 1, spread=2)
+    block_k = step_columns(stored)
     # Under 32 rows, a thread would use only 4 of each 16 bytes of Marlin's.
-    block_n = 32 if stored.packing.size("n") > 16 and sizes.n % 32 == 0 else 16
-    is_few = tokens <= 8
-    for rows in (32, 64):
-        fits = rows * halves <= (64 if is_few else 32) and sizes.n % rows == 0
-        block_n = rows if fits and sizes.n // rows * blocks >= 2 * _PROGRAMS else block_n
-    block_k, rows = step_columns(stored), block_n * halves
-    # The registers of a step: its words, and a scale and a zero point for each row of a thread.
+    rows, warps = (32, 8) if stored.packing.size("n") > 16 or block_k < 64 else (16, 4)
     words = rows * block_k // 32 >> stored.packing.word_bits
-    registers = words + rows // 4 * cdiv(block_k, stored.block.columns or block_k)
-    held = min(max((64 if is_few else 40) // registers, 1), 4)
-    warps = 8 if cdiv(sizes.n, block_n) * blocks <= _PROGRAMS + 4 else 4
-    # A norm nearly doubles a program's instructions. Only for a small layer is a launch dearer.
-    return FourBitConfig(block_n, warps, held, is_few and sizes.n * halves * sizes.k <= 8e6)
+    spread = (32 if sizes.gated or warps == 8 else 64) // words
+    return FourBitConfig(rows, warps, 1, True, min(spread, 8))
+
+
+def fewest_for_tiles(stored: FourBitFormat) -> int:
+    """From so many tokens, `four_bit_gemm_kernel` is the faster one."""
+    return 2 if stored.packing.size("n") > 16 else 9
+
+
+def tile_splits(sizes: LinearSizes, sms: int) -> int:
+    """The programs that share K. An SM holds four of them, or two above 32 tokens."""
+    programs = sms * (4 if sizes.tokens <= 32 else 2)
+    return max(min(programs // cdiv(sizes.n, TILE[0]), sizes.k // (2 * TILE[1]), 8), 1)
 
 
 def step_columns(stored: FourBitFormat) -> int:
@@ -91,12 +96,10 @@ class Fragments(NamedTuple):
     x_split: tuple[int, ...]
     x_order: tuple[int, ...]
     """The same for x, of which a thread holds `x_run` adjacent columns."""
-    registers: tuple
-    threads: tuple
 
 
 def fragments(
-    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int], swap=False
+    packing: Packing, strides: tuple[int, ...], k: int, block: tuple[int, int, int, int]
 ) -> Fragments:
     """`strides` lead to the next tile along N and K. `block` is warps, rows, columns and tokens."""
     warps, block_n, block_k, block_tokens = block
@@ -116,13 +119,8 @@ def fragments(
             break  # The load could cross the weight's edge.
         run += 1
     beyond = [("", 0)] * run + own[run:] + lane
-    readers = lane
-    if swap and packing.is_tiled and block_k >= 64:
-        x_run, readers = 16, [("k", 16), ("k", 32), *rows[:3]]
     # The two halves of a register are values 16 bits apart.
-    first = nibble[-1], *readers[:2]
-    in_mma = [*first, *(bit for bit in columns if bit not in first)]
-    worth = {bit: 2**index for index, bit in enumerate(own + lane)}
+    in_mma = [nibble[-1], *lane[:2], *(bit for bit in columns if bit not in (nibble[-1], *lane))]
     axes = [*(own + lane)[::-1], *nibble]
     low_rows = _bits("n", packing.size("n"))
     return Fragments(
@@ -140,29 +138,49 @@ def fragments(
         x_run=x_run,
         x_split=(warps, *[2] * len(columns), block_tokens),
         x_order=(0, *(len(columns) - columns.index(bit) for bit in in_mma[::-1]), len(columns) + 1),
-        registers=tuple(worth[bit] for bit in own + lane if bit not in readers),
-        threads=tuple(worth[bit] for bit in readers),
     )
 
 
 class Tiles(NamedTuple):
-    """A block of a tiled weight as `four_bit_gemm_kernel` reads it, in the order of memory."""
+    """A block of a tiled weight, in the order of memory, and how it fills a warp group's operand.
+
+    The operand's rows are in the order that lets a warp read adjacent words.
+    """
 
     columns: int
     stride: int
     """In words, from a tile to the next one along K."""
+    holders: tuple[tuple[int, ...], ...]
+    """What each bit of a register's, a thread's and a warp's number adds to a word's."""
     split: tuple[int, ...]
     order: tuple[int, ...]
-    """As in `Fragments`, but leading to [rows, columns]."""
+    """As in `Fragments`."""
+    rows: tuple[int, ...]
+    """What each bit of the operand's row adds to the weight's."""
+    row_split: tuple[int, ...]
+    row_order: tuple[int, ...]
+    """The sums' shape with an axis for each of those bits, and the order that undoes them."""
 
 
-def tiles(packing: Packing, stride: int, block_n: int, block_k: int) -> Tiles:
-    rows, columns = _bits("n", block_n), _bits("k", block_k)
-    beyond = [bit for bit in rows + columns if bit not in packing.tile]
-    nibble, words = packing.tile[: packing.word_bits], packing.tile[packing.word_bits :]
-    axes = [*[*words, *beyond][::-1], *nibble]
-    order = tuple(axes.index(bit) for bit in (columns + rows)[::-1])
-    return Tiles(packing.size("k"), stride, (2,) * len(axes), order)
+def tiles(packing: Packing, stride: int, block_tokens: int) -> Tiles:
+    rows, columns = _bits("n", TILE[0]), _bits("k", TILE[1])
+    nibble = packing.tile[: packing.word_bits]
+    word = [*packing.tile[packing.word_bits :]]
+    word += [bit for bit in rows + columns if bit not in packing.tile]
+    apart = [bit for bit in word if bit in rows]
+    thread, warp = [("k", 2), ("k", 4), *apart[:3]], apart[3:]
+    holders = [bit for bit in word if bit not in thread + warp], thread, warp
+    axes, in_mma = [*word[::-1], *nibble], [*apart[:3], ("n", 8), *warp]
+    return Tiles(
+        columns=packing.size("k"),
+        stride=stride,
+        holders=tuple(tuple(2 ** word.index(bit) for bit in bits) for bits in holders),
+        split=(2,) * len(axes),
+        order=tuple(axes.index(bit) for bit in (columns + in_mma)[::-1]),
+        rows=tuple(size for _, size in in_mma),
+        row_split=(*[2] * len(rows), block_tokens),
+        row_order=(*(in_mma[::-1].index(bit) for bit in rows[::-1]), len(rows)),
+    )
 
 
 def _bits(axis: str, size: int) -> list[Bit]:
