@@ -9,6 +9,7 @@ from tests.kernels.test_op import NAMES, arguments
 def every_call():
     """The arguments of each op, by its name."""
     calls = {name: arguments(name) for name in NAMES}
+    torch.manual_seed(0)  # Otherwise each new op would change the inputs of those below.
     q, k, cache, x = randn(3, 4, 16), randn(3, 2, 16), randn(2, 2, 4, 16), randn(3, 16)
     slots, starts, seen = indices([0, 5, 2]), indices([0, 3]), randn(1, 1, 3, 3) > -1
     dense = {"q": q[None], "k": k.transpose(0, 1)[None], "v": k.transpose(0, 1)[None]}
