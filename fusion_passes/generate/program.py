@@ -91,10 +91,15 @@ class Program:
 def _check_effects(module: GraphModule, inputs: Sequence[Any]) -> None:
     """A replay repeats only writes to tensors, and the loop looks after only its own."""
     ours = set(map(id, _binding.state.tensors()))
-    for node, given in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        traced = node.meta["example_value"]
-        if isinstance(traced, Tensor) and id(given) not in ours and not traced.is_inference():
-            require(not traced._version, "the model keeps state outside its cache")
+    traced = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    others = [x for x, given in zip(traced, inputs, strict=True) if id(given) not in ours]
+    suspects = [x for x in others if isinstance(x, Tensor) and not x.is_inference() and x._version]
+    if suspects:  # A weight that shares its storage starts at version 1, so trace once more.
+        versions = [x._version for x in suspects]
+        with suspects[0].fake_mode:  # type: ignore[attr-defined]
+            module(*traced)
+        is_same = versions == [x._version for x in suspects]
+        require(is_same, "the model keeps state outside its cache")
     for changed in InstructionTranslator.current_tx().output.side_effects._get_modified_vars():
         if isinstance(changed.mutation_type, AttributeMutationExisting | ValueMutationExisting):
             name = changed.source.name if changed.source else "an object"

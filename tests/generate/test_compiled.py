@@ -163,6 +163,16 @@ def test_a_step_that_a_replay_would_not_repeat_takes_the_stock_loop(reason):
     assert reason in given and fast.lm_head.calls == model.lm_head.calls
 
 
+def test_weights_that_share_a_buffer_are_no_state():
+    model, inputs = model_of(num_hidden_layers=1), prompts() | {"max_new_tokens": 9}
+    mlp = model.model.layers[0].mlp
+    both = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight])
+    mlp.gate_proj.weight.data, mlp.up_proj.weight.data = both.chunk(2)
+    fast = fusion_passes.accelerate(model, (), force=True)
+    tokens = fast.generate(**inputs).tolist()
+    assert not reasons(fast) and tokens == fusion_passes.restore(fast).generate(**inputs).tolist()
+
+
 def test_the_stock_loop_gets_our_backend():
     model = model_of(num_hidden_layers=1)
     inputs = prompts() | {"max_new_tokens": 6, "no_repeat_ngram_size": 2}

@@ -197,6 +197,10 @@ def four_bit_cases(card):
         norm = {"norm": True, "norm_weight": empty(4096)}
         gated = {"weight_zeros": zeros, "activation": "silu", **norm}
         yield "four bits in half tiles", call(1, 1024, 128, "marlin", **gated), None
+        for k in (128, 256):
+            stored = [empty(64, k // 8, dtype=torch.int32)], [empty(2, 64).t()], []
+            found = QuantMatmul.bind(empty(2, k), *stored, weight_type="uint4", packing="marlin")
+            yield "four bits in half tiles", found, None
         yield "four bits", call(33, 1024, 128, "marlin", **gated), None
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
         yield "four bits in half tiles", found, None

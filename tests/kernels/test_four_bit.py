@@ -158,7 +158,7 @@ def test_rounds_that_end_within_a_step(kind, packing, group, k, gated, tokens):
     ("tokens", "k", "kind", "packing", "group", "widths", "activation", "dtype"),
     [
         (9, 1152, "offsets", "machete", 128, (64, 64), None, BF16),
-        (64, 128, "signed", "machete", 64, (128,), "silu", FP16),
+        (64, 256, "signed", "machete", 64, (128,), "silu", FP16),
         (17, 512, "offsets", "machete", 0, (64,), None, FP16),
         (2, 640, "packed zeros", "marlin", 32, (128,), "silu", BF16),
         (33, 512, "symmetric", "marlin", 256, (64, 64), "gelu", FP16),
@@ -176,9 +176,9 @@ def test_warp_groups(tokens, k, kind, packing, group, widths, activation, dtype)
 
 
 def test_warp_groups_take_the_largest_scale_of_nvfp4_in_float16():
-    found = layer(64, 128, "nvfp4", "marlin", 16, FP16).arguments | {"biases": []}
+    found = layer(64, 256, "nvfp4", "marlin", 16, FP16).arguments | {"biases": []}
     found["weight_scales"][0].view(torch.uint8).fill_(0xF7)
-    x = randn(2, 128, dtype=FP16, scale=0.1)
+    x = randn(2, 256, dtype=FP16, scale=0.1)
     (exact,) = QuantMatmul.bind(x, **found).reference()
     torch.testing.assert_close(run(x, None, **found)[0], exact, rtol=2e-3, atol=1e-2)
 

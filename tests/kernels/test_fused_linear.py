@@ -251,6 +251,11 @@ def test_few_tokens_under_the_shipped_settings(tokens, k, widths, options, dtype
     )  # fmt: skip
 
 
+def test_float32_does_not_get_the_settings_of_16_bits():
+    call = FusedLinear.bind(torch.empty(64, 2304), [torch.empty(2304, 2304)], [])
+    assert call.config_for(call.sizes, HOPPER) == CUBLAS
+
+
 @pytest.mark.parametrize("start, width", [(1, 80), (0, 72)], ids=["start", "stride"])
 def test_few_tokens_leaves_unaligned_rows_to_cublas(start, width):
     weight = randn(16, width, scale=0.1)[:, start : start + 64]

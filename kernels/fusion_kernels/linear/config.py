@@ -115,6 +115,8 @@ def gemm_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     block_k = 64 if sizes.gated or blocks > card.sms else 128
     stage = 2 * block_k * (64 * (2 if sizes.gated else 1) + bucket(sizes.tokens))
     stages = min((card.shared_memory // cdiv(blocks, card.sms) - 1024) // stage, 5)
+    if block_k == 128:  # Two of so few programs must not fit on one SM while others are idle.
+        stages = max(stages, card.shared_memory // 2 // stage + 1)
     splits = max(min(card.sms // blocks, sizes.k // (1024 if sizes.gated else 512), 8), 1)
     return LinearConfig("gemm", 64, block_k, 4, stages, 1, splits, 512) if stages > 2 else CUBLAS
 

@@ -127,6 +127,7 @@ class FourBitLinear(LinearOp):
         if not (stored.packing.is_tiled and fewest_for_tiles(stored) <= tokens <= MAX_TOKENS):
             return False
         is_whole = self.widths[0] % TILE[0] == k % TILE[1] == 0
+        is_whole = is_whole and k > TILE[1]  # Triton 3.6 fails on a loop of one step.
         is_whole = is_whole and all(weight.data_ptr() % 16 == 0 for weight in self.weights)
         codes = ("e5m3", "e8m0") if self.dtype == torch.bfloat16 else ("e5m3",)
         fits = stored.scale_dtype == self.dtype or stored.scale_code in codes

@@ -11,6 +11,7 @@ from fusion_kernels.cards.card import Card
 from fusion_kernels.gate.gated_activation import launch_gate
 from fusion_kernels.linear.base import LATER_SCHEMA, SCHEMA, LinearOp, can_queue
 from fusion_kernels.linear.config import (
+    CUBLAS,
     LinearConfig,
     LinearSizes,
     bucket,
@@ -87,6 +88,8 @@ class FusedLinear(LinearOp):
     def config_for(self, sizes: LinearSizes, card: Card, tokens: int | None = None) -> LinearConfig:
         if self.by_columns:
             return columns_config(sizes, card)
+        if self.dtype.itemsize > 2 and sizes.tokens > 1 and not card.is_interpreter:
+            return CUBLAS  # The settings fill shared memory with 16-bit values.
         return linear_config(sizes, card, tokens)
 
     def launch(self, plan: Plan, config: LinearConfig | None = None) -> list[Tensor]:
