@@ -18,12 +18,12 @@ from fusion_passes.tuning import candidates
 from fusion_passes.tuning.search import Round
 from tests.cli.conftest import new_process
 
-PROBLEM, CONFIG = LinearSizes(16, 1000, 2008, False, True), LinearConfig("gemm", 64, 128, 4, 3)
+PROBLEM, CONFIG = LinearSizes(16, 1000, 2000, False, True), LinearConfig("gemm", 64, 128, 4, 3)
 
 
 def test_settings_add_up_take_effect_and_change_the_cache_key(file):
     before, other = Pipeline().uuid(), LinearSizes(1, 8, 8, False, False)
-    assert settings.linear_config(PROBLEM, HOPPER) == settings.CUBLAS
+    assert settings.linear_config(PROBLEM, HOPPER) != CONFIG
     tune.save(file, {PROBLEM: CONFIG}, "a card")
     tune.save(file, {other: settings.CUBLAS}, "a card")
     file.write_text(file.read_text(), "utf-8-sig", newline="\r\n")

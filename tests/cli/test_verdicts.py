@@ -262,7 +262,8 @@ def test_a_card_on_which_nothing_is_on_gets_there_in_rounds():
 
 def test_an_op_that_the_trial_could_not_turn_on_gets_no_verdict(monkeypatch):
     def for_many_batches(target, batch):
-        return target.card.loses("four_bit_matmul", Problem(Count(None)), against=Baseline.INDUCTOR)
+        problem = Problem(Count(None), scales="int8")
+        return target.card.loses("four_bit_matmul", problem, against=Baseline.INDUCTOR)
 
     monkeypatch.setitem(QUESTIONS, "four_bit_matmul", for_many_batches)
     settling = ImaginedModel(saving()).settle()

@@ -21,7 +21,7 @@ def generate(model, **options):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("through", ["generate", "pipeline"])
-def test_the_readmes_line_compiles_the_decode_step(through, pytestconfig):
+def test_the_manuals_settings_compile_the_decode_step(through, pytestconfig):
     model, backend = tiny_model("llama", layers=1, dtype=torch.float32), RecordingBackend()
     words = Tokenizer(WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
     words.pre_tokenizer = Whitespace()
@@ -33,8 +33,8 @@ def test_the_readmes_line_compiles_the_decode_step(through, pytestconfig):
         writer = pipeline("text-generation", model, tokenizer=tokenizer, device=DEVICE)
         return writer("1 2 3 4", max_new_tokens=8, do_sample=False)
 
-    expected, readme = run(), (pytestconfig.rootpath / "README.md").read_text()
-    line = re.search(r"^model\.generation_config.*?^\)", readme, re.S | re.M)[0]
+    expected, page = run(), (pytestconfig.rootpath / "docs/generate.md").read_text()
+    line = re.search(r"^model\.generation_config.*?^\)", page, re.S | re.M)[0]
     exec(line, {"model": model, "CompileConfig": CompileConfig})
     config = model.generation_config.compile_config
     assert config.backend == "fusion_passes"

@@ -53,6 +53,8 @@ class _Packed:
         requests = core.requests() if isinstance(core, DeltaNetCore) else None
         is_filled = requests is not None and requests.tokens == len(out)
         rows = torch.empty_like(out) if is_filled else torch.zeros_like(out)
+        if requests is None and b.shape[1] % 16:  # vLLM has warmed its kernel up for these strides.
+            b, a = b.contiguous(), a.contiguous()
         core(mixed_qkv=mixed, b=b, a=a, core_attn_out=rows)
         GatedRmsNorm.run_into([out], rows, gate, weight, activation, eps)
 

@@ -24,8 +24,7 @@ from fusion_kernels.linear.four_bit_config import (
     tile_splits,
     tiles,
 )
-from fusion_kernels.quant import nibbles
-from fusion_kernels.quant.four_bit import FourBitFormat, Stored, values_in
+from fusion_kernels.quant.four_bit import FourBitFormat, Stored, unpacking_base, values_in
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
 from fusion_kernels.runtime.op import FLOATS, require
@@ -231,7 +230,7 @@ def _meaning(stored: FourBitFormat, first: Stored, k: int) -> Meaning:
         shifts = grid(first.zeros, order)
     return Meaning(
         weight_type=stored.weight_type,
-        zero=stored.zero + nibbles.base(stored.weight_type, stored.x_dtype),
+        zero=stored.zero + unpacking_base(stored.weight_type, stored.x_dtype),
         group=stored.block.columns or cdiv(k, 128) * 128,
         scale_code=stored.scale_code,
         factor_unit=stored.factor_unit,

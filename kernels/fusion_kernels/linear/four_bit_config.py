@@ -199,7 +199,7 @@ class Meaning(NamedTuple):
 
     weight_type: str
     zero: float
-    """With the `base` that unpacking adds."""
+    """With the `unpacking_base`."""
     group: int
     scale_code: str
     factor_unit: float

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.linear_attention.lightning import MAX_HEAD_DIM
-from fusion_kernels.linear_attention.recurrence_kernel import recurrence_kernel
 from fusion_kernels.linear_attention.requests import OPTIONS, Stateful
 from fusion_kernels.runtime.launch import Plan, cdiv, next_power_of_2
 from fusion_kernels.runtime.op import Empty, register, require, require_float, require_vector, widen
@@ -156,6 +155,9 @@ class GatedRecurrence(Stateful):
         return out
 
     def launch(self, plan: Plan, config: RecurrenceConfig | None = None) -> Tensor:
+        # Gluon is experimental, so the other kernels must import without it.
+        from fusion_kernels.linear_attention.recurrence_kernel import recurrence_kernel
+
         out, (tokens, heads, v_dim) = self.outputs(plan.empty), self.v.shape
         block_k = next_power_of_2(self.k.shape[2])
         along_k, vector = self.cells.stride(2) == 1, 16 // self.state.itemsize

@@ -26,8 +26,8 @@ from fusion_kernels.moe.four_bit_config import (
 )
 from fusion_kernels.moe.route import MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
-from fusion_kernels.quant import nibbles, swizzled
-from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored
+from fusion_kernels.quant import swizzled
+from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored, unpacking_base
 from fusion_kernels.quant.packings import PACKINGS, Order, in_row_order
 from fusion_kernels.quant.weight_format import ScaleBlock
 from fusion_kernels.runtime.launch import Plan
@@ -152,7 +152,7 @@ class _Layer(NamedTuple):
             zeros=zeros,
             biases=Places.of(stored.packing.row_scales, 1),
             weight_type=stored.weight_type if self.packing == MARLIN else SWIZZLED,
-            zero=stored.zero + nibbles.base(stored.weight_type, self.dtype),
+            zero=stored.zero + unpacking_base(stored.weight_type, self.dtype),
             scale_code=stored.scale_code,
             factor_unit=stored.factor_unit,
         )

@@ -34,6 +34,13 @@ def values_in(weight: Tensor, weight_type: str | None) -> int:
     return 1 if weight_type in (None, UNPACKED) else 2 * weight.itemsize
 
 
+def unpacking_base(weight_type: str, dtype: torch.dtype) -> float:
+    """What `nibbles.unpacked` adds to each value."""
+    if weight_type not in ("uint4", "int4"):
+        return 0.0
+    return (128.0 if dtype == torch.bfloat16 else 64.0) + 8 * (weight_type == "int4")
+
+
 class Stored(NamedTuple):
     """The tensors of one weight."""
 

@@ -1,18 +1,10 @@
 """Device functions that turn 4-bit values into 16-bit floats by moving bits, two at a time."""
 
-import torch
 import triton
 import triton.language as tl
 
 from fusion_kernels.runtime.device_functions import INTERPRETED, exact_float
 from fusion_kernels.runtime.layouts import constant
-
-
-def base(weight_type: str, dtype: torch.dtype) -> float:
-    """What `unpacked` adds to each value."""
-    if weight_type not in ("uint4", "int4"):
-        return 0.0
-    return (128.0 if dtype == torch.bfloat16 else 64.0) + 8 * (weight_type == "int4")
 
 
 @triton.jit
@@ -39,7 +31,7 @@ def _halves(words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _integers(words: tl.tensor, SIGNED: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """The nibbles plus their `base`. Three new axes are the bits of a nibble's place.
+    """The nibbles plus their `unpacking_base`. Three new axes are the bits of a nibble's place.
 
     A nibble goes into the mantissa of a power of two, whose last place there is worth 1.
     """
