@@ -25,7 +25,7 @@ def fused(function, *inputs, **options):
     return [(len(call.args[1]), call.kwargs) for call in backend.calls(FUSED)]
 
 
-def test_four_siblings_make_two_launches_and_by_default_share_no_prologue():
+def test_four_siblings_make_two_launches_that_each_have_the_norm():
     def function(x, gain, *layers):
         x = norm(x, gain)
         return [F.linear(x, weight) for weight in layers]
@@ -33,7 +33,7 @@ def test_four_siblings_make_two_launches_and_by_default_share_no_prologue():
     backend = RecordingBackend(["fused_linear"], force=False, card=HOPPER)
     calls = fused(function, randn(1, 1, 32), randn(32), *weights(8, 5, 8, 3), backend=backend)
     assert sorted(count for count, _ in calls) == [1, 3]
-    assert not any("norm" in options for _, options in calls)
+    assert all(options["norm"] for _, options in calls)
 
 
 @pytest.mark.parametrize("up_first", [False, True])
