@@ -89,7 +89,8 @@ def grid(results: Results, cases: str, metric: str) -> Iterator[str]:
         if "ours" not in values or len(values) == 1:
             continue
         best, ours = min(x for name, x in values.items() if "ours" not in name), values["ours"]
-        floor = share_of_floor(results, label, values) if metric == "GPU us" else ""
+        is_step = metric == "GPU us" and not case.startswith("layer ")
+        floor = share_of_floor(results, label, values) if is_step else ""
         model, _, step = label.rpartition(", ")
         cells[model, step] = f"{number(best)} / {number(ours)} **{best / ours:.2f}x**"
         cells[model, step] += f" ({floor})" * bool(floor)
