@@ -33,7 +33,14 @@ SMALL_GEMM = QuantConfig("gemm", 64, 64, 4, 2)
 """It fits any card."""
 
 
-def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) -> QuantConfig:
+def quant_config(
+    sizes: LinearSizes,
+    grouped: bool,
+    x_bytes: int,
+    card: Card,
+    tokens: int = FEW_TOKENS,
+    is_fp8: bool = False,
+) -> QuantConfig:
     """`grouped` scales change along K. `x_bytes` is the size of a value of x in the product."""
     if card.is_interpreter:
         block_k = min(max(next_power_of_2(sizes.k), 128), 1024)
@@ -42,8 +49,10 @@ def quant_config(sizes: LinearSizes, grouped: bool, x_bytes: int, card: Card) ->
         # The work that every program repeats grows with the weights. A launch costs the same.
         size = sizes.n * sizes.k * (2 if sizes.gated else 1)
         return gemv_config(sizes, grouped, inline=size <= (8e6 if sizes.norm else 17e6))
-    if x_bytes == 2 and takes_few_tokens(sizes, card):
-        return few_tokens_config(sizes)
+    # `few_tokens` widens both operands. INT8 on its own tensor cores is faster than that.
+    widens = x_bytes == 2 or (x_bytes == 1 and is_fp8 and tokens <= 8)
+    if widens and takes_few_tokens(sizes, card):
+        return few_tokens_config(sizes, tokens)
     if not card.has_large_tiles or x_bytes > 2:
         return SMALL_GEMM
     return _gemm_config(sizes, grouped, x_bytes, card.sms)

@@ -9,14 +9,9 @@ from torch import Tensor
 
 from fusion_kernels.linear import base
 from fusion_kernels.linear.base import by_sibling, can_queue
-from fusion_kernels.linear.config import LinearConfig, bucket, takes_few_tokens
+from fusion_kernels.linear.config import LinearConfig, bucket
 from fusion_kernels.linear.four_bit import FourBitLinear, dense_copy
-from fusion_kernels.linear.quant_config import (
-    SMALL_GEMM,
-    QuantConfig,
-    few_tokens_config,
-    quant_config,
-)
+from fusion_kernels.linear.quant_config import SMALL_GEMM, QuantConfig, quant_config
 from fusion_kernels.linear.quant_kernels import quant_gemm_kernel, quant_gemv_kernel
 from fusion_kernels.quant import four_bit, quantiser
 from fusion_kernels.quant.ops import NormQuant, Quantize
@@ -127,11 +122,8 @@ class QuantMatmul(Scheme, FourBitLinear):
         require(stored.dtype != FP8 or plan.card.has_fp8, "{} has no FP8", plan.card.arch)
         grouped = bool(self.x_group or stored.block.columns)
         x_bytes = (self.dtype if self.norm else self.x).itemsize if self.weight_only else 1
-        # `few_tokens` widens both operands. INT8 on its own tensor cores is faster than that.
-        widens = x_bytes == 2 or (x_bytes == 1 and stored.dtype == FP8)
-        if widens and len(self.x) <= 8 and takes_few_tokens(self.sizes, plan.card):
-            config = config or few_tokens_config(self.sizes, len(self.x))
-        config = config or quant_config(self.sizes, grouped, x_bytes, plan.card)
+        facts = grouped, x_bytes, plan.card, len(self.x), stored.dtype == FP8
+        config = config or quant_config(self.sizes, *facts)
         call = self._readable(plan)
         if config.kernel == "few_tokens" and not all(map(can_queue, call.weights)):
             config = SMALL_GEMM
