@@ -10,7 +10,7 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-from fusion_kernels.cards.tuning_file import verdicts_in_force
+from fusion_kernels.cards.tuning_file import uses_shipped, verdicts_in_force
 from fusion_kernels.linear.config import users_tables
 from fusion_passes.selection import Unbuilt
 
@@ -52,5 +52,5 @@ def identify(own: Any) -> str:
 
 
 def cache_key(*options: Any) -> str:
-    tuning = users_tables(), verdicts_in_force()
+    tuning = users_tables(), verdicts_in_force(), uses_shipped()
     return hashlib.sha256(repr((source_digest(), tuning, options)).encode()).hexdigest()

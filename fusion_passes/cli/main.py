@@ -60,9 +60,16 @@ def parser() -> argparse.ArgumentParser:
     bench.add_argument("--context", type=_positive, default=128, help="tokens before the step")
     bench.add_argument("--plot", type=Path, default=Path("fusion-passes-bench.svg"), metavar="FILE")
     tune = command("tune", "find launch settings for this GPU, and which ops pay on it")
-    tune.add_argument("--seconds", type=_positive, default=300, help="when to start no more")
+    tune.add_argument("--seconds", type=_positive, default=300, help="when to be done")
     tune.add_argument("--layers", type=_positive, default=6, help="time only the first so many")
-    tune.add_argument("--tokens", type=int, nargs="+", choices=(1, 16, 32, 64), help="default: all")
+    tune.add_argument(
+        "--tokens",
+        type=int,
+        nargs="+",
+        choices=(1, 8, 16, 32, 64),
+        default=[1, 8, 32, 64],
+        help="the batches to time; default: 1 8 32 64",
+    )
     command("doctor", "versions, the GPU, and whether both hosts are hooked", takes_model=False)
 
     for each in (explain, verify, bench):

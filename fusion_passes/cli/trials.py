@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -43,8 +43,10 @@ class Job:
     verdicts: Sequence[Verdict] | None = None
     """`None` runs the host without the passes."""
     device: str = "cuda"
+    environment: dict[str, str] = field(default_factory=dict)
 
     def __call__(self, turn: Turn) -> Steps:
+        os.environ.update(self.environment)
         trial = tuning_file.Trial(self.verdicts or ())
         steps, tuning_file.trials[self.card.arch] = Steps(asked=trial.asked), trial
         # A graph from a cache would ask no question, and force would not hear the answers.

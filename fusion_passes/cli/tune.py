@@ -14,20 +14,24 @@ from fusion_kernels.cards import tuning_file
 from fusion_kernels.cards.card import Card, card_of
 from fusion_kernels.cards.verdicts import Verdict, updated
 from fusion_kernels.linear import config as settings
-from fusion_kernels.linear.config import CUBLAS, TOKEN_BUCKETS, LinearConfig, LinearSizes
+from fusion_kernels.linear.config import CUBLAS, LinearConfig, LinearSizes, bucket
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, progress, require_gpu
+from fusion_passes.cli.quantisation import Quantisation
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.cli.steps import step_of
 from fusion_passes.cli.survey import Survey
 from fusion_passes.cli.tune_ops import settle_ops
+from fusion_passes.tuning.processes import preload
 from fusion_passes.tuning.search import Heads, climb
 
-_SEARCH_SHARE = 1 / 3
+_SEARCH_SHARE = 1 / 6
 
 
 def run(options: Any) -> Answer:
     deadline = time.monotonic() + options.seconds
+    if torch.cuda.is_available():
+        preload()
     source = Source(options.model, options.trust_remote_code)
     if options.tp > 1 and options.host == "vllm":  # As for `bench`.
         raise Failure("--tp times one rank's shapes only with --host transformers")
@@ -38,10 +42,10 @@ def run(options: Any) -> Answer:
     card, name = card_of(torch.device("cuda")), torch.cuda.get_device_name()
     path = settings.users_folder() / f"{card.arch}.json"
     stored = save(path, {}, name)  # Whatever is wrong with the file shows before the search.
-    groups = groups_of(source, card, options.tokens or TOKEN_BUCKETS, rank)
-    if not groups:
-        raise Failure(f"{source.name} has no linear layer that fused_linear takes")
-    found = _search(source, groups, card, name, path, _SEARCH_SHARE * options.seconds)
+    buckets = sorted({*map(bucket, options.tokens)})
+    found = Answer("No linear layer has launch settings to search.", {"entries": []})
+    if groups := groups_of(source, card, buckets, rank, options.host):
+        found = _search(source, groups, card, name, path, _SEARCH_SHARE * options.seconds)
 
     def keep(verdicts: list[Verdict]) -> None:
         save(path, {}, name, verdicts)
@@ -75,19 +79,21 @@ def _search(
         )
         by_layer.setdefault(layer, ([], []))[config == CUBLAS].append(str(problem.tokens))
     rows += [[layer, *(", ".join(each) for each in sides)] for layer, sides in by_layer.items()]
-    lines = [columns(rows)]
-    if left := len({problem for group in groups for problem in group} - tuned.keys()):
-        lines.append(f"Cases not reached: {left}; give it more --seconds")
     entries = [{"problem": asdict(p), "config": asdict(c)} for p, c in tuned.items()]
-    return Answer("\n".join(lines), {"entries": entries})
+    return Answer(columns(rows), {"entries": entries})
 
 
 def groups_of(
-    source: Source, card: Card, buckets: Any, rank: Rank | None = None
+    source: Source, card: Card, buckets: Any, rank: Rank | None = None, host: str = "transformers"
 ) -> list[list[LinearSizes]]:
     """Each kind of layer's problems at each token count, as the pass would meet them."""
     survey = Survey(["all"], True, card)
-    survey.take(source, step_of(source, 1, 1), torch.bfloat16, rank)
+    quantisation = None
+    if host == "vllm" and source.is_quantised:  # Only the layers that stay in 16 bits are left.
+        quantisation = Quantisation(source.quantisation | {"quant_method": "unknown"}, card)
+    survey.take(source, step_of(source, 1, 1), torch.bfloat16, rank, quantisation)
+    if host == "vllm":  # Its output head is in no graph.
+        survey.parts.pop(None, None)
     kinds = dict.fromkeys(tuple(part.linears) for part in survey.parts.values() if part.linears)
     return [
         [replace(each, tokens=tokens) for each in dict.fromkeys(kind)]

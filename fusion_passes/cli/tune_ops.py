@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,16 +10,14 @@ import torch
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.verdicts import Verdict
-from fusion_kernels.linear.config import TOKEN_BUCKETS
+from fusion_passes.cli.crew import Crew
 from fusion_passes.cli.models import Requests, Source, experts_of
-from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, host_memory, progress
+from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, progress
 from fusion_passes.cli.trials import Job
-from fusion_passes.tuning.processes import JobFailed, side_by_side
 from fusion_passes.tuning.settle import LOSS, Settling, Steps
 
-_MAX_PROCESSES = 8
-_BESIDE_WEIGHTS = 5e9
-"""A process's context, caches and activations, on the GPU and on the host."""
+_ROUND = 7
+"""The most ops in a round."""
 
 
 def settle_ops(
@@ -32,39 +29,28 @@ def settle_ops(
     deadline: float,
 ) -> Answer:
     """`keep` is given the new verdicts after each round."""
-    dtype, batches = getattr(torch, options.dtype), sorted({*(options.tokens or TOKEN_BUCKETS)})
+    dtype, batches = getattr(torch, options.dtype), sorted({*options.tokens})
     try:
         model = source.build("meta", dtype, options.layers)
     except Failure as failure:
         return _nothing(str(failure))
     if options.host == "transformers" and Requests(model, 1).cache is None:
         return _nothing(f"{source.name} has no static cache in transformers; try --host vllm")
-    at_once = _processes(1.5 * sum(each.nbytes for each in model.parameters()))
+    crew = Crew(options.host, sum(x.nbytes for x in model.parameters()), not options.traceback)
     job = Job(
         source.name, source.trusted, options.layers, options.tp, options.host, options.dtype,
         batches, card,
     )  # fmt: skip
 
-    def together(jobs: list[Job]) -> list[Steps]:
-        return [
-            Steps(failure=str(x), lacks_memory=x.was_killed) if isinstance(x, JobFailed) else x
-            for x in side_by_side(jobs, not options.traceback)
-        ]
-
     def run(lists: list[list[Verdict] | None]) -> list[Steps]:
-        jobs, results = [replace(job, verdicts=each) for each in lists], []
-        for start in range(0, len(jobs), at_once):
-            results += together(jobs[start : start + at_once])
-        for index, steps in enumerate(results):
-            if steps.failure and at_once > 1:  # The other processes may be its cause.
-                (results[index],) = together([jobs[index]])
-        return results
+        progress(f"Compiling the step in {options.host}, in {len(lists)} variants")
+        return crew.run([replace(job, verdicts=each) for each in lists])
 
-    progress(f"Compiling the step in {options.host}, in up to {at_once} processes")
-    settling = Settling(run, _name_of(source), stored, dtype, bool(experts_of(model.config)))
+    has_experts = bool(experts_of(model.config))
+    settling = Settling(run, _name_of(source), stored, batches, dtype, has_experts)
     if obstacle := settling.obstacle:
         return _nothing(obstacle + "; --layers makes it smaller" * settling.host.lacks_memory)
-    for ops in settling.rounds(max(at_once - 1, 3), deadline):
+    for ops in settling.rounds(min(max(crew.size - 1, 3), _ROUND), deadline):
         keep([settling.found[op] for op in ops])
         progress(f"Timed with and without {', '.join(ops)}")
     return _answer(settling, batches, options.host)
@@ -75,12 +61,6 @@ def _name_of(source: Source) -> str:
     settings = source.whole.to_dict() | {"_name_or_path": "", "transformers_version": ""}
     text = json.dumps(settings, default=str).replace(source.location, "")
     return f"{source.whole.model_type} {hashlib.sha256(text.encode()).hexdigest()[:8]}"
-
-
-def _processes(weights: float) -> int:
-    host = host_memory() / 2 / _BESIDE_WEIGHTS
-    gpu = torch.cuda.mem_get_info()[0] / (weights + _BESIDE_WEIGHTS)
-    return max(int(min(len(os.sched_getaffinity(0)), host, gpu, _MAX_PROCESSES)), 1)
 
 
 def _nothing(cause: str) -> Answer:
@@ -98,6 +78,8 @@ def _answer(settling: Settling, batches: list[int], host: str) -> Answer:
 
     for op, gains in settling.tried.items():
         add(op, gains, ", ".join(map(str, settling.now.batches_with(op))) or "none")
+    if together := sorted(settling.found.keys() - settling.tried.keys()):
+        notes.append(f"Turned on together: {', '.join(together)}")
     whole = {
         when: settling.fault(steps) or steps.gains_over(settling.host)
         for when, steps in (("before", settling.before), ("after", settling.now))
@@ -105,7 +87,7 @@ def _answer(settling: Settling, batches: list[int], host: str) -> Answer:
     for when, gains in whole.items():
         add(f"All passes, {when} the verdicts", gains)
     if left := settling.untried():
-        notes.append(f"Not reached: {', '.join(left)}; run it again, or give it more --seconds")
+        notes.append(f"Not timed alone: {', '.join(left)}; run it again, or give it more --seconds")
     code, after = Exit.OK, whole["after"]
     if isinstance(after, str):
         code = Exit.UNAVAILABLE if settling.now.lacks_memory else Exit.FAILED

@@ -5,8 +5,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from fusion_kernels.linear.config import LinearConfig, LinearSizes
+from fusion_kernels.cards.card import Card
+from fusion_kernels.linear.config import LinearConfig, LinearSizes, gemm_config, untuned_config
 from fusion_kernels.runtime.launch import cdiv, next_power_of_2
+
+
+def by_rule(sizes: LinearSizes, card: Card) -> LinearConfig:
+    """What wins on Hopper without a search, fitted to the card. It may be cuBLAS."""
+    return untuned_config(sizes, card) if sizes.tokens == 1 else gemm_config(sizes, card)
 
 
 def seeds(sizes: LinearSizes) -> list[LinearConfig]:

@@ -4,7 +4,8 @@ A kernel that faults on a new card spoils its CUDA context, and so only its own 
 """
 
 import contextlib
-import multiprocessing
+import functools
+import multiprocessing.forkserver
 import os
 import pickle
 import signal
@@ -12,6 +13,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
+
+import torch
+import triton
 
 Turn = Callable[[], AbstractContextManager[None]]
 """Inside it, every other job is waiting."""
@@ -27,7 +32,49 @@ class JobFailed(Exception):
     """As Linux ends a process for want of memory."""
 
 
-def _serve(job: Callable[[Turn], Any], pipe: Any, quiet: bool) -> None:
+@functools.cache
+def preload() -> None:
+    """Start the imports that all later processes share. It does not wait for them."""
+    multiprocessing.set_forkserver_preload([f"{__package__}.preloaded"])
+    # The imports must not start CUDA, or come from the working directory, which may be a model's.
+    settings = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1", "PYTHONSAFEPATH": "1"}
+    with mock.patch.dict(os.environ, settings, PYTHONWARNINGS="ignore"):
+        multiprocessing.forkserver.ensure_running()
+
+
+@functools.cache
+def starter() -> Any:
+    """A context of `multiprocessing`. If an import has started CUDA, no fork can use it."""
+    if torch.cuda.is_available():
+        preload()
+        forking = multiprocessing.get_context("forkserver")
+        with contextlib.suppress(OSError, EOFError):  # An import has failed.
+            (probe := forking.Process(target=_probe)).start()
+            probe.join()
+            if probe.exitcode == 0:
+                return forking
+    return multiprocessing.get_context("spawn")
+
+
+def _probe() -> None:
+    try:
+        torch.cuda.mem_get_info()
+    except RuntimeError:
+        os._exit(1)
+
+
+def environment() -> dict[str, str]:
+    """For a new process. Inductor would move Triton's cache, and all must share one."""
+    return {**os.environ, "TRITON_CACHE_DIR": triton.knobs.cache.dir}
+
+
+def adopt(given: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(given)
+
+
+def _serve(job: Callable[[Turn], Any], pipe: Any, quiet: bool, given: dict[str, str]) -> None:
+    adopt(given)
     if quiet:
         for descriptor in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
@@ -53,9 +100,8 @@ def _serve(job: Callable[[Turn], Any], pipe: Any, quiet: bool) -> None:
 
 class _Worker:
     def __init__(self, job: Callable[[Turn], Any], quiet: bool) -> None:
-        context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=_serve, args=(job, theirs, quiet))
+        self.pipe, theirs = starter().Pipe()
+        self.process = starter().Process(target=_serve, args=(job, theirs, quiet, environment()))
         self.process.start()
         theirs.close()
         self.result: Any = None

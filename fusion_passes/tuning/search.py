@@ -5,6 +5,7 @@ decoder layers, because kernels overlap under programmatic dependent launch: the
 alone is not always the best neighbour.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -24,13 +25,15 @@ from fusion_kernels.linear.fused_linear import FusedLinear
 from fusion_kernels.runtime.launch import Plan
 from fusion_passes.testing.accuracy import relative_error
 from fusion_passes.timing import capture, gpu_time
-from fusion_passes.tuning.candidates import at_random, is_sensible, neighbours, seeds
+from fusion_passes.tuning.candidates import at_random, by_rule, is_sensible, neighbours, seeds
+from fusion_passes.tuning.processes import adopt, environment, starter
 
 Heads = tuple[int, int, int]
 """Query heads, KV heads and their size."""
 
 _MIN_GAIN = 0.003  # Of the whole chain's time; less is noise.
 _GUESSES = 2
+_PER_VISIT = 4  # Settings for each problem, so that a short search reaches every group.
 _CHAIN_BYTES = 400e6  # Several times the size of L2.
 _MAX_DEPTH = 64
 _COMPILE_SECONDS = 120
@@ -44,6 +47,10 @@ class Round:
     problems: list[LinearSizes]
     us: float
     cublas_us: float
+
+
+class WrongResult(AssertionError):
+    """A setting's kernel does not compute what the reference does."""
 
 
 def _randn(*shape: int, device: str = "cuda") -> Tensor:
@@ -129,7 +136,7 @@ class Chain:
             results = call.launch(plan, config)
             for result, exact in zip(results, self.exact[index], strict=True):
                 if not relative_error(result, exact) < 0.01:
-                    raise AssertionError(f"{config} is wrong for {self.problems[index]}")
+                    raise WrongResult(f"{config} is wrong for {self.problems[index]}")
             plan.finish(results)
             self.plans[index, config] = plan
         return self.plans[index, config]
@@ -148,8 +155,17 @@ class Chain:
 
         return gpu_time(capture(work, self.pool).replay, samples=7).us / len(self.layers)
 
+    def begin_with(self, configs: dict[LinearSizes, LinearConfig]) -> None:
+        """All at once: a kernel of ours among those of cuBLAS has none to overlap with."""
+        with contextlib.suppress(WrongResult):
+            if configs and self.time(configs) < self.time({}):
+                self.best |= configs
+
     def improve(self, sizes: LinearSizes, candidates: list[LinearConfig]) -> None:
-        times = {config: self.time({sizes: config}) for config in candidates}
+        times = {}
+        for config in candidates:
+            with contextlib.suppress(WrongResult):
+                times[config] = self.time({sizes: config})
         for config in sorted(times, key=times.__getitem__)[:2]:
             if self.time({sizes: config}) < self.time({}) * (1 - _MIN_GAIN):
                 self.best[sizes] = config
@@ -160,21 +176,26 @@ def climb(
     best: dict[LinearSizes, LinearConfig],
     seconds: float,
 ) -> Iterator[Round]:
-    """Improve `best` in place. A group is the problems of one layer at one token count."""
+    """Improve `best` in place. A group is the problems of one layer at one token count.
+
+    Each group is visited at least once, however long that takes.
+    """
     deadline, rng = time.monotonic() + seconds, random.Random()
+    card = card_of(torch.device("cuda"))
     tried: set[tuple[LinearSizes, LinearConfig]] = set()
 
     def in_use(sizes: LinearSizes) -> LinearConfig:
         """What a new setting has to beat."""
-        return best.get(sizes) or untuned_config(sizes, card_of(torch.device("cuda")))
+        return best.get(sizes) or untuned_config(sizes, card)
 
     def untried(sizes: LinearSizes) -> list[LinearConfig]:
         current = in_use(sizes)
-        near = seeds(sizes) + ([] if current == CUBLAS else [current, *neighbours(current, sizes)])
-        near += filter(None, (at_random(sizes, rng) for _ in range(_GUESSES)))
-        new = [c for c in dict.fromkeys(near) if is_sensible(c, sizes) and (sizes, c) not in tried]
-        tried.update((sizes, config) for config in new)
-        return new
+        others = seeds(sizes) + ([] if current == CUBLAS else [*neighbours(current, sizes)])
+        others += filter(None, (at_random(sizes, rng) for _ in range(_GUESSES)))
+        near = [current, by_rule(sizes, card), *(c for c in others if is_sensible(c, sizes))]
+        new = [c for c in dict.fromkeys(near) if c != CUBLAS and (sizes, c) not in tried]
+        tried.update((sizes, config) for config in new[:_PER_VISIT])
+        return new[:_PER_VISIT]
 
     def submit(group: list[LinearSizes]) -> dict[LinearSizes, Any]:
         return {
@@ -182,18 +203,20 @@ def climb(
         }
 
     count = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-    with multiprocessing.get_context("spawn").Pool(count) as workers:
-        queue = [(heads, group, submit(group)) for heads, group in groups]
-        while queue and time.monotonic() < deadline:
-            heads, group, compiling = queue.pop(0)
-            usable = {p: [c for c, done in compiling[p] if _has_compiled(done)] for p in group}
-            if not any(usable.values()):
+    with starter().Pool(count, adopt, [environment()]) as workers:
+        queue, unvisited = [(heads, x, submit(x)) for heads, x in groups], len(groups)
+        while queue and (unvisited > 0 or time.monotonic() < deadline):
+            (heads, group, compiling), unvisited = queue.pop(0), unvisited - 1
+            if not any(compiling.values()):
                 continue
+            usable = {p: [c for c, done in compiling[p] if _has_compiled(done)] for p in group}
             best |= {sizes: in_use(sizes) for sizes in group}
             chain = Chain(heads, group, best)
+            chain.begin_with({p: c for p in group if (c := by_rule(p, card)) in usable[p]})
             for sizes in sorted(group, key=lambda p: -p.n * p.k):
                 chain.improve(sizes, [*usable[sizes], CUBLAS])
             yield Round(group, chain.time({}), chain.time(dict.fromkeys(group, CUBLAS)))
-            queue.append((heads, group, submit(group)))
+            if time.monotonic() < deadline:
+                queue.append((heads, group, submit(group)))
             del chain
             torch.cuda.empty_cache()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.cards.tuning_file import Question
-from fusion_kernels.cards.verdicts import Verdict, updated
+from fusion_kernels.cards.verdicts import ANY_OP, Verdict, updated
 from fusion_passes.testing.accuracy import allowed_error, relative_error
 
 LOSS = 0.99
@@ -21,6 +21,7 @@ _MAX_NOISE = 0.15
 """If rounding moves the logits further than this, they cannot tell a wrong kernel."""
 _EVERYTHING = "any_rewrite"
 """Other ops are asked about only where this is on, so it needs no gain and is never turned off."""
+_TOGETHER = "it was timed only together with other ops"
 
 
 @dataclass
@@ -43,6 +44,14 @@ class Steps:
         paying = {each.batch for each in self.asked if each.op == op and each.pays}
         return [batch for batch in self.us if paying & {batch, None}]
 
+    def add(self, other: "Steps") -> None:
+        """The same run at other batches."""
+        for name in ("us", "logits", "nudged"):
+            setattr(self, name, dict(sorted((getattr(self, name) | getattr(other, name)).items())))
+        self.asked |= other.asked
+        if not self.failure:
+            self.failure, self.lacks_memory = other.failure, other.lacks_memory
+
     def gains_over(self, other: "Steps") -> dict[int, float]:
         return {batch: other.us[batch] / us for batch, us in self.us.items()}
 
@@ -55,11 +64,20 @@ class Settling:
     """`verdicts` begins as the file's. What it turns on or off has been run as a whole."""
 
     def __init__(
-        self, run: Run, model: str, verdicts: list[Verdict], dtype: torch.dtype, has_experts: bool
+        self,
+        run: Run,
+        model: str,
+        verdicts: list[Verdict],
+        batches: Sequence[int],
+        dtype: torch.dtype,
+        has_experts: bool,
     ) -> None:
         self._run, self._model, self._dtype, self._has_experts = run, model, dtype, has_experts
         self.verdicts = verdicts
-        self.host, self.before = run([None, verdicts])
+        started, anything = time.monotonic(), Verdict(ANY_OP, model, None, dict.fromkeys(batches))
+        self.host, self.before, self._all_on = run([None, verdicts, [*verdicts, anything]])
+        self._seconds = time.monotonic() - started
+        """What the next run is expected to take."""
         self.now = self.before
         self._noise = {n: self._error(x, self.host.logits[n]) for n, x in self.host.nudged.items()}
         self.tried: dict[str, dict[int, float] | str] = {}
@@ -95,16 +113,40 @@ class Settling:
     def untried(self) -> list[str]:
         """Those without a verdict from this model come first, so that runs add up."""
         ops = {x.op for x in self.now.asked if not (x.pays and x.op == _EVERYTHING)}
-        settled = {each.op for each in self.verdicts if each.model == self._model}
+        settled = {
+            each.op
+            for each in self.verdicts
+            if each.model == self._model and each.remark != _TOGETHER
+        }
         return sorted(ops - self.tried.keys(), key=lambda op: (op in settled, op))
 
     def rounds(self, size: int, deadline: float) -> Iterator[list[str]]:
         """Yields the ops of each round, once it is over. The first round always runs."""
-        while ops := self.untried()[:size]:
-            self._confirm(self._try(ops))
+        if is_begun := bool(ops := self._turn_all_on()):
             yield ops
-            if time.monotonic() > deadline:
+        while ops := self.untried()[:size]:
+            if is_begun and time.monotonic() + self._seconds > deadline:
                 break
+            self._confirm(self._try(ops))
+            is_begun = True
+            yield ops
+
+    def _turn_all_on(self) -> list[str]:
+        """Ops gain most beside each other, and some are asked about only once another is on."""
+        on = self._all_on
+        if self.fault(on) or self.fault(self.before):
+            return []
+        gains = on.gains_over(self.before).values()
+        if min(gains) < LOSS or max(gains) < _GAIN:
+            return []
+        new = [each for each in on.asked - self.before.asked if each.pays]
+        for op in sorted({each.op for each in new}):
+            cases = tuple(sorted({each.case for each in new if each.op == op}))
+            if batches := on.batches_with(op):
+                self.found[op] = Verdict(op, self._model, cases, dict.fromkeys(batches), _TOGETHER)
+        if self.found:
+            self.verdicts, self.now = updated(self.verdicts, [*self.found.values()]), on
+        return [*self.found]
 
     def _assuming(self, op: str, is_on: bool) -> list[Verdict]:
         losses = dict.fromkeys(self.host.us, None if is_on else "it is on trial")
@@ -143,13 +185,19 @@ class Settling:
         """Verdicts that hold one by one may clash. Then the best of them is kept, and faults."""
         faults = [each for each in found if each.is_fault]
         timed = [each for each in found if each.losses and not each.is_fault]
+        agreeing = [each for each in timed if self._changes_nothing(each)]
+        timed = [each for each in timed if each not in agreeing]
         fewer = [[*faults, each] for each in timed if len(timed) > 1] + [faults] * bool(timed)
-        kept = self._adopt([faults + timed]) or self._adopt(fewer) or faults
+        kept = agreeing + (self._adopt([faults + timed]) or self._adopt(fewer) or faults)
         left = [replace(x, losses={}, is_fault=False) for x in found if x not in kept]
         self.verdicts = updated(self.verdicts, kept + left)  # Those left only mark it as tried.
         self.found |= {each.op: each for each in kept + left}
         if faults and self.fault(self.before):  # Others could not be judged beside the fault.
             self.tried = {op: x for op, x in self.tried.items() if "even without it" not in x}
+
+    def _changes_nothing(self, verdict: Verdict) -> bool:
+        answers = {each.pays for each in self.now.asked if each.op == verdict.op}
+        return len(answers | {why is None for why in verdict.losses.values()}) == 1
 
     def _adopt(self, choices: list[list[Verdict]]) -> list[Verdict]:
         """The fastest of them that is right, and at no batch slower than it was."""

@@ -1,6 +1,8 @@
 import json
 import random
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
@@ -14,7 +16,7 @@ from fusion_passes.cli.models import Source
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.cli.ranks import Rank
 from fusion_passes.pipeline import Pipeline
-from fusion_passes.tuning import candidates
+from fusion_passes.tuning import candidates, search
 from fusion_passes.tuning.search import Round
 from tests.cli.conftest import new_process
 
@@ -88,6 +90,30 @@ def test_whatever_the_search_may_store_can_be_read():
                 assert not settings._excess(sizes, each, HOPPER), each
 
 
+def test_the_shortest_search_reaches_every_group_and_begins_with_the_rule(monkeypatch):
+    card, layer = Card("sm_80"), [LinearSizes(32, n, 4096, False, False) for n in (4096, 6144)]
+    groups = [[replace(each, tokens=tokens) for each in layer] for tokens in (16, 32, 64)]
+
+    class Chain(search.Chain):
+        def __init__(self, heads, problems, best):
+            self.problems, self.best = problems, best
+
+        def time(self, changes):  # The rule wins only as a whole, and each seed is wrong.
+            configs = [
+                ((self.best | changes)[p], candidates.by_rule(p, card)) for p in self.problems
+            ]
+            if any(config not in (rule, settings.CUBLAS) for config, rule in configs):
+                raise search.WrongResult
+            return 1 if all(config == rule for config, rule in configs) else 2
+
+    threads = SimpleNamespace(Pool=lambda *args: ThreadPool(1))
+    for name, stand_in in {"Chain": Chain, "starter": lambda: threads, "_compile": bool}.items():
+        monkeypatch.setattr(search, name, stand_in)
+    monkeypatch.setattr(search, "card_of", lambda device: card)
+    rounds = [*search.climb([((8, 8, 128), each) for each in groups], best := {}, 0)]
+    assert rounds == [Round(each, 1, 2) for each in groups] and settings.CUBLAS not in best.values()
+
+
 def test_a_failed_write_keeps_the_old_file(file, monkeypatch):
     tune.save(file, {PROBLEM: CONFIG}, "a card")
     text = file.read_text()
@@ -112,6 +138,9 @@ def test_the_problems_come_from_the_graph(config):
     ]
     assert layer == [LinearSizes(16, *each) for each in shapes]
     assert head == [LinearSizes(16, 96, 64, False, True)]
+    awq = {"quant_method": "awq", "modules_to_not_convert": ["down_proj"]}
+    source = Source(str(config(quantization_config=awq)))
+    assert tune.groups_of(source, HOPPER, [16], host="vllm") == [layer[-1:]]
 
 
 @pytest.mark.slow
@@ -172,7 +201,7 @@ def test_what_tune_makes_of_its_search(imagined_gpu, config, file, command, monk
     monkeypatch.setattr(tune, "settle_ops", lambda *args: Answer("", {}))
     result = command("tune", config())
     assert " ".join(result.out.splitlines()[1].split()) == "1000 x 2000 after a norm 16 32"
-    assert result.code == 0 and "more --seconds" in result.out
+    assert result.code == 0
     assert settings.read_table(file) == {problems[0]: CONFIG, problems[1]: settings.CUBLAS}
 
 

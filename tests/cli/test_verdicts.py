@@ -16,7 +16,7 @@ from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.cards.verdicts import Verdict
 from fusion_kernels.linear import config as settings
-from fusion_passes.cli import trials, tune, tune_ops
+from fusion_passes.cli import crew, trials, tune
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.tuning.processes import side_by_side
@@ -129,6 +129,22 @@ def test_the_reason_names_the_command_where_that_would_settle_it():
     assert not [reason for reason in others if "tune" in reason]
 
 
+def test_a_timed_card_can_be_treated_as_unknown(store, monkeypatch):
+    shipped, key = next(iter(settings.shipped_table("sm_90"))), Pipeline().uuid()
+    batched = replace(shipped, tokens=16)
+    assert settings.linear_config(batched, HOPPER, 8).kernel == "few_tokens"
+    monkeypatch.setenv("FUSION_PASSES_SHIPPED", "0")
+    new_process()
+    assert not on_at(HOPPER) and "FUSION_PASSES_SHIPPED" in experts(1, HOPPER)
+    assert settings.linear_config(shipped, HOPPER) == settings.untuned_config(shipped, A100)
+    assert settings.linear_config(batched, HOPPER, 8) == settings.CUBLAS
+    assert Pipeline().uuid() != key and HOPPER.has_large_tiles
+    few = verdict(timed=(8,), op="few_tokens", case=f"CUBLAS bfloat16 {shipped.n}x{shipped.k}")
+    store(verdict(), few, arch="sm_90")
+    assert on_at(HOPPER) == [*range(1, 65)]
+    assert settings.linear_config(batched, HOPPER, 2).kernel == "few_tokens"
+
+
 def test_verdicts_join_a_file_of_version_1(file, store):
     entries = settings.shipped_table("sm_90")
     tune.save(file, entries, "a card")
@@ -176,17 +192,17 @@ class ImaginedModel:
     """It asks the real card. `saves` gives the microseconds saved by a batch's ops, or raises."""
 
     def __init__(self, saves, wrong=(), card=A100):
-        self.saves, self.wrong, self.card = saves, {*wrong}, card
+        self.saves, self.wrong, self.card, self.runs = saves, {*wrong}, card, 0
 
     def ops(self, batch):
         asking = (op for op, ask in QUESTIONS.items() if not ask(Target(self.card), batch))
         return set() if QUESTIONS["any_rewrite"](Target(self.card), batch) else {*asking}
 
-    def __call__(self, job):
+    def __call__(self, job, batches=BATCHES):
         tuning_file.trials[self.card.arch] = trial = tuning_file.Trial(job or ())
         steps = Steps(asked=trial.asked)
         try:
-            for batch in BATCHES:
+            for batch in batches:
                 ops, logits = set() if job is None else self.ops(batch), torch.ones(batch, 8)
                 steps.us[batch] = 1000 - self.saves(ops, batch)
                 steps.logits[batch] = logits * (2 if ops & self.wrong else 1.01 if ops else 1)
@@ -197,7 +213,11 @@ class ImaginedModel:
         return steps
 
     def settle(self, stored=(), size=8, deadline=float("inf")):
-        found = Settling(lambda jobs: [*map(self, jobs)], "a", [*stored], torch.bfloat16, False)
+        def run(jobs):
+            self.runs += 1
+            return [*map(self, jobs)]
+
+        found = Settling(run, "a", [*stored], BATCHES, torch.bfloat16, False)
         self.rounds = [*found.rounds(size, deadline)]
         return found
 
@@ -240,7 +260,7 @@ def test_an_op_that_is_wrong_or_fails_is_off_however_fast():
 
 
 def test_an_op_for_all_batches_is_left_as_it_is_if_it_wins_and_loses():
-    settling = ImaginedModel(saving(short_conv=[100, 0, 0, -20], attention=[30] * 4)).settle()
+    settling = ImaginedModel(saving(short_conv=[100, 0, 0, -50], attention=[30] * 4)).settle()
     assert batches_of(settling)["short_conv"] == [] and settling.now.us[1] == 970
     assert "loses at others" in settling.found["short_conv"].remark
 
@@ -256,8 +276,23 @@ def test_ops_that_clash_are_not_both_turned_on():
 
 
 def test_a_card_on_which_nothing_is_on_gets_there_in_rounds():
-    model = ImaginedModel(saving(attention=[100] * 4), card=Card("gfx942"))
+    model = ImaginedModel(saving(attention=[100] * 4), ["short_conv"], Card("gfx942"))
     assert model.settle().now.us[64] == 900 and model.rounds[0] == ["any_rewrite"]
+
+
+def test_ops_that_win_only_together_are_on_after_the_first_run(store):
+    model = ImaginedModel(lambda ops, batch: 100 * ({"attention", "moe_experts"} <= ops))
+    settling = model.settle(deadline=0)
+    assert model.runs == 1 and settling.now.us[1] == 900
+    assert model.settle(settling.verdicts).tried["attention"][1] > 1.1 and model.runs == 3
+    store(*settling.found.values())
+    assert model.ops(8) == QUESTIONS.keys()
+
+
+def test_a_loss_among_ops_that_were_turned_on_together_is_found(store):
+    model = ImaginedModel(saving(attention=[200] * 4, moe_experts=[50, 50, 0, -50]))
+    store(*model.settle().verdicts)
+    assert model.runs == 3 and model.ops(32) - model.ops(33) == {"moe_experts"}
 
 
 def test_an_op_that_the_trial_could_not_turn_on_gets_no_verdict(monkeypatch):
@@ -275,9 +310,10 @@ def test_an_op_that_the_trial_could_not_turn_on_gets_no_verdict(monkeypatch):
 
 def test_runs_add_up():
     model, verdicts = ImaginedModel(lambda ops, batch: 50 * len(ops)), []
-    for _ in range(2):
+    for _ in range(3):
         verdicts = model.settle(verdicts, size=2, deadline=0).verdicts
     assert len(model.rounds) == 1 and {x.op for x in verdicts} == QUESTIONS.keys() - {"any_rewrite"}
+    assert not [each for each in verdicts if each.remark]
 
 
 def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
@@ -288,8 +324,12 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (8e10, 8e10))
     monkeypatch.setattr(tune, "groups_of", lambda *args: [[]])
     monkeypatch.setattr(tune, "_search", lambda *args: Answer("", {}))
-    monkeypatch.setattr(tune_ops, "side_by_side", lambda jobs, _: [model(x.verdicts) for x in jobs])
-    result = command("tune", config())
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16))
+    monkeypatch.setattr(
+        crew, "side_by_side", lambda jobs, _: [model(x.verdicts, x.batches) for x in jobs]
+    )
+    command = functools.partial(command, "tune", "--tokens", *BATCHES, "--layers", 2)
+    result = command(config())
     lines = [" ".join(line.split()) for line in result.out.splitlines()]
     assert result.code == 0 and "moe_experts 1.25x 1.10x 0.95x 0.92x 1, 16" in lines
     assert "All passes, after the verdicts 1.25x 1.10x 1.00x 1.00x" in lines
@@ -298,20 +338,23 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     assert "moe_experts" in model.ops(16) - model.ops(17)
 
     model.wrong = {"any_rewrite"}
-    result = command("tune", config(), "--json")
+    result = command(config(), "--json")
     assert result.code == 1 and "wrong" in result.data["gains"]["after"]
     assert (
         len({each.model for each in tuning_file.parse(file.with_stem("sm_80").read_text())[1]}) == 1
     )
     failed = Steps(failure="no memory", lacks_memory=True)
-    monkeypatch.setattr(tune_ops, "side_by_side", lambda jobs, _: [failed] * len(jobs))
-    assert "(no memory); --layers makes" in command("tune", config()).out
-    assert "No op was timed" in command("tune", config(model_type="t5")).out
+    monkeypatch.setattr(crew, "side_by_side", lambda jobs, _: [failed] * len(jobs))
+    assert "(no memory); --layers makes" in command(config()).out
+    assert "No op was timed" in command(config(model_type="t5")).out
 
 
 def test_logits_that_rounding_does_not_move_settle_nothing():
     steps = Steps({1: 1.0}, {1: torch.ones(1, 8)}, {1: torch.ones(1, 8)})
-    assert "cannot tell" in Settling(lambda _: [steps] * 2, "a", [], torch.bfloat16, False).obstacle
+    assert (
+        "cannot tell"
+        in Settling(lambda _: [steps] * 3, "a", [], [1], torch.bfloat16, False).obstacle
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int8, torch.float8_e4m3fn])
@@ -369,7 +412,8 @@ def test_the_check_passes_a_fused_step_and_not_a_wrong_one(config, monkeypatch):
 
     ops = "any_rewrite", "fused_linear", "attention"
     verdicts = [Verdict(op, "a", None, {2: None}) for op in ops]
-    settling = Settling(lambda jobs: [*map(run, jobs)], "a", verdicts, torch.bfloat16, False)
+    runs = [run(None), *[run(verdicts)] * 2]
+    settling = Settling(lambda jobs: runs, "a", verdicts, [2], torch.bfloat16, False)
     assert (
         not settling.obstacle and not settling.fault(settling.now) and settling.now.us == {2: 1.0}
     )

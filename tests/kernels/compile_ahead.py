@@ -131,9 +131,8 @@ def cases(card):
     split = LinearConfig("gemm", 64, 128, num_stages=4 if card.has_large_tiles else 2, splits=2)
     yield "split gemm", FusedLinear.bind(x[:32], weights[1:], [], activation="gelu"), split
     yield from neighbour_cases(x, weights, biases, vector, gemv)
-    if card.has_large_tiles:
-        yield from few_token_cases(x, weights, biases, norm)
     if card.takes_ptx:
+        yield from few_token_cases(card, x, weights, biases, norm)
         yield from four_bit_cases(card)
 
     yield from attention_cases(cache.dtype, scale)
@@ -164,7 +163,7 @@ def neighbour_cases(x, weights, biases, vector, gemv):
     yield "neighbours", call, LinearConfig("gemm", 16, 64, num_stages=3)
 
 
-def few_token_cases(x, weights, biases, norm):
+def few_token_cases(card, x, weights, biases, norm):
     call = FusedLinear.bind(x[:8], weights, biases, x[:8], **norm)
     yield "few tokens", call, few_tokens_config(call.sizes, 8)
     call = FusedLinear.bind(x[:3, :1008], [empty(96, 1008)], [], norm=True)
@@ -172,7 +171,7 @@ def few_token_cases(x, weights, biases, norm):
     early = {"activation": "silu", "constant_weights": True}
     call = FusedLinear.bind(x[:16, :1008].half(), [empty(96, 1008).half()], [], **early)
     yield "few tokens on constant weights", call, few_tokens_config(call.sizes)
-    for dtype, groups in ((FP8, 32), (torch.int8, 1)):
+    for dtype, groups in [(FP8, 32)] * card.has_fp8 + [(torch.int8, 1)]:
         stored = [empty(256, 4096, dtype=dtype)], [torch.ones(256, groups)]
         call = QuantMatmul.bind(x[:4], *stored, [], activation="silu", quantize=dtype == FP8)
         config = quant_config.few_tokens_config(call.sizes, 4)

@@ -7,7 +7,7 @@ import torch
 
 from fusion_kernels.cards import sm_90
 from fusion_kernels.cards.problem import DECODE_TOKENS, UNCOUNTED, Baseline, Count, Problem, Untimed
-from fusion_kernels.cards.tuning_file import Question, trials, verdicts_in_force
+from fusion_kernels.cards.tuning_file import Question, trials, uses_shipped, verdicts_in_force
 from fusion_kernels.cards.verdicts import batch_of, case_of, judge
 
 MEASURED = {"sm_90": sm_90.MEASURED}
@@ -48,12 +48,13 @@ class Card:
 
     def _finding(self, op: str, problem: Problem, against: Baseline) -> str | None:
         """Where the op was never timed, Hopper's finding holds if it is portable."""
-        own = MEASURED.get(self.arch)
-        if own and (finding := own.findings.get((op, against))):
+        if self.is_measured and (finding := MEASURED[self.arch].findings.get((op, against))):
             return finding.loses(problem)
         finding = sm_90.MEASURED.findings[op, against]
         if finding.portable and self.capability >= _OLDEST:
             return finding.loses(problem)
+        if self.arch in MEASURED and not self.is_measured:
+            return Untimed(f"FUSION_PASSES_SHIPPED sets aside what was timed on {self.arch}")
         known = "not known to be faster" if finding.portable else _ONLY_ON_HOPPER
         return Untimed(f"{known} on {self.arch}")
 
@@ -92,17 +93,23 @@ class Card:
 
     @property
     def is_measured(self) -> bool:
-        return self.arch in MEASURED
+        return self.arch in MEASURED and uses_shipped()
 
     @property
     def has_large_tiles(self) -> bool:
-        """Whether kernels get their tuned launch settings, and not small ones that fit any card."""
-        return self.is_measured and MEASURED[self.arch].large_tiles
+        """Whether kernels get Hopper's launch settings, and not small ones that fit any card."""
+        if self.is_measured:
+            return MEASURED[self.arch].large_tiles
+        return _SHARED_KB.get(self.arch, 0) >= _SHARED_KB["sm_90"]
 
     @property
     def sms(self) -> int:
-        """The multiprocessors of the card on which a measured architecture was timed."""
-        return MEASURED[self.arch].sms
+        """Multiprocessors: of the card that was timed, or else this machine's, or a Hopper's."""
+        if self.is_measured:
+            return MEASURED[self.arch].sms
+        if torch.cuda.is_available() and card_of(torch.device("cuda")) == self:
+            return torch.cuda.get_device_properties().multi_processor_count
+        return sm_90.MEASURED.sms
 
     @property
     def shared_memory(self) -> int:

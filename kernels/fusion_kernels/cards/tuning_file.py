@@ -15,6 +15,12 @@ VERSIONS = 1, 2
 """The first has launch settings, and the second adds verdicts."""
 
 
+def uses_shipped() -> bool:
+    """If not, a card that we have timed gets what one that we have never seen would."""
+    given = os.environ.get("FUSION_PASSES_SHIPPED", "1")
+    return given.strip().lower() not in ("0", "false", "off", "no")
+
+
 def users_folder() -> Path:
     home = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
     return Path(os.environ.get("FUSION_PASSES_TUNING") or Path(home, "fusion_passes"))

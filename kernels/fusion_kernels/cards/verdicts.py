@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 
+ANY_OP = "*"
+"""In a trial, the op of a verdict that holds for all of them."""
 _FACTS = ("mask", "fp8", "scales", "strided", "repeats_kv", "chained", "captured")
 """Stored cases are compared as text, so a fact's name and spelling are part of the file format."""
 
@@ -36,7 +38,8 @@ class Verdict:
     """Whether the op was wrong or failed, which turns it off in every case and at every batch."""
 
     def holds_for(self, op: str, case: str) -> bool:
-        return op == self.op and (self.is_fault or self.cases is None or case in self.cases)
+        has_case = self.is_fault or self.cases is None or case in self.cases
+        return has_case and self.op in (op, ANY_OP)
 
     def loss(self, batch: Count) -> str | None:
         """A loss extends to the timed batches on either side, since the crossover is not known."""

@@ -22,6 +22,8 @@ TABLE_VERSION = 1
 FEW_TOKENS = 16
 TOKEN_BUCKETS = (1, FEW_TOKENS, 32, DECODE_TOKENS)
 MAX_TOKENS = TOKEN_BUCKETS[-1]
+FEW_TOKENS_BATCH = 8
+"""Up to this, `few_tokens` beats `gemm`. Its verdict is the one for this batch."""
 _MAX_ROW = 32768
 """`gemv` and `few_tokens` unroll their loop along a row. Longer ones have not been timed."""
 _MAX_HELD = 8192
@@ -82,14 +84,14 @@ def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> 
         return CUBLAS
     if card.is_interpreter:
         return _interpreter_config(sizes)
-    if tokens and tokens <= 8 and takes_few_tokens(sizes, card):  # `gemm` wins above.
+    if tokens and tokens <= FEW_TOKENS_BATCH and takes_few_tokens(sizes, card):
         return few_tokens_config(sizes, tokens)
     return table(card.arch).get(sizes) or untuned_config(sizes, card)
 
 
 def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
     """Whether the kernel for 2 to 16 tokens can run these sizes at full speed, and pays."""
-    problem = Problem(Count(sizes.tokens), widths=(sizes.n, sizes.k))
+    problem = Problem(Count(FEW_TOKENS_BATCH), widths=(sizes.n, sizes.k))
     fits = sizes.tokens == FEW_TOKENS and _is_layer(sizes)
     return fits and not card.loses("few_tokens", problem, against=Baseline.CUBLAS)
 
@@ -135,7 +137,8 @@ def columns_config(sizes: LinearSizes, card: Card) -> LinearConfig:
 
 def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     """For sizes that no table has. Unaligned rows cannot be read at full speed."""
-    if 1 < sizes.tokens <= MAX_TOKENS and card.has_large_tiles and _is_layer(sizes):
+    is_timed = card.is_measured and card.has_large_tiles
+    if 1 < sizes.tokens <= MAX_TOKENS and is_timed and _is_layer(sizes):
         return gemm_config(sizes, card)
     if sizes.tokens > 1 or sizes.k % 8 or sizes.k > _MAX_ROW or not card.capability:
         return CUBLAS
@@ -162,7 +165,8 @@ def _interpreter_config(sizes: LinearSizes) -> LinearConfig:
 @functools.cache
 def table(arch: str) -> dict[LinearSizes, LinearConfig]:
     """The package's settings for an architecture, and over them the user's."""
-    return shipped_table(arch) | users_tables().get(arch, {})
+    shipped = shipped_table(arch) if tuning_file.uses_shipped() else {}
+    return shipped | users_tables().get(arch, {})
 
 
 def shipped_table(arch: str) -> dict[LinearSizes, LinearConfig]:

@@ -32,7 +32,8 @@ def latent_config(sizes: LatentSizes, card: Card) -> AttentionConfig:
     if not card.has_large_tiles or sizes.element_size > 2:
         return replace(config, block_keys=64 // sizes.element_size, num_stages=1)
     config = replace(config, programs=card.sms)
-    if rows > 16 and (rows * sizes.requests > 256 or sizes.converts):
+    # On Blackwell, 64 rows need more shared memory than there is.
+    if rows > 16 and (rows * sizes.requests > 256 or sizes.converts) and card.capability == 90:
         return replace(config, block_rows=64, num_warps=8, num_stages=2, merge_shares=8)
     if sizes.converts:
         return replace(config, block_keys=32, programs=2 * card.sms)
