@@ -80,5 +80,5 @@ def _describe(group: Group) -> list[str]:
         (site.pass_name, site.reason, site.source, site.code) for site in group.missed
     ).items():
         lines.append(f"skipped {name}{f' x{n}' * (n > 1)}: {reason}")
-        lines += [f"  {source}: {code}"] * bool(source)
+        lines += [f"  {source}: {code}".removesuffix(": ")] * bool(source)
     return lines

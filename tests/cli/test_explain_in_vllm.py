@@ -2,6 +2,9 @@ import importlib.util
 
 import pytest
 
+from fusion_passes.cli.launches import GENERATED
+from tools import models
+
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
 MIXTURE = {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [0]}
 MIXTURE |= {"hidden_size": 2048, "intermediate_size": 6144, "head_dim": 128}
@@ -19,6 +22,19 @@ def test_graphs_and_takeovers_of_a_mixture(config, command):
     assert dense["counts"] == both | {"add_rms_norm": 1, "gated_activation": 1, "fused_linear": 4}
     assert sparse["counts"] == both | {"add_rms_norm": 2, "fused_linear": 2, "moe": 3}
     assert [each["module"] for each in sparse["taken"]] == ["self_attn.attn", *["mlp.experts"] * 3]
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_a_model_that_vllm_does_not_compile(tmp_path, command):
+    models.for_vllm(models.config("qwen3.5-4b", 4))[0].save_pretrained(tmp_path)
+    result = command("explain", tmp_path, "--host", "vllm", "--card", "H100", "--json")
+    assert result.code == 0, result.err
+    first, mixers, attention, _ = result.data["groups"]
+    assert (first["layers"], mixers["layers"], attention["layers"]) == ([0], [1, 2], [3])
+    assert (mixers["counts"]["fused_linear"], attention["counts"]["rope_kv_cache"]) == (4, 1)
+    assert [each["module"] for each in attention["taken"]] == ["self_attn.attn"]
+    assert not attention["left"] and {x["op"] for x in mixers["left"]} <= {GENERATED}
 
 
 def test_only_nvidias_cards(config, command):

@@ -14,6 +14,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.jit import KernelInterface
 
+from fusion_passes.cli.in_vllm import libraries
+
 _SHARED_MEMORY = 232448
 _H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3", major=9, minor=0, multi_processor_count=132, warp_size=32,
@@ -45,25 +47,6 @@ class _Stream:
     wait_stream = wait_event
 
 
-@contextlib.contextmanager
-def _on_stream(stream: Any) -> Iterator[None]:
-    if stream is not None:
-        torch.cuda.set_stream(stream)
-    yield
-
-
-def _kernel_of_a_library(*args: Any, **kwargs: Any) -> None:
-    """Nothing is compiled. Like the real kernel, it asks for addresses, which stops a trace."""
-    for x in pytree.tree_leaves((args, kwargs)):
-        if isinstance(x, torch.Tensor):
-            x.data_ptr()
-
-
-class _Library:
-    def __getattr__(self, name: str) -> Any:
-        return _kernel_of_a_library
-
-
 def install() -> None:
     """For the rest of the process. Nothing may have asked vLLM for its platform yet."""
     ctypes.CDLL(os.environ["FUSION_TEST_DRIVER"])
@@ -72,7 +55,7 @@ def install() -> None:
     answers |= {"is_current_stream_capturing": False, "set_stream": None, "synchronize": None}
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    vars(torch.cuda).update(Event=_Event, Stream=_Stream, stream=_on_stream)
+    vars(torch.cuda).update(Event=_Event, Stream=_Stream)
     vars(torch.cuda).update(_exchange_device=_idle, _maybe_exchange_device=_idle)
     vars(torch.accelerator).update(current_device_index=lambda: 0, synchronize=_idle)
     torch.accelerator.device_index = contextlib.nullcontext  # type: ignore[assignment, misc]
@@ -92,17 +75,11 @@ def install() -> None:
 
     platforms.current_platform = Hopper()
 
-    from cutlass import cute
-    from flashinfer.jit.core import JitSpec
-    from tilelang.jit import JITImpl
     from vllm.utils import torch_utils
 
     torch_utils._current_stream_tls.value = _Stream()
     vars(torch).update(Event=_Event, Stream=_Stream)
-    cute.compile = lambda *args, **kwargs: _kernel_of_a_library
-    JITImpl.__call__ = _kernel_of_a_library
-    for each in (JitSpec, *JitSpec.__subclasses__()):
-        each.build_and_load = lambda spec: _Library()
+    libraries.stand_in()
 
 
 def _is_gpu(x: Any) -> bool:

@@ -12,13 +12,14 @@ from torch.utils import _pytree as pytree
 from vllm import config
 from vllm.forward_context import set_forward_context
 
+from fusion_passes.cli.in_vllm.uncompiled import noting
 from fusion_passes.compile.backend import POST_PASS
-from fusion_passes.compile.dry_run import _leave, _Stop, without_code
+from fusion_passes.compile.dry_run import passes_only
 from fusion_passes.report import Report
 from fusion_passes.vllm import VllmPass
-from fusion_passes.vllm.layers import compiling, twins
+from fusion_passes.vllm.layers import compiling
 from fusion_passes.vllm.layers.calls import Call, Declined
-from fusion_passes.vllm.layers.captured import decoder_layers, entries
+from fusion_passes.vllm.layers.captured import decoder_layers
 from fusion_passes.vllm.layers.tracing import in_words, rehearse, trace
 from tools.uncompiled import hopper, models, page
 
@@ -39,8 +40,7 @@ def _passes_only(piece: Any, inputs: Any, config_patches: dict[str, Any]) -> Any
         if "device" in node.kwargs:
             node.update_kwarg("device", torch.device("cpu"))
     piece.recompile()
-    with contextlib.suppress(_Stop):
-        without_code(piece, inputs, config_patches, config_patches[POST_PASS], _leave)
+    passes_only(piece, inputs, config_patches, config_patches[POST_PASS])
     return lambda *args: None
 
 
@@ -61,35 +61,18 @@ def _rewrite(layer: Any, call: Call) -> Report:
 def _warm_up(engine: Any, model: Any, calls: dict[Any, list[Call]]) -> None:
     """Run the first layers as vLLM's profiling does, and note how each is called."""
 
-    def stand_in(layer: Any, method: str) -> Any:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            theirs = getattr(type(layer), method)
-            if busy:
-                return theirs(layer, *args, **kwargs)
-            if layer not in calls and len(calls) == LAYERS:
-                raise _Enough
-            calls.setdefault(layer, []).append(Call(method, args, kwargs))
-            busy.append(layer)
-            try:
-                return theirs(layer, *args, **kwargs)
-            finally:
-                busy.clear()
+    def note(layer: Any, call: Call) -> None:
+        if layer not in calls and len(calls) == LAYERS:
+            raise _Enough
+        calls.setdefault(layer, []).append(call)
 
-        return forward
-
-    busy: list[Any] = []
-    layers = decoder_layers(model, engine)
-    wrappers = [(x, {name: stand_in(x, name) for name in entries(x)}) for x in layers]
     ids = torch.zeros(TOKENS, dtype=torch.int32, device="meta")
     with (
-        contextlib.ExitStack() as undo,
         hopper.as_on_cuda(),
         hopper.without_kernels(),
-        twins.in_place(),
+        noting([*dict.fromkeys(decoder_layers(model, engine))], note),
         contextlib.suppress(_Enough),
     ):
-        for layer, methods in wrappers:
-            undo.enter_context(mock.patch.multiple(layer, **methods))
         model(input_ids=ids, positions=ids.long(), intermediate_tensors=None)
 
 

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import importlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +21,7 @@ from triton.runtime.jit import KernelInterface
 
 from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.cli.hollow import SkipWork, unbacked
+from fusion_passes.cli.in_vllm import libraries
 from fusion_passes.cli.in_vllm.driver import DRIVER, build_stand_in
 from fusion_passes.cli.outcome import Exit, Failure, gist
 
@@ -60,6 +61,7 @@ def pretend(card: Card, folder: Path) -> None:
             Exit.UNAVAILABLE,
         ) from error
     importlib.import_module("vllm.v1.worker.cpu.shm")  # It stubs out streams, events and pinning.
+    libraries.stand_in()
     _keep_block_scales()
 
 
@@ -93,7 +95,19 @@ def without_work(shortcuts: bool = True) -> Iterator[None]:
     Without `shortcuts`, what the CPU can compute it does.
     """
     no_launch = mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *a, **k: None)
-    with no_launch, _OnCpu(), _SkipKernels() if shortcuts else contextlib.nullcontext():
+    with no_launch, _OnCpu(), _SkipKernels(_needs_cuda) if shortcuts else contextlib.nullcontext():
+        yield
+
+
+def as_on_cuda() -> Any:
+    """For a model's own code, which may ask where its tensors are."""
+    return mock.patch.object(Tensor, "is_cuda", True, create=True)
+
+
+@contextlib.contextmanager
+def in_a_step() -> Iterator[None]:
+    """`without_work`, for a model that runs eagerly. vLLM's ops would look for a cache."""
+    with without_work(shortcuts=False), _SkipKernels(lambda op: True), as_on_cuda():
         yield
 
 
@@ -116,8 +130,12 @@ class _OnCpu(TorchFunctionMode):
 class _SkipKernels(SkipWork):
     """An op that has only a CUDA kernel gives zeros, in the shapes that its fake function says."""
 
+    def __init__(self, is_skipped: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self._is_skipped = is_skipped
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op.namespace in ("aten", "prims") or not _needs_cuda(op):
+        if op.namespace in ("aten", "prims") or not self._is_skipped(op):
             return super().__torch_dispatch__(op, types, args, kwargs)
         if not op._schema.returns:
             return None

@@ -23,6 +23,10 @@ from fusion_passes.cli.steps import ENCODED
 
 _TOKENS, _REQUESTS = 8192, 256
 """Room for a step, unless the user asks for more."""
+_TRACED = (
+    "runs decoder layers that we trace ourselves, since vLLM does not compile this model. An "
+    "engine keeps each only if it agrees with the original on the GPU. This assumes that it does."
+)
 
 
 class VllmSource(Source):
@@ -124,18 +128,20 @@ class Step:
         return "a decode step" if self.queries == 1 else f"a prefill of {self.queries} tokens"
 
     def notes(self, served: Any) -> list[str]:
+        """`served` is the range of the step's graphs, if vLLM compiles the model."""
         padded = f", padded to {self.padded} tokens," * (self.padded > self._tokens)
-        notes = [f"The step{padded} runs vLLM's graphs for {served.start} to {served.end} tokens."]
+        graphs = served and f"runs vLLM's graphs for {served.start} to {served.end} tokens."
+        notes = [f"The step{padded} {graphs or _TRACED}"]
         if self.kind in ("multimodal", "encoder-decoder"):
             notes.append("What reads the images, the sound or the encoder's input is left out.")
         if (ranks := self._config.parallel_config.tensor_parallel_size) > 1:
             notes.append(f"This is the first of {ranks} ranks.")
         return notes
 
-    def run(self, model: Any) -> None:
-        """With the inputs that vLLM's model runner gives in the run that compiles."""
+    def run(self, model: Any, least: int = 2) -> None:
+        """With the inputs of vLLM's warm-up. Dynamo would take 1 token for a constant."""
         settings = self._config.model_config
-        tokens = max(self.padded, 2)  # Dynamo would take 1 for a constant.
+        tokens = max(self.padded, least)
         ids, positions = (torch.zeros(tokens, dtype=x) for x in (torch.int32, torch.int64))
         if settings.uses_mrope:
             positions = positions.new_zeros(3, tokens + 1)[:, :tokens]

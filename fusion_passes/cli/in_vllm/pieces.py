@@ -17,7 +17,10 @@ from fusion_passes.cli.launches import sizes_at
 from fusion_passes.cli.parts import Part, Parts, Recorder, Step, Work
 from fusion_passes.compile.backend import POST_PASS
 from fusion_passes.compile.dry_run import copy_of, passes_only
+from fusion_passes.vllm.layers.launches import LAUNCH
 from fusion_patterns.engine.parameters import declare_inputs
+
+OWN_KERNEL = "a kernel of the model's"
 
 
 class Pieces:
@@ -43,7 +46,8 @@ class Pieces:
                 self._known[form] = first, self.recorder.begin()
                 self.recorder.graphs += 1
                 if piece.is_splitting_graph:
-                    self._record_call(piece.graph.graph)
+                    for node in piece.graph.graph.nodes:
+                        record_call(self.recorder, node)
                 else:
                     self._run_passes(piece.graph, backend)
             origin, parts = self._known[form]
@@ -72,18 +76,6 @@ class Pieces:
                 lines.append((node.target, given, None if index is None else index - first, module))
         return first, repr(lines)
 
-    def _record_call(self, graph: Graph) -> None:
-        """Of an op at which vLLM cuts its graphs, and which no pass sees."""
-        for node in graph.nodes:
-            if isinstance(node.target, OpOverload | OpOverloadPacket):
-                (part, module), op = self.recorder.place(node), node.target
-                name = getattr(op, "overloadpacket", op).__name__
-                step = Step(f"{self.recorder.graphs}.{node.name}", f"vllm.{name}", "", module, [])
-                work = Work(name, module, 1, is_ours=False)
-                part.extend(
-                    Part(before=[step], after=[step], work_before=[work], work_after=[work])
-                )
-
     def _run_passes(self, piece: GraphModule, backend: Any) -> None:
         manager = backend.pass_manager
         ours = self.config.compilation_config.inductor_compile_config[POST_PASS]
@@ -102,6 +94,16 @@ class Pieces:
         with pass_context(self.range), declare_inputs(inputs):
             passes_only(piece, inputs, backend.inductor_config, run)
         del ours.note  # vLLM copies its config for each module that it compiles.
+
+
+def record_call(recorder: Recorder, node: Node) -> None:
+    """Of an op at which the graphs are cut, and which no pass sees."""
+    if isinstance(op := node.target, OpOverload | OpOverloadPacket):
+        part, module = recorder.place(node)
+        name = OWN_KERNEL if op is LAUNCH else getattr(op, "overloadpacket", op).__name__
+        step = Step(f"{recorder.graphs}.{node.name}", f"vllm.{name}", "", module, [])
+        work = Work(name, module, 1, is_ours=False)
+        part.extend(Part(before=[step], after=[step], work_before=[work], work_after=[work]))
 
 
 def _example(node: Node) -> Any:
