@@ -4,8 +4,10 @@ import contextlib
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch._dynamo import symbolic_convert
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from fusion_kernels.cards.card import Card
@@ -62,6 +64,11 @@ class Survey(Pipeline):
             most = 8 + len(layers)
             stack.enter_context(
                 torch._dynamo.config.patch(recompile_limit=most, accumulated_recompile_limit=most)
+            )
+            # A second each: a collection, and parsing the source files for Dynamo's debug log.
+            stack.enter_context(torch._dynamo.config.patch(run_gc_after_compile=False))
+            stack.enter_context(
+                mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None, create=True)
             )
             progress(f"Tracing {len({*self.traced_as})} of {len(layers)} layers")
             try:
