@@ -15,7 +15,12 @@ _PAIRS = {
     ", against Marlin": ("Marlin", "ours"),
     ", default against itself": ("default", "default again"),
 }
-_COSTS = {"peak MB": "Peak MB", "cold CPU s": "Cold start, CPU s", "CPU s": "Start, CPU s"}
+_COSTS = {
+    "peak MB": "Peak MB",
+    "cold CPU s": "Cold start, CPU s",
+    "CPU s": "Start, CPU s",
+    "warm CPU s": "Warm start, CPU s",
+}
 _Pair = tuple[float, float]
 _Cells = dict[str, dict[str, str]]
 
@@ -88,7 +93,7 @@ def _costs(results: Results) -> Iterator[str]:
 
 def _serving(results: Results) -> Iterator[str]:
     cells: _Cells = defaultdict(dict)
-    for metric in ("tokens/s", "median gap us", "p99 gap us"):
+    for metric in ("tokens/s", "median gap us", "p99 gap us", "mean gap us"):
         for (server, clients), pair in pairs(results, "serving", metric).items():
             cells[f"{server}, {clients}"][metric] = _both(pair, metric == "tokens/s")
     return _table(cells)

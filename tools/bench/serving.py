@@ -64,11 +64,15 @@ def serve(name: str, draft: str, clients: tuple[int, ...], implementation: str) 
             requests, started = prompts(2 * count), time.perf_counter()
             replies = complete(address, requests, NEW_TOKENS, count)
             seconds = time.perf_counter() - started
-            gaps = statistics.quantiles((gap for x in replies for gap in x.gaps), n=100)
+            every = [gap for reply in replies for gap in reply.gaps]
+            gaps = statistics.quantiles(every, n=100)
+            long = [gap for gap in every if gap > 3 * gaps[49]]
+            print(f"{count} clients: {len(long) / len(every):.2%} of gaps are over 3 medians")
             case = f"serving {name}{' with a draft' * bool(draft)}, {count} clients"
             yield row(case, "tokens/s", implementation, len(replies) * NEW_TOKENS / seconds)
             yield row(case, "median gap us", implementation, 1e6 * gaps[49])
             yield row(case, "p99 gap us", implementation, 1e6 * gaps[98])
+            yield row(case, "mean gap us", implementation, 1e6 * statistics.mean(every))
 
 
 def jobs() -> list[Job]:

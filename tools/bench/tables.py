@@ -21,7 +21,11 @@ TABLES = {
     "transformers-families": (r"transformers .*\((2 layers|1 lightning)", "GPU us", False),
     "transformers-generate": (r"transformers", "wall us a token", False),
     "transformers-host": (r"transformers", "wall us without CUDA graphs", False),
-    "accelerate": (r"generate\(\)", "wall us a token|wall us to the first token|GPU us", False),
+    "accelerate": (
+        r"generate\(\)",
+        "wall us (a token|to the first token|between tokens)|GPU us",
+        False,
+    ),
     "quant-producers": (r"\w+_quant, ", "GPU us", False),
     "quant-bandwidth": (r"\w+_quant, ", "share of copy", True),
     "quant-placement": (r"placement ", "GPU us", False),

@@ -29,6 +29,17 @@ from tools.bench.wall import in_turns, wall_time_in_turns
 _ROUNDS, _STEPS = 4, 10
 _HEAD_START = 16_000_000
 """In cycles. In that time the host queues a whole step."""
+_TIMED_START = """
+import json, os, sys
+from vllm import LLM
+from vllm.model_executor.models import registry
+import vllm.v1.worker.gpu_worker
+registry._run_in_subprocess = lambda function: function()
+before = sum(os.times()[:4])
+llm = LLM(**json.loads(sys.argv[1]))
+print(sum(os.times()[:4]) - before, flush=True)
+os._exit(0)
+"""
 
 
 def import_engine(engine: Engine) -> None:
@@ -166,6 +177,23 @@ def start_up(name: str, implementation: str) -> Measurements:
     yield row(case, "KV-cache tokens", implementation, int(capacity))
 
 
+def restart(engine: Engine, implementation: str) -> Measurements:
+    """Two starts on one set of caches, in CPU time from after vLLM's import."""
+    forget_kernels()
+    options = engine.options(implementation)
+    if choices().share_weights:
+        options["worker_cls"] = "tools.bench.worker.Worker"
+    seconds = {}
+    for metric in ("cold CPU s", "warm CPU s"):
+        command = [sys.executable, "-c", _TIMED_START, json.dumps(options)]
+        log = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+        print(log)
+        seconds[metric] = float(log.split()[-1])
+    yield None
+    for metric, spent in seconds.items():
+        yield row(f"vLLM {engine.name}, start-up", metric, implementation, spent)
+
+
 def paged_kernel() -> Measurements:
     """From the packed projection to q and a filled cache, at Qwen3-8B's sizes."""
     from vllm import _custom_ops as ops
@@ -251,6 +279,8 @@ def jobs() -> list[Job]:
         for side in engine.sides:
             given = {"engine": engine, "implementation": side}
             found.append(Job(steps, given, engine.gigabytes, str(engine), preamble=preamble))
+            if not engine.is_compiled and engine.is_cold:
+                found.append(Job(restart, given, engine.gigabytes, is_long=True))
     small = models.HEADLINE[0]
     for implementation in ("default", "ours"):
         given = {"name": small, "implementation": implementation}
