@@ -6,6 +6,7 @@ from safetensors.torch import save_file
 
 from tests.families import tiny_model
 from tests.vllm.test_on_gpu import SIZES, assert_as_accurate_as_transformers, launch, requests
+from tests.vllm.test_uncompiled_on_gpu import UNCOMPILED
 from tools import models
 
 pytestmark = pytest.mark.gpu
@@ -40,8 +41,9 @@ def saved_qwen3_5(folder):
     return model, options
 
 
-@pytest.mark.parametrize("speculates", [False, True], ids=["plain", "with drafts"])
-def test_qwen3_5(speculates, tmp_path, environment):
+@pytest.mark.parametrize("kind", ["plain", "with drafts", "uncompiled"])
+def test_qwen3_5(kind, tmp_path, environment):
+    speculates = kind == "with drafts"
     model, options = saved_qwen3_5(tmp_path)
     # vLLM takes a first chunk of one token for a decode, so no prompt is cut or that short.
     options |= {"max_num_batched_tokens": 16384, "kv_cache_memory_bytes": 2**30}
@@ -49,10 +51,13 @@ def test_qwen3_5(speculates, tmp_path, environment):
     given = [prompt * 2 if len(prompt) == 1 else prompt for prompt in prompts], new_tokens
     if speculates:
         options |= {"speculative_config": DRAFTS, "disable_log_stats": False}
-    job, passes = {"stand_ins": ["one_launch_setting"]}, {"custom_passes": ["all"]}
+    job = {"stand_ins": ["one_launch_setting"]}
+    passes = {"custom_passes": ["all"], **(UNCOMPILED if kind == "uncompiled" else {})}
     run = launch(tmp_path, "job", environment, passes, job, forced=True, given=given, **options)()
     assert_as_accurate_as_transformers(run, model)
     assert f"linear_attention x{MIXERS}: a delta net's prefills" in run.summary  # Not its decodes.
+    assert "rope_kv_cache x" in run.summary.partition(";")[0]
+    assert "skipped layer" not in run.summary and "stay with Inductor" not in run.summary
     if speculates:
         share = run.counters["num_accepted_tokens"] / run.counters["num_draft_tokens"]
         assert 0.4 < share < 0.6

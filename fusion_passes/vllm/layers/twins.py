@@ -1,7 +1,8 @@
 """What models call by hand, spelled in PyTorch as our idioms read it.
 
 A twin stands in for its function only while a layer is traced. It has that function's parameters,
-and returns `NotImplemented` for a call that it does not cover. vLLM's `_C` ops need no twin.
+with defaults for those that earlier releases lack. It returns `NotImplemented` for a call that it
+does not cover. vLLM's `_C` ops need no twin.
 """
 
 import contextlib
@@ -67,7 +68,7 @@ def _gated_norm(
 def _norm_rope_gate(
     q_gate: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos_sin_cache: Tensor,
     positions: Tensor, eps: float, num_q_heads: int, num_kv_heads: int, head_dim: int,
-    rotary_dim: int, mrope_section: Any, norm_beta: float,
+    rotary_dim: int, mrope_section: Any = None, norm_beta: float = 0.0,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Each head of `q_gate` is a query and then its gate."""
     angles, half = cos_sin_cache[positions], rotary_dim // 2
@@ -140,6 +141,13 @@ def _calling(twin: Callable[..., Any], theirs: Callable[..., Any]) -> Callable[.
     return call
 
 
+def _fits(twin: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
+    parameters = inspect.signature(twin).parameters.values()
+    known = [each.name for each in parameters if each.default is each.empty]
+    later = [each.name for each in parameters if each.name not in known]
+    return not unknown_signature(theirs, ", ".join(known), ", ".join(later))
+
+
 @contextlib.contextmanager
 def in_place() -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Put in each twin whose function is as we know it, wherever that has been imported.
@@ -153,9 +161,7 @@ def in_place() -> Iterator[list[tuple[Tensor, Tensor]]]:
         for path, twin in TWINS.items():
             home, name = path.split(":")
             theirs = getattr(sys.modules.get(home), name, None)
-            if theirs and not unknown_signature(
-                theirs, ", ".join(inspect.signature(twin).parameters)
-            ):
+            if theirs and _fits(twin, theirs):
                 for space in [each for each in spaces if each.get(name) is theirs]:
                     space[name] = _calling(twin, theirs)
                     undo.callback(space.__setitem__, name, theirs)

@@ -71,8 +71,6 @@ class DeltaNetLayer(DeltaNetDecodes):
 
     def unsupported(self, place: Place) -> str | None:
         layer = place.layer
-        if not place.config.compilation_config.mode:
-            return f"vLLM does not compile the delta net, {_STAYS}"
         if layer.gqa_interleaved_layout:
             return f"the delta net's projections are interleaved, {_STAYS}"
         is_known = (
