@@ -33,7 +33,7 @@ def _save(folder, architecture, heads, settings):
 
 
 def start_both(folder, environment, prompts, new_tokens, options, stand_ins=()):
-    """The runs without our passes and with them."""
+    """A function that waits for the runs without our passes and with them."""
     environment = {**environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     options = {**options, "load_format": "dummy", "max_logprobs": VOCABULARY}
     compilation, waits = options.get("compilation_config", {}), []
@@ -41,19 +41,30 @@ def start_both(folder, environment, prompts, new_tokens, options, stand_ins=()):
         chosen = {**options, "compilation_config": compilation | extra}
         job = {"stand_ins": ["random_weights", *stand_ins]}
         waits.append(start(folder, name, environment, prompts, new_tokens, chosen, **job))
-    return [wait() for wait in waits]
+    return lambda: [wait() for wait in waits]
+
+
+def _until_they_part(*runs):
+    """For each request, a row of values for each run. A near tie may send runs different ways."""
+    requests, steps = [], 0
+    for results in zip(*(run.results for run in runs), strict=True):
+        tokens = zip(*(each["tokens"] for each in results), strict=True)
+        same = [len(set(chosen)) == 1 for chosen in tokens]
+        shared = [*same, False].index(False) + 1
+        values = torch.tensor([each["logprobs"] for each in results], dtype=torch.float64)
+        requests.append(values[:, : shared * VOCABULARY])
+        steps += len(same)
+    expected = torch.cat(requests, 1)[0]
+    assert len(expected) > steps * VOCABULARY / 2 and expected.std() > 0.5
+    return requests
 
 
 def assert_same_until_they_part(stock, fused, dtype):
-    """A near tie may send two runs different ways. Up to there, each step's values must agree."""
-    pairs, steps = [], 0
-    for theirs, ours in zip(stock.results, fused.results, strict=True):
-        same = [a == b for a, b in zip(theirs["tokens"], ours["tokens"], strict=True)]
-        shared = [*same, False].index(False) + 1
-        pairs.append(torch.tensor([theirs["logprobs"], ours["logprobs"]])[:, : shared * VOCABULARY])
-        steps += len(same)
-    expected, found = torch.cat(pairs, 1).double()
-    worst = max(relative_error(pair[1], pair[0].double()) for pair in pairs)
+    worst = max(relative_error(ours, theirs) for theirs, ours in _until_they_part(stock, fused))
     print(f"{fused.summary}\nrelative difference of the worst request: {worst:.5f}")
-    assert len(found) > steps * VOCABULARY / 2 and expected.std() > 0.5
     assert worst <= ULPS * torch.finfo(dtype).eps
+
+
+def errors_until_they_part(exact, *runs):
+    expected, *found = torch.cat(_until_they_part(exact, *runs), 1)
+    return [relative_error(each, expected) for each in found]
