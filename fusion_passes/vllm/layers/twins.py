@@ -148,21 +148,29 @@ def _fits(twin: Callable[..., Any], theirs: Callable[..., Any]) -> bool:
     return not unknown_signature(theirs, ", ".join(known), ", ".join(later))
 
 
+@functools.lru_cache(maxsize=32)
+def _importers(name: str, modules: int) -> list[dict[str, Any]]:
+    """The hosts' globals that have `name`. `modules` counts those imported, for the cache."""
+    hosts = "vllm.", "flashinfer"
+    spaces = [vars(x) for home, x in list(sys.modules.items()) if x and home.startswith(hosts)]
+    return [each for each in spaces if name in each]
+
+
 @contextlib.contextmanager
 def in_place() -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Put in each twin whose function is as we know it, wherever that has been imported.
 
     Yields a list that gets the input and the residual of each norm that works in place.
     """
-    hosts = ("vllm.", "flashinfer")
-    spaces = [vars(x) for name, x in list(sys.modules.items()) if x and name.startswith(hosts)]
     with contextlib.ExitStack() as undo:
         undo.callback(_in_place_norms.clear)
         for path, twin in TWINS.items():
             home, name = path.split(":")
             theirs = getattr(sys.modules.get(home), name, None)
             if theirs and _fits(twin, theirs):
-                for space in [each for each in spaces if each.get(name) is theirs]:
+                for space in [
+                    x for x in _importers(name, len(sys.modules)) if x.get(name) is theirs
+                ]:
                     space[name] = _calling(twin, theirs)
                     undo.callback(space.__setitem__, name, theirs)
         yield _in_place_norms
