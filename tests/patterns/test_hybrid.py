@@ -318,6 +318,14 @@ def test_all_sizes_symbolic():
     assert "rule" in arguments(check(delta_rule, *delta_inputs(3), passes=PASS, dynamic=True))
 
 
+def test_by_default_a_float32_state_of_a_real_size_is_fused():
+    rows = randn(1, 2, 128), randn(1, 2, 128), randn(1, 4, 128), *randn(2, 1, 4)
+    backend = RecordingBackend(PASS, force=False, card=HOPPER)
+    state = randn(1, 4, 128, 128, dtype=F32)
+    check(delta_rule, *rows, *randn(2, 4, dtype=F32), state, backend=backend)
+    assert arguments(backend)["state"] == (1, 4, 128, 128)
+
+
 def test_by_default_a_state_of_an_untimed_size_stays():
     backend = RecordingBackend(PASS, force=False, card=HOPPER)
     check(layer, *layer_inputs(), backend=backend)

@@ -9,7 +9,7 @@ from torch.fx import Node
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.linear_attention.recurrence import GatedRecurrence
 from fusion_patterns.engine.target import Target
-from fusion_patterns.graph.nodes import dtype
+from fusion_patterns.graph.nodes import dtype, shape, static
 from fusion_patterns.idioms.hybrid.recurrence import Operand, recurrence_step
 from fusion_patterns.idioms.hybrid.states import checked_write, in_place, result_of
 from fusion_patterns.rule import Match, Rule
@@ -40,4 +40,7 @@ class RecurrencePattern(Rule):
         return in_place(match.rewriter, call, match.result, match.write)
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
-        return target.loses_at(node, "gated_recurrence", Baseline.INDUCTOR)
+        given: Any = node.kwargs
+        widths = tuple(static(size) or 0 for size in shape(given["state"])[-2:])
+        facts = {"dtype": dtype(given["v"]), "widths": widths}
+        return target.loses("gated_recurrence", Baseline.INDUCTOR, shape(given["v"])[0], **facts)
