@@ -96,7 +96,8 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     path = options.out / (re.sub(r"\W+", "-", card.lower()) + ".jsonl")
     libraries = " ".join(f"{name}=={version(name)}" for name in ("torch", "triton", "transformers"))
-    context = {"commit": options.commit, "date": str(datetime.date.today()), "with": libraries}
+    now = datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d %H:%M")
+    context = {"commit": options.commit, "date": now, "with": libraries}
     context |= {"flags": "--share-weights"} if options.share_weights else {}
     spare = _SPARE_GIGABYTES if _WHOLE_MODELS.issuperset(options.suites) else _TIMING_GIGABYTES
     room = int(mebibytes) * 2**20 / 1e9 - spare

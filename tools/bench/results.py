@@ -23,13 +23,12 @@ def _with_ours(rows: list[jobs.Row]) -> set[tuple[str, str]]:
 
 
 def by_card() -> dict[str, list[jobs.Row]]:
-    """The card with the latest run first. The others have only what was not timed again."""
+    """The card with the latest run first. Each case is left to the card that timed it last."""
     files = {path.stem.split("-")[1].upper(): jobs.load(path) for path in FOLDER.glob("nvidia-*")}
-    cards, timed = {}, set[tuple[str, str]]()
-    for card in sorted(files, key=lambda x: (max(row["date"] for row in files[x]), x))[::-1]:
-        cards[card] = [row for row in files[card] if _key(row) not in timed]
-        timed |= _with_ours(files[card])
-    return cards
+    cards = sorted(files, key=lambda x: (max(row["date"] for row in files[x]), x), reverse=True)
+    ours = [(row, card) for card in cards for row in files[card] if row["implementation"] == "ours"]
+    last = {_key(row): card for row, card in sorted(ours, key=lambda x: (x[0]["date"], x[1]))}
+    return {x: [row for row in files[x] if last.get(_key(row), x) == x] for x in cards}
 
 
 def values_of(rows: list[jobs.Row]) -> Results:
