@@ -8,44 +8,10 @@ from fusion_kernels.attention.config import AttentionSizes, attention_config
 from fusion_kernels.attention.dense import Attention
 from fusion_kernels.attention.ragged import PagedAttention, decode_variant
 from fusion_kernels.cards.card import HOPPER
-from fusion_kernels.runtime.launch import Plan
 from tests.harness import indices
 from tests.kernels.attention_cases import dense
 from tests.kernels.helpers import check_op
-
-
-def specialised(value):
-    """What Triton compiles into a kernel of an argument that is no constant."""
-    if isinstance(value, tuple):
-        return tuple(map(specialised, value))
-    if isinstance(value, int):
-        return value == 1, value % 16 == 0
-    return value.dtype if isinstance(value, torch.Tensor) else value
-
-
-def variants(call):
-    found = set()
-
-    class Noting(Plan):
-        def _compile(self, kernel, arguments):
-            free = getattr(kernel, "do_not_specialize", None) or kernel.kwargs["do_not_specialize"]
-            fixed = {name: value for name, value in arguments.items() if name not in free}
-            found.add(
-                frozenset(
-                    (name, specialised(x) if name in kernel.arg_names and name.islower() else x)
-                    for name, x in fixed.items()
-                )
-            )
-
-        def _first_launch(self, kernel, programs, arguments):
-            self._compile(kernel, arguments)
-
-    call.launch(Noting([tensor for _, tensor in call.tensors()], HOPPER, pdl=True))
-    return found
-
-
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
+from tests.kernels.variants import empty, variants
 
 
 @pytest.mark.parametrize(("batch", "queries"), [(1, 1), (8, 1), (2, 4), (40, 1)])

@@ -1,13 +1,16 @@
 """Running vLLM in a process of its own, and judging it against transformers."""
 
+import functools
 import json
 import re
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+import fusion_kernels
 from fusion_passes.testing.accuracy import relative_error
 from tests.families import VOCABULARY, in_float64
 from tests.harness import DEVICE
@@ -79,9 +82,26 @@ def start(folder, name, environment, prompts, new_tokens, options, **job):
             process.kill()
         text = path.with_suffix(".log").read_text()
         assert process.returncode == 0, text[-8000:]
-        return Run(prompts, log=text, **json.loads(path.with_suffix(".out").read_text()))
+        run = Run(prompts, log=text, **json.loads(path.with_suffix(".out").read_text()))
+        if options.get("compilation_config", {}).get("custom_passes"):
+            assert "warming up raised" not in text
+            assert not run.late_kernels & our_kernels() - _may_be_late(environment, options)
+        return run
 
     return wait
+
+
+@functools.cache
+def our_kernels():
+    sources = (file.read_text() for file in Path(fusion_kernels.__file__).parent.rglob("*.py"))
+    return set(re.findall(r"^def (\w+_kernel)\(", "\n".join(sources), re.MULTILINE))
+
+
+def _may_be_late(environment, options):
+    """Our attention takes prefills only by force or as the backend, and these are not warmed up."""
+    is_forced = environment.get("FUSION_PASSES_FORCE") == "1"
+    takes_prefills = is_forced or options.get("attention_backend") == "CUSTOM"
+    return {"attention_kernel", "equal_ranges_kernel", "top_k_kernel"} if takes_prefills else set()
 
 
 def summary_for(layers, cache=True, forced=True, attention=True):

@@ -1,11 +1,13 @@
 """What `custom_passes` and `custom_overrides` do in each worker as it starts."""
 
+import contextlib
 import functools
 from typing import Any
 
+from fusion_kernels.runtime.op import expect_tokens
 from fusion_passes.report import Report
 from fusion_passes.vllm import overrides, releases
-from fusion_passes.vllm.hooks import summary, workers
+from fusion_passes.vllm.hooks import summary, warm_up, workers
 from fusion_passes.vllm.hooks.imports import after_import
 from fusion_passes.vllm.inductor_pass import VllmPass, logger
 from fusion_passes.vllm.layers import engines
@@ -70,7 +72,7 @@ class StartUp:
         self.compiles = self.ours is not None and not summary.why_not_compiled(self.config)
         self.untraced: str | None = None
         """Why the layers are not traced, if vLLM does not compile the model."""
-        self.traces = False
+        self.traces = self.is_compiled = False
         self.layers: list[Any] = []
         if self.ours is not None:
             cut_at_remote_writes(self.config)
@@ -103,6 +105,7 @@ class StartUp:
     def _loaded(self) -> None:
         from vllm.compilation.counter import compilation_counter
 
+        self.is_compiled = self.compiles and bool(compilation_counter.num_models_seen)
         if not compilation_counter.num_models_seen:  # vLLM does not compile this model.
             if self.compiles:
                 self._consider_tracing()
@@ -116,16 +119,20 @@ class StartUp:
         if self.traces and not engines.captured_sizes(self.config):
             self.traces, self.untraced = False, "it captures no full CUDA graph for small batches"
             self._undo_passes()
-        self.outcome = self._reach(Stage.READY)
+        worker = self.wrapper.worker
+        with contextlib.ExitStack() as stack:
+            if (self.is_compiled or self.traces) and warm_up.is_wanted(worker, self.config):
+                stack.enter_context(warm_up.WarmUp(worker, self.config).around_takeovers())
+            self.outcome = self._reach(Stage.READY)
         if self.traces and self.ours is not None:
             from fusion_passes.vllm.layers.captured import CapturedLayers
 
-            model = self.wrapper.worker.get_model()
-            self.layers.append(CapturedLayers(model, self.config, self.ours))
+            self.layers.append(CapturedLayers(worker.get_model(), self.config, self.ours))
         if self.compiles:
-            releases.repair("warm_up")(self.wrapper.worker.model_runner, self.config)
+            releases.repair("warm_up")(worker.model_runner, self.config)
 
     def _warm(self) -> None:
+        expect_tokens(())
         overrides.undo(self.outcome.captured)
         speaks = workers.speaks(self.wrapper)
         reports = [each.report for each in self.passes]

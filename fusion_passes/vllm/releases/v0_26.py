@@ -13,7 +13,7 @@ def latent_metadata(metadata: Any) -> None:
         context.prefill_tokens_with_context = None
 
 
-def _fitting(tokens: int, most_requests: int, longest: int) -> int:
+def fitting(tokens: int, most_requests: int, longest: int) -> int:
     """`tokens`, or fewer if a request would get too many. The last one gets the remainder."""
     requests = max(min(tokens, most_requests), 1)
     each, rest = divmod(tokens, requests)
@@ -31,13 +31,13 @@ def warm_up(runner: Any, config: Any) -> None:
     captured = compilation.cudagraph_capture_sizes or ()
     ends = {each.end for each in compilation.get_compile_ranges()}.difference(captured)
     bounds = config.scheduler_config.max_num_seqs, config.model_config.max_model_len
-    if all(_fitting(end, *bounds) == end for end in ends):
+    if all(fitting(end, *bounds) == end for end in ends):
         return
     theirs = runner._dummy_run
 
     def dummy_run(num_tokens: int, *args: Any, **kwargs: Any) -> Any:
         if num_tokens in ends and not kwargs.get("is_profile"):
-            num_tokens = _fitting(num_tokens, *bounds)
+            num_tokens = fitting(num_tokens, *bounds)
         return theirs(num_tokens, *args, **kwargs)
 
     runner._dummy_run = dummy_run

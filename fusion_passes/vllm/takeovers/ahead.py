@@ -1,16 +1,18 @@
 """Compiling, before the first request, the attention kernels that no captured batch needs.
 
-Capturing CUDA graphs compiles only what their batches run. A larger batch, or drafts of uneven
-lengths, would otherwise stall a request for seconds.
+They are chosen by the number of requests and by the longest draft, which the steps of
+`hooks/warm_up.py` cannot set.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+import contextlib
+from collections.abc import Callable, Hashable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fusion_kernels.runtime import side_by_side
 from fusion_passes.vllm.takeovers.takeover import Place
 
 _compiled: set[Hashable] = set()
@@ -22,22 +24,29 @@ def cache_of(place: Place) -> Tensor | None:
     return cache if isinstance(cache, Tensor) and cache.is_cuda and cache.numel() else None
 
 
-def new_batches(
-    place: Place, kind: Hashable, variant_of: Callable[[int, int], Hashable | None]
-) -> Iterator[Any]:
-    """The metadata of one decode batch with no keys for each variant, once for a kind of layer.
+def decode_each(
+    place: Place,
+    kind: Hashable,
+    variant_of: Callable[[int, int], Hashable | None],
+    decode: Callable[[Any], Any],
+) -> None:
+    """Give `decode` the metadata of a batch with no keys for each variant, once for a kind of layer.
 
     `variant_of` takes the requests and the queries of each, and is `None` if vLLM keeps the batch.
     """
     most = place.config.scheduler_config.max_num_seqs, 1 + place.config.num_speculative_tokens
     if (key := (kind, most, place.device, place.force)) in _compiled:
         return
-    seen: set[Hashable] = {None}
+    sizes: dict[Hashable, tuple[int, int]] = {}
     for queries in range(1, most[1] + 1):
         for requests in range(1, most[0] + 1):
-            if (variant := variant_of(requests, queries)) not in seen:
-                seen.add(variant)
-                yield _without_keys(requests, queries, place.device)
+            if (variant := variant_of(requests, queries)) is not None:
+                sizes.setdefault(variant, (requests, queries))
+    batches = [_without_keys(*each, place.device) for each in sizes.values()]
+    for context in (side_by_side.compiling(), contextlib.nullcontext()):
+        with context:
+            for batch in batches:
+                decode(batch)
     _compiled.add(key)
 
 

@@ -126,12 +126,14 @@ def _compile_ahead(place: Place, cache: Tensor, slopes: Tensor | None) -> None:
         sizes = AttentionSizes(rows, heads, impl.head_size, layer.dtype.itemsize, paged=is_plain)
         return decode_variant(attention_config(sizes, card), requests, impl.num_kv_heads)
 
-    options = impl.sinks is None, slopes is None, not impl.logits_soft_cap
-    kind = impl.num_heads, layer.dtype, cache.dtype, cache.shape[1:], cache.stride(), options
-    for batch in ahead.new_batches(place, kind, variant_of):
+    def decode(batch: Any) -> None:
         shape = batch.num_actual_tokens, impl.num_heads, impl.head_size
         q, out = (cache.new_zeros(shape, dtype=layer.dtype) for _ in range(2))
         attend(layer, q, cache, batch, out, slopes, batch.max_query_len, None)
+
+    options = impl.sinks is None, slopes is None, not impl.logits_soft_cap
+    kind = impl.num_heads, layer.dtype, cache.dtype, cache.shape[1:], cache.stride(), options
+    ahead.decode_each(place, kind, variant_of, decode)
 
 
 def _is_plain(batch: Any, options: dict[str, Any]) -> bool:

@@ -131,11 +131,13 @@ def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
         is_few = requests * queries <= FEW_TOKENS
         return decode_variant(latent_config(sizes, card), requests, 1), is_few
 
-    kind = layer.num_heads, widths, dtype, cache.dtype, cache.shape[1:], cache.stride(), limit
-    for batch in ahead.new_batches(place, kind, variant_of):
+    def decode(batch: Any) -> None:
         rows = batch.num_actual_tokens, layer.num_heads
         q, output = (cache.new_zeros(*rows, width, dtype=dtype) for width in widths)
         _decode(layer, q, cache, batch, output)
+
+    kind = layer.num_heads, widths, dtype, cache.dtype, cache.shape[1:], cache.stride(), limit
+    ahead.decode_each(place, kind, variant_of, decode)
 
 
 def _name_of(impl: Any) -> str:

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -33,6 +33,8 @@ LinearT = TypeVar("LinearT", bound="LinearOp")
 @dataclass
 class LinearOp(Op):
     """Returns `[out]`, or `[out, x + x_residual]`. `docs/ops.md` describes the arguments."""
+
+    by_token: ClassVar[tuple[str, ...]] = ("x", "x_residual", "residual")
 
     x: Tensor
     weights: list[Tensor]

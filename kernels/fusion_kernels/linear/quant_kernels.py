@@ -254,7 +254,7 @@ def _unfolded(sums: tl.tensor, diagonal: tl.tensor, FOLDS: tl.constexpr) -> tl.t
     return sums
 
 
-@triton.jit(do_not_specialize=["tokens"])
+@triton.jit(do_not_specialize=["tokens", "x_group_stride"])
 def quant_gemm_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
@@ -272,7 +272,8 @@ def quant_gemm_kernel(
     partial: tl.tensor,
     tokens: tl.tensor,
     x_strides: tl.tuple,
-    x_scale_strides: tl.tuple,
+    x_token_stride: tl.tensor,
+    x_group_stride: tl.tensor,
     residual_strides: tl.tuple,
     X_GROUP: tl.constexpr,
     SCALE_BLOCK: tl.constexpr,
@@ -338,9 +339,9 @@ def quant_gemm_kernel(
     if GROUP == 0:
         factor, up_factor = tl.load(scales[:, None]), tl.load(up_scales[:, None])
     if x_scales is not None:
-        x_starts = x_scales + tl.minimum(token, tokens - 1) * x_scale_strides[0]
+        x_starts = x_scales + tl.minimum(token, tokens - 1) * x_token_stride
         if X_GROUP == 0:
-            x_factor = tl.load(x_scales + own_token * x_scale_strides[0], live, 0.0)
+            x_factor = tl.load(x_scales + own_token * x_token_stride, live, 0.0)
     # Triton gives a load with fewer values than threads the layout of the sums, in which each
     # thread fetches a quarter of them. With copies, it fetches one.
     copies = tl.zeros((max(128 // SHAPE[1], 1), 1), tl.int32)
@@ -359,7 +360,7 @@ def quant_gemm_kernel(
                 sums = _product(load_weights(rows, along, K, EVEN), values, zeros, None)
                 x_part, at = tl.full((1, 1), 1.0, tl.float32), start + token_k[None, :] + copies
                 if X_GROUP > 0:
-                    x_part = scales_at(x_starts[None, :], x_scale_strides[1], at, K, X_GROUP)
+                    x_part = scales_at(x_starts[None, :], x_group_stride, at, K, X_GROUP)
                 if not SHARED:
                     at = start + row_k[:, None]
                 elif FOLDS == 1:

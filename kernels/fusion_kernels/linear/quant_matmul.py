@@ -30,6 +30,7 @@ class QuantMatmul(Scheme, FourBitLinear):
         f"{base.SCHEMA}, {quantiser.SCHEMA}, ScalarType? norm_dtype=None, "
         f"{base.LATER_SCHEMA}, {four_bit.SCHEMA}) -> Tensor[]"
     )
+    by_token = (*base.LinearOp.by_token, "x_scales")
 
     x_scales: Tensor | None
     quantize: bool
@@ -212,14 +213,15 @@ class QuantMatmul(Scheme, FourBitLinear):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         partial = self._empty_partial(plan, config.splits)
         block_tokens = min(max(bucket(tokens), 16), config.block_tokens)
-        block_k = self._unscaled_columns(config)
+        block_k, arguments = self._unscaled_columns(config), self._arguments(config, out)
+        token_stride, group_stride = arguments.pop("x_scale_strides")
         plan.kernel(
             quant_gemm_kernel,
             self._blocks(config.block_n) * config.splits * cdiv(tokens, block_tokens),
             x=self.x, x_strides=self.x.stride(), partial=partial, tokens=tokens,
             BLOCK_TOKENS=block_tokens, BLOCK_K=block_k, TILES=config.block_k // block_k,
             FOLDS=config.folds, SPLITS=config.splits, STAGES=config.stages,
-            **self._arguments(config, out),
+            x_token_stride=token_stride, x_group_stride=group_stride, **arguments,
         )  # fmt: skip
         self._sum_splits(plan, partial, config.splits, out)
         return out

@@ -120,6 +120,7 @@ class MoeExperts(Op):
         'Tensor? down_bias=None, str activation="silu", float? limit=None, float alpha=1.0, '
         "float up_offset=0.0, bool interleaved=False, int up_first=0) -> Tensor"
     )
+    by_token = ("x", "ids", "weights")
 
     x: Tensor
     ids: Tensor

@@ -169,6 +169,7 @@ class FourBitExperts(Op):
         'str activation="silu", float? limit=None, float alpha=1.0, float up_offset=0.0, '
         "bool interleaved=False) -> Tensor"
     )
+    by_token = ("x", "ids", "weights")
 
     x: Tensor
     ids: Tensor

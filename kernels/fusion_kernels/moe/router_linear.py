@@ -92,6 +92,7 @@ class RouterLinear(Op):
         "bool norm=False, Tensor? norm_weight=None, float eps=1e-06, float weight_offset=0.0, "
         "ScalarType? out_dtype=None, bool constant_weights=False) -> Tensor[]"
     )
+    by_token = ("x", "x_residual")
 
     x: Tensor
     weight: Tensor

@@ -1,17 +1,19 @@
 """The base class of every `torch.ops.fusion.*` op, and its registration."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.card import Card, card_of
+from fusion_kernels.runtime import side_by_side
 from fusion_kernels.runtime.ambient import isolated, isolated_in_float32
 from fusion_kernels.runtime.device_functions import INTERPRETED
 from fusion_kernels.runtime.launch import Plan
@@ -25,6 +27,9 @@ FP8 = torch.float8_e4m3fn
 _LIBRARY = torch.library.Library("fusion", "FRAGMENT")
 _MAX_PLANS = 4096
 plans: dict[tuple[Any, ...], Plan] = {}
+_expected: list[int] = []
+_foreseen: dict[tuple[Any, ...], int] = {}
+"""For each kind of call, the most tokens that it has come with."""
 _pdl = os.environ.get("FUSION_PASSES_PDL", "1").strip().lower() not in ("0", "false", "off", "no")
 
 
@@ -39,6 +44,15 @@ def set_pdl(enabled: bool) -> bool:
     return previous
 
 
+def expect_tokens(counts: Iterable[int]) -> None:
+    """Say that calls will soon come with each of these numbers of tokens, or with none.
+
+    An op's first call then compiles the kernels for the smaller numbers side by side with its own.
+    """
+    _expected[:] = sorted(counts)
+    _foreseen.clear()
+
+
 class Op(ABC):
     """One call of an op. A subclass is a dataclass with a field for each argument in `schema`."""
 
@@ -48,6 +62,8 @@ class Op(ABC):
     """The op on positional arguments, without the dispatcher's cost: for use inside other ops."""
     run_into: ClassVar[Callable[..., None]]
     """`run` for a host that owns the results' memory, which is given first, as a list."""
+    by_token: ClassVar[tuple[str, ...]] = ()
+    """For `expect_tokens`: the arguments with a row for each token, in an op that mutates none."""
 
     @abstractmethod
     def check(self) -> None:
@@ -196,6 +212,27 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
+def _rehearse(call: Op, card: Card) -> Any:
+    return isolated(call.launch, side_by_side.Rehearsal([x for _, x in call.tensors()], card, _pdl))
+
+
+def foresee(call: Any, card: Card) -> None:
+    """Only smaller batches are foreseen, since a host may keep the larger ones for itself."""
+    rows = {name: x for name in call.by_token if (x := getattr(call, name)) is not None}
+
+    def cut(tokens: int) -> Any:
+        return dataclasses.replace(call, **{name: x[:tokens] for name, x in rows.items()})
+
+    tokens = len(rows[call.by_token[0]])
+    kind = type(call), _signature(list(vars(cut(1)).values()), [])
+    known = _foreseen.get(kind, 0)
+    _foreseen[kind] = max(known, tokens)
+    if counts := [n for n in _expected if known < n <= tokens]:
+        with contextlib.suppress(Exception), side_by_side.compiling():
+            for count in counts:
+                _rehearse(cut(count), card)
+
+
 def _record(
     cls: type[Op], key: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Tensor] = ()
 ) -> Any:
@@ -214,6 +251,12 @@ def _record(
             FP8,
             card.arch,
         )
+    if side_by_side.is_on():
+        return _rehearse(call, card)
+    if _expected and cls.by_token and inputs[0].is_cuda:
+        # Its PyTorch code would become part of a CUDA graph.
+        if not torch.cuda.is_current_stream_capturing():
+            foresee(call, card)
     plan = Plan(inputs, card, _pdl, outs)
     results = isolated(call.launch, plan)
     for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
