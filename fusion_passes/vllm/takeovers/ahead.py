@@ -30,7 +30,7 @@ def decode_each(
     variant_of: Callable[[int, int], Hashable | None],
     decode: Callable[[Any], Any],
 ) -> None:
-    """Give `decode` the metadata of a batch with no keys for each variant, once for a kind of layer.
+    """Decode one batch with no keys for each variant, once for a kind of layer.
 
     `variant_of` takes the requests and the queries of each, and is `None` if vLLM keeps the batch.
     """

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 from triton import JITFunction
 
@@ -169,8 +170,13 @@ def _direct(
 ) -> Step:
     """Call the compiled kernel's launcher, as Inductor's generated code does."""
     run, current_stream = compiled.run, torch._C._cuda_getCurrentRawStream
-    template = [compiled.function, compiled.packed_metadata, None, None, None, *template]
-    pointers = [(index + 5, slot) for index, slot in pointers]
+    head = [compiled.function, compiled.packed_metadata, None, None, None]
+    scratch = (getattr(run, f"{kind}_scratch_size", None) for kind in ("global", "profile"))
+    if triton.__version__.startswith("3.6.") and all(size == 0 for size in scratch):
+        head[1:1] = run.launch_cooperative_grid, run.launch_pdl, None, None
+        run = run.launch  # The Python around it would only allocate scratch memory.
+    template = [*head, *template]
+    pointers = [(index + len(head), slot) for index, slot in pointers]
 
     def step(live: list[Any]) -> None:
         values = template.copy()

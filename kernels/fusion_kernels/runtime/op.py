@@ -6,7 +6,7 @@ import functools
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ FP8 = torch.float8_e4m3fn
 
 _LIBRARY = torch.library.Library("fusion", "FRAGMENT")
 _MAX_PLANS = 4096
+_SCALARS = {type(None), bool, int, float, str, torch.dtype}
 plans: dict[tuple[Any, ...], Plan] = {}
 _expected: list[int] = []
 _foreseen: dict[tuple[Any, ...], int] = {}
@@ -51,6 +52,26 @@ def expect_tokens(counts: Iterable[int]) -> None:
     """
     _expected[:] = sorted(counts)
     _foreseen.clear()
+
+
+class _Parameters(NamedTuple):
+    """What a schema says. Reading it costs more than the rest of a new plan."""
+
+    names: list[str]
+    defaults: dict[str, Any]
+    lists: list[str]
+    tensors: list[str]
+
+
+@functools.cache
+def _parameters(overload: torch._ops.OpOverload) -> _Parameters:
+    found = overload._schema.arguments
+    return _Parameters(
+        names=[p.name for p in found],
+        defaults={p.name: p.default_value for p in found if p.has_default_value()},
+        lists=[p.name for p in found if isinstance(p.type, torch.ListType)],
+        tensors=[p.name for p in found if "Tensor" in str(p.type)],
+    )
 
 
 class Op(ABC):
@@ -84,21 +105,20 @@ class Op(ABC):
     @classmethod
     def bind(cls: type[OpT], *args: Any, **kwargs: Any) -> OpT:
         """Gather a call's arguments, with the schema's defaults for those left out."""
-        parameters = cls.overload._schema.arguments
-        values = {p.name: p.default_value for p in parameters if p.has_default_value()}
-        values.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
-        for p in parameters:  # AOTInductor passes None for an empty list.
-            if values.get(p.name, ()) is None and isinstance(p.type, torch.ListType):
-                values[p.name] = []
+        parameters = _parameters(cls.overload)
+        values = parameters.defaults | dict(zip(parameters.names, args, strict=False)) | kwargs
+        for name in parameters.lists:  # AOTInductor passes None for an empty list.
+            if values.get(name, ()) is None:
+                values[name] = []
         return cls(**values)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The tensor arguments and their names, in the schema's order."""
-        for parameter in self.overload._schema.arguments:
-            value = getattr(self, parameter.name)
+        for name in _parameters(self.overload).tensors:
+            value = getattr(self, name)
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, Tensor):
-                    yield parameter.name, item
+                    yield name, item
 
     def validate(self) -> None:
         """`check`, after making sure that all tensors share a device; errors name the op."""
@@ -202,7 +222,9 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """Everything that a plan may depend on. Collects the tensors on the way."""
     key: list[Any] = []
     for arg in args:
-        if isinstance(arg, Tensor):
+        if type(arg) in _SCALARS:  # `isinstance` is slow to say no.
+            key.append(arg)
+        elif isinstance(arg, Tensor):
             tensors.append(arg)
             key.append((arg.shape, arg.stride(), arg.dtype, arg.get_device(), arg.data_ptr() & 15))
         elif type(arg) is list:
@@ -210,6 +232,12 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
         else:
             key.append(arg)
     return tuple(key)
+
+
+def _detached(arg: Any) -> Any:
+    if isinstance(arg, list | tuple):
+        return [*map(_detached, arg)]
+    return arg.detach() if isinstance(arg, Tensor) else arg
 
 
 def _rehearse(call: Op, card: Card) -> Any:
@@ -237,26 +265,18 @@ def _record(
     cls: type[Op], key: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Tensor] = ()
 ) -> Any:
     # A plan knows tensors by identity, so one tensor given for two arguments must become two.
-    call = cls.bind(*tree_map_only(Tensor, Tensor.detach, args))
+    call = cls.bind(*map(_detached, args))
     call.validate()
     inputs = [tensor for _, tensor in call.tensors()]
     card = card_of(inputs[0].device)
-    for name, tensor in call.tensors():
+    for name, tensor in () if card.has_fp8 or not card.capability else call.tensors():
         message = "{}: {} is {}, which needs sm_89 or later, not {}"
-        require(
-            card.has_fp8 or not card.capability or tensor.dtype != FP8,
-            message,
-            cls.overload.name(),
-            name,
-            FP8,
-            card.arch,
-        )
+        require(tensor.dtype != FP8, message, cls.overload.name(), name, FP8, card.arch)
     if side_by_side.is_on():
         return _rehearse(call, card)
-    if _expected and cls.by_token and inputs[0].is_cuda:
-        # Its PyTorch code would become part of a CUDA graph.
-        if not torch.cuda.is_current_stream_capturing():
-            foresee(call, card)
+    is_expected = _expected and cls.by_token and inputs[0].is_cuda
+    if is_expected and not torch.cuda.is_current_stream_capturing():  # It may run PyTorch code.
+        foresee(call, card)
     plan = Plan(inputs, card, _pdl, outs)
     results = isolated(call.launch, plan)
     for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
