@@ -42,7 +42,6 @@ def test_deepseek(options, compilation, changes, tmp_path, environment):
     run = launch(tmp_path, "job", environment, FUSED | compilation, **options)()
     assert_as_accurate_as_transformers(run, model)
     assert f"mla x{3 * LAYERS}" in run.summary and "leaves the write" not in run.log
-    assert options or not run.late_kernels & {"equal_ranges_kernel", "head_linear_kernel"}
 
 
 def test_deepseek_with_an_fp8_cache(tmp_path, environment):

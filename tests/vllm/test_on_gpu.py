@@ -108,13 +108,13 @@ def test_settings(family, compilation, options, tmp_path, environment):
     assert run.summary.startswith(summary_for(LAYERS, forced=False))
 
 
-def test_batches_that_were_not_captured_compile_no_attention(tmp_path, environment):
+def test_batches_that_were_not_captured_compile_nothing(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
-    compilation = {"custom_passes": ["attention"], "cudagraph_capture_sizes": [1, 2]}
-    run = launch(tmp_path, "job", environment, compilation)()
+    compilation = {"custom_passes": ["all"], "cudagraph_capture_sizes": [1, 2]}
+    run = launch(tmp_path, "job", environment, compilation, jit_monitor_mode="error")()
     assert_as_accurate_as_transformers(run, model)
-    assert run.summary.startswith("fused: attention x1")
-    assert not run.late_kernels & {"attention_kernel", "equal_ranges_kernel"}
+    assert run.summary.startswith(summary_for(1, forced=False))
+    assert "will use mode=error" in run.log
 
 
 def test_lora(tmp_path, environment):

@@ -17,9 +17,10 @@ pytestmark = pytest.mark.gpu
 ITS_FUSIONS = {"custom_ops": ["all"]}
 NO_FUSIONS = {"pass_config": {"fuse_norm_quant": False, "fuse_act_quant": False}}
 IN_ATTENTION = {"pass_config": {"fuse_attn_quant": True}, "use_inductor_graph_partition": True}
+FEW_GRAPHS = {"cudagraph_capture_sizes": [1, 2, 16]}
 SETTINGS = {
     "FP8": [{}, ITS_FUSIONS],
-    "block FP8": [{}, NO_FUSIONS],
+    "block FP8": [FEW_GRAPHS, NO_FUSIONS],
     "W8A8 FP8": [{}],
     "W8A8 FP8 static": [ITS_FUSIONS, IN_ATTENTION],
     "W8A8 INT8": [{}],
@@ -52,7 +53,8 @@ def test_8_bits_against_stock_vllm(name, tmp_path, environment):
 def assert_4_bits_are_fused(model, name, kernel, folder, environment, given=None):
     """The judge is transformers, on exactly the weights that the checkpoint stands for."""
     checkpoints.save(model, folder, name)
-    run = launch(folder, "job", environment, {"custom_passes": ["all"]}, forced=True, given=given)()
+    compilation = {"custom_passes": ["all"], **FEW_GRAPHS}
+    run = launch(folder, "job", environment, compilation, forced=True, given=given)()
     assert_as_accurate_as_transformers(run, model)
     assert f"Using {kernel}" in run.log
     assert f"quant_matmul x{4 * model.config.num_hidden_layers}" in run.summary.partition(";")[0]

@@ -32,13 +32,16 @@ USUAL = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 PIECES = CUDAGraphMode.FULL_AND_PIECEWISE
 
 
-def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, **model):
+def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, layer=None, **model):
     """The tokens of each step, and `None` where the takeovers go in."""
     ranges = [Space(start=a + 1, end=b) for a, b in zip((0, *ends), ends, strict=False)]
     model = {"is_hybrid": False, "is_attention_free": False, "use_mla": False, **model}
     config = Space(
         compilation_config=Space(
-            cudagraph_mode=mode, cudagraph_capture_sizes=captured, get_compile_ranges=lambda: ranges
+            cudagraph_mode=mode,
+            cudagraph_capture_sizes=captured,
+            get_compile_ranges=lambda: ranges,
+            static_forward_context={"layer": layer},
         ),
         scheduler_config=Space(max_num_seqs=REQUESTS, max_num_batched_tokens=MOST),
         model_config=Space(max_model_len=4096, **model),
@@ -46,8 +49,8 @@ def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, **model):
     )
     found = []
 
-    def run(tokens, cudagraph_runtime_mode, **options):
-        found.append(tokens)
+    def run(tokens, cudagraph_runtime_mode, create_mixed_batch, **options):
+        found.append(f"{tokens} mixed" if create_mixed_batch else tokens)
         assert not fail and cudagraph_runtime_mode is CUDAGraphMode.NONE
 
     with WarmUp(Space(model_runner=Space(_dummy_run=run)), config).around_takeovers():
@@ -134,6 +137,11 @@ def test_the_usual_engine_takes_one_more_step():
 @pytest.mark.parametrize("kind", ["is_hybrid", "use_mla"])
 def test_vllm_still_compiles_the_decodes_that_its_mixed_batches_need(kind):
     assert steps(PIECES, USUAL, **{kind: True})[:4] == [16, 2, 1, None]
+
+
+def test_lightning_attention_gets_a_prefill():
+    layer = Space(mamba_type=Space(name="LINEAR"))
+    assert steps(PIECES, USUAL, layer=layer, is_hybrid=True)[-1] == "513 mixed"
 
 
 def test_a_step_that_raises_ends_our_warm_up_and_not_the_engine():

@@ -13,6 +13,7 @@ from fusion_kernels.cards.problem import DECODE_TOKENS
 from fusion_kernels.runtime.op import expect_tokens
 from fusion_passes.vllm import releases
 from fusion_passes.vllm.inductor_pass import logger
+from fusion_passes.vllm.takeovers.lightning import Lightning
 
 SETTLED = 513
 """From so many tokens on, no launch setting changes."""
@@ -70,26 +71,30 @@ class WarmUp:
             self._run(n for n in _REQUESTS if n <= self.requests)
         yield
         self._run(counts)
+        layers = self.config.compilation_config.static_forward_context.values()
+        if any(map(Lightning().serves, layers)):  # The one mixer whose prefills are ours.
+            self._run([min(SETTLED, self.longest - 1)], is_mixed=True)
 
-    def _run(self, counts: Iterable[int]) -> None:
+    def _run(self, counts: Iterable[int], is_mixed: bool = False) -> None:
         fitting = releases.repair("fitting")
         sizes = {min(n, self.most) for n in counts}
         sizes = {fitting(n, self.requests, self.longest) or n for n in sizes}
         try:
             for tokens in sorted(sizes, reverse=True):
-                self._step(tokens)
+                self._step(tokens, is_mixed)
         except Exception as error:
             message = "fusion-passes: kernels may be compiled during requests: warming up raised %r"
             logger.warning(message, error)
 
-    def _step(self, tokens: int) -> None:
-        """The first model runner leaves attention out unless told. The second ignores that."""
-        is_decode = tokens <= min(self.requests, self.longest)
+    def _step(self, tokens: int, is_mixed: bool) -> None:
+        """The first model runner leaves attention out unless told. The second always runs it."""
+        is_decode = tokens <= min(self.requests, self.longest) and not is_mixed
         attends = is_decode and (self.has_mixers or self.mode.has_full_cudagraphs())
         self.worker.model_runner._dummy_run(
             tokens,
             cudagraph_runtime_mode=type(self.mode).NONE,
-            force_attention=attends,
+            force_attention=attends or is_mixed,
+            create_mixed_batch=is_mixed,
             uniform_decode=attends and self.config.speculative_config is None,
             skip_eplb=True,
         )
