@@ -31,6 +31,8 @@ def main(path):
     llm = LLM(**options)
     vocabulary = options.get("max_logprobs", 0)  # If given, every token's value is recorded.
     greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": vocabulary}
+    if job.get("tokens_only"):
+        greedy["logprobs"] = None
     lengths = job["new_tokens"]
     lengths = lengths if isinstance(lengths, list) else [lengths] * len(job["prompts"])
     sampling = [SamplingParams(max_tokens=length, **greedy) for length in lengths]
@@ -40,7 +42,7 @@ def main(path):
         tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
         logprobs = [
             step[token].logprob
-            for chosen, step in zip(tokens, steps, strict=True)
+            for chosen, step in zip(tokens, steps or (), strict=steps is not None)
             for token in range(vocabulary) or [chosen]
         ]
         results.append({"tokens": tokens, "logprobs": logprobs})

@@ -111,8 +111,11 @@ def test_settings(family, compilation, options, tmp_path, environment):
 def test_batches_that_were_not_captured_compile_nothing(tmp_path, environment):
     model = saved_model("qwen3", tmp_path, layers=1)
     compilation = {"custom_passes": ["all"], "cudagraph_capture_sizes": [1, 2]}
-    run = launch(tmp_path, "job", environment, compilation, jit_monitor_mode="error")()
-    assert_as_accurate_as_transformers(run, model)
+    job = {"tokens_only": True}  # vLLM compiles a kernel of its own for log-probabilities.
+    run = launch(tmp_path, "job", environment, compilation, job, jit_monitor_mode="error")()
+    chosen = torch.tensor([token for result in run.results for token in result["tokens"]])
+    scores = run.rescored_by(in_float64(model)).view(len(chosen), -1)
+    assert (scores.argmax(1) == chosen).float().mean() > 0.9  # The others are near ties.
     assert run.summary.startswith(summary_for(1, forced=False))
     assert "will use mode=error" in run.log
 

@@ -32,7 +32,7 @@ USUAL = [1, 2, 4, *range(8, 256, 8), *range(256, 513, 16)]
 PIECES = CUDAGraphMode.FULL_AND_PIECEWISE
 
 
-def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, layer=None, **model):
+def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, layer=None, drafts=0, **model):
     """The tokens of each step, and `None` where the takeovers go in."""
     ranges = [Space(start=a + 1, end=b) for a, b in zip((0, *ends), ends, strict=False)]
     model = {"is_hybrid": False, "is_attention_free": False, "use_mla": False, **model}
@@ -45,17 +45,24 @@ def steps(mode, captured, ends=(DECODE_TOKENS, MOST), fail=False, layer=None, **
         ),
         scheduler_config=Space(max_num_seqs=REQUESTS, max_num_batched_tokens=MOST),
         model_config=Space(max_model_len=4096, **model),
-        speculative_config=None,
+        num_speculative_tokens=drafts,
     )
     found = []
 
-    def run(tokens, cudagraph_runtime_mode, create_mixed_batch, **options):
-        found.append(f"{tokens} mixed" if create_mixed_batch else tokens)
+    def run(tokens, cudagraph_runtime_mode, **options):
+        kinds = {
+            "mixed": "create_mixed_batch" in options,
+            "drafts": "is_graph_capturing" in options,
+        }
+        kinds["no drafts"] = runner.speculative_config is None
+        found.append(next((f"{tokens} {kind}" for kind in kinds if kinds[kind]), tokens))
         assert not fail and cudagraph_runtime_mode is CUDAGraphMode.NONE
 
-    with WarmUp(Space(model_runner=Space(_dummy_run=run)), config).around_takeovers():
+    runner = Space(_dummy_run=run, speculative_config=Space())
+    with WarmUp(runner, config).around_takeovers():
         found.append(None)
     op.expect_tokens(())
+    assert runner.speculative_config
     return found
 
 
@@ -137,6 +144,13 @@ def test_the_usual_engine_takes_one_more_step():
 @pytest.mark.parametrize("kind", ["is_hybrid", "use_mla"])
 def test_vllm_still_compiles_the_decodes_that_its_mixed_batches_need(kind):
     assert steps(PIECES, USUAL, **{kind: True})[:4] == [16, 2, 1, None]
+
+
+@pytest.mark.oldest
+def test_a_mixer_decodes_with_drafts_and_without():
+    found = steps(PIECES, [4, 32], drafts=3, is_hybrid=True)
+    assert found[:6] == [16, 2, 1, "8 drafts", "4 drafts", None]
+    assert found[-5:] == ["8 drafts", "4 drafts", "33 no drafts", "2 no drafts", "1 no drafts"]
 
 
 def test_lightning_attention_gets_a_prefill():

@@ -122,7 +122,8 @@ class StartUp:
         worker = self.wrapper.worker
         with contextlib.ExitStack() as stack:
             if (self.is_compiled or self.traces) and warm_up.is_wanted(worker, self.config):
-                stack.enter_context(warm_up.WarmUp(worker, self.config).around_takeovers())
+                steps = warm_up.WarmUp(worker.model_runner, self.config)
+                stack.enter_context(steps.around_takeovers())
             self.outcome = self._reach(Stage.READY)
         if self.traces and self.ours is not None:
             from fusion_passes.vllm.layers.captured import CapturedLayers

@@ -19,6 +19,9 @@ SETTLED = 513
 """From so many tokens on, no launch setting changes."""
 _REQUESTS = 1, 2, 16
 """One of each kind of integer that Triton tells apart."""
+_MIXED = {"force_attention": True, "create_mixed_batch": True}
+_DRAFTS = {"force_attention": True, "uniform_decode": True, "is_graph_capturing": True}
+"""Nothing is captured. But only so does the first model runner give a delta net drafts."""
 
 
 def token_counts(ranges: Iterable[tuple[int, int]], padded: int) -> set[int]:
@@ -42,25 +45,26 @@ def is_wanted(worker: Any, config: Any) -> bool:
 class WarmUp:
     """Its steps depend on the config alone, since the ranks of an engine take them together."""
 
-    def __init__(self, worker: Any, config: Any) -> None:
-        self.worker, self.config = worker, config
+    def __init__(self, runner: Any, config: Any) -> None:
+        self.runner, self.config, self.drafts = runner, config, config.num_speculative_tokens
         model, compilation = config.model_config, config.compilation_config
         self.mode = compilation.cudagraph_mode
         self.captured = (self.mode and compilation.cudagraph_capture_sizes) or ()
+        self.largest = max(self.captured, default=0)
         self.has_mixers = model.is_hybrid or model.is_attention_free
         scheduler = config.scheduler_config
         self.requests, self.longest = scheduler.max_num_seqs, model.max_model_len
         self.most = min(scheduler.max_num_batched_tokens, self.requests * self.longest)
 
     def counts(self) -> set[int]:
-        largest = max(self.captured, default=0)
         ranges = [(x.start, x.end) for x in self.config.compilation_config.get_compile_ranges()]
         # Without piecewise graphs, a batch that has no full graph keeps its own size.
-        padded = largest if self.mode.has_piecewise_cudagraphs() else 0
-        counts = token_counts(ranges or [(1, self.most)], padded)
-        if self.has_mixers:  # Between the pieces nothing is padded, and its tables lie elsewhere.
-            counts |= {1, 2, min(largest + 1, self.requests)}
-        return counts
+        padded = self.largest if self.mode.has_piecewise_cudagraphs() else 0
+        return token_counts(ranges or [(1, self.most)], padded) | self._mixers_counts()
+
+    def _mixers_counts(self) -> set[int]:
+        """Between the pieces nothing is padded. Past the graphs, a batch's tables lie elsewhere."""
+        return {1, 2, min(self.largest + 1, self.requests)} if self.has_mixers else set()
 
     @contextlib.contextmanager
     def around_takeovers(self) -> Iterator[None]:
@@ -69,32 +73,40 @@ class WarmUp:
         if self.mode.has_full_cudagraphs() and (self.has_mixers or model.use_mla):
             # vLLM keeps the decodes of a mixed batch. Captured decodes would compile their kernels.
             self._run(n for n in _REQUESTS if n <= self.requests)
+            self._run_drafts()
         yield
         self._run(counts)
+        self._run_drafts()
+        if self.has_mixers and self.drafts:
+            with releases.repair("no_drafts")(self.runner) or contextlib.nullcontext():
+                self._run(self._mixers_counts())
         layers = self.config.compilation_config.static_forward_context.values()
         if any(map(Lightning().serves, layers)):  # The one mixer whose prefills are ours.
-            self._run([min(SETTLED, self.longest - 1)], is_mixed=True)
+            self._run([min(SETTLED, self.longest - 1)], **_MIXED)
 
-    def _run(self, counts: Iterable[int], is_mixed: bool = False) -> None:
+    def _run_drafts(self) -> None:
+        if self.has_mixers and self.drafts:
+            sizes = (n * (1 + self.drafts) for n in _REQUESTS if n <= self.requests)
+            self._run((n for n in sizes if n <= self.largest), **_DRAFTS)
+
+    def _run(self, counts: Iterable[int], **options: bool) -> None:
         fitting = releases.repair("fitting")
         sizes = {min(n, self.most) for n in counts}
         sizes = {fitting(n, self.requests, self.longest) or n for n in sizes}
         try:
             for tokens in sorted(sizes, reverse=True):
-                self._step(tokens, is_mixed)
+                self.runner._dummy_run(
+                    tokens,
+                    cudagraph_runtime_mode=type(self.mode).NONE,
+                    skip_eplb=True,
+                    **(options or self._options(tokens)),
+                )
         except Exception as error:
             message = "fusion-passes: kernels may be compiled during requests: warming up raised %r"
             logger.warning(message, error)
 
-    def _step(self, tokens: int, is_mixed: bool) -> None:
+    def _options(self, tokens: int) -> dict[str, bool]:
         """The first model runner leaves attention out unless told. The second always runs it."""
-        is_decode = tokens <= min(self.requests, self.longest) and not is_mixed
+        is_decode = tokens <= min(self.requests, self.longest)
         attends = is_decode and (self.has_mixers or self.mode.has_full_cudagraphs())
-        self.worker.model_runner._dummy_run(
-            tokens,
-            cudagraph_runtime_mode=type(self.mode).NONE,
-            force_attention=attends or is_mixed,
-            create_mixed_batch=is_mixed,
-            uniform_decode=attends and self.config.speculative_config is None,
-            skip_eplb=True,
-        )
+        return {"force_attention": attends, "uniform_decode": attends and not self.drafts}

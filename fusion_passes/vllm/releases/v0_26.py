@@ -1,5 +1,7 @@
 """Repairs of vLLM 0.26's bugs. `releases.repair` finds them by name."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -18,6 +20,21 @@ def fitting(tokens: int, most_requests: int, longest: int) -> int:
     requests = max(min(tokens, most_requests), 1)
     each, rest = divmod(tokens, requests)
     return tokens if each + rest <= longest else requests * min(each, longest)
+
+
+@contextlib.contextmanager
+def no_drafts(runner: Any) -> Iterator[None]:
+    """Warm up the step in which no request has drafts, for which Mamba2 has other kernels.
+
+    With speculation on, the first model runner's made-up batches always have them.
+    """
+    settings = runner.speculative_config
+    if not hasattr(runner, "speculator"):  # As the second has.
+        runner.speculative_config = None
+    try:
+        yield
+    finally:
+        runner.speculative_config = settings
 
 
 def warm_up(runner: Any, config: Any) -> None:
