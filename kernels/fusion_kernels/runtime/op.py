@@ -55,7 +55,7 @@ def expect_tokens(counts: Iterable[int]) -> None:
 
 
 class _Parameters(NamedTuple):
-    """What a schema says. Reading it costs more than the rest of a new plan."""
+    """What a schema says. It is slow to read, and each new number of tokens needs a plan."""
 
     names: list[str]
     defaults: dict[str, Any]
