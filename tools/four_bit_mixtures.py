@@ -89,6 +89,8 @@ def loaded(
         for role, each in parameters.items():
             if "bias" in role:
                 each.normal_()
+            elif role == "w13_weight_scale_2":  # A checkpoint has one for both gate and up.
+                each[:, 1] = each[:, 0]
         layer.quant_method.process_weights_after_loading(layer)
         layer._ensure_moe_quant_config_init()
     return config, runner

@@ -204,6 +204,11 @@ def four_bit_cases(card):
         yield "four bits", call(33, 1024, 128, "marlin", **gated), None
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
         yield "four bits in half tiles", found, None
+        found = call(8, 1024, 16, "humming", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
+        yield "four bits", found, None
+        for tokens in (1, 16):
+            found = call(tokens, 1024, 32, "tinygemm", weight_offsets=[empty(128, 1024).t()])
+            yield "four bits", found, None
 
 
 def moe_cases(card):
@@ -234,6 +239,8 @@ def four_bit_experts_cases(x, ids):
     )
     stored = "marlin", words, both(lambda n, k: (k // 128, n), x.dtype), zeros, [], []
     yield "4-bit experts", FourBitExperts.bind(x[:64], ids[:64], x[:64, :2], *stored), None
+    stored = "humming", words, both(lambda n, k: (k // 16, n), FP8), [], [torch.ones(16)] * 2, []
+    yield "4-bit experts", FourBitExperts.bind(x[:1], ids[:1], x[:1, :2], *stored), None
     pairs, scales = (
         both(f, torch.uint8) for f in (lambda n, k: (n // 4, 2 * k), lambda n, k: (n // 32, k))
     )

@@ -11,6 +11,7 @@ from fusion_kernels.runtime.op import FP8
 from tests.harness import DEVICE
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6]).double()
+E0M3 = torch.tensor([0, 1, 2, 3, 4, 5, 6, 7, 0, -1, -2, -3, -4, -5, -6, -7]).double()
 
 
 def words(nibbles):
@@ -35,6 +36,14 @@ def marlin_words(nibbles):
     return words(nibbles[n, k]).view(rows, columns // 8)
 
 
+def tinygemm_words(nibbles):
+    rows, columns = nibbles.shape
+    sizes = rows // 8, columns // 128, 32, 4, 8
+    down, across, lane, word, b = torch.meshgrid(*map(torch.arange, sizes), indexing="ij")
+    k = 128 * across + 32 * word + 8 * (b % 4) + 2 * (lane % 4) + b // 4
+    return words(nibbles[8 * down + lane // 4, k]).view(rows, columns // 8)
+
+
 def marlin_rows(values, kind):
     """Marlin's order of what each row has one of."""
     p = torch.arange(len(values))
@@ -45,6 +54,7 @@ def marlin_rows(values, kind):
 
 
 PACKERS = {"rows": words, "machete": machete_words, "marlin": marlin_words}
+PACKERS |= {"humming": marlin_words, "tinygemm": tinygemm_words}
 
 
 class Layer(NamedTuple):
@@ -64,6 +74,8 @@ def layer(n, k, kind, packing="rows", group=128, dtype=torch.bfloat16, spread=1)
     values, exact, offsets = nibbles.double(), scales.double(), torch.zeros(grid)
 
     def ordered(values, kind):
+        if packing == "humming":
+            return marlin_rows(values, "row" if kind == "row" else "group")
         return marlin_rows(values, kind) if is_marlin else values
 
     def wide(values):
@@ -74,6 +86,8 @@ def layer(n, k, kind, packing="rows", group=128, dtype=torch.bfloat16, spread=1)
     elif kind == "signed":
         values, more["weight_type"] = (values + 8) % 16 - 8, "int4"
         scales, exact = -scales, -exact
+    elif kind == "signs":
+        values, more["weight_type"] = E0M3[nibbles], "float4_e0m3"
     elif kind == "offsets":
         offsets = -scales * zeros.to(dtype)
         more["weight_offsets"] = [offsets.t().contiguous().t()]

@@ -71,11 +71,12 @@ def mixture(sizes, kind, packing, group, dtype=torch.bfloat16, bias=False, sprea
     experts, hidden, inner = sizes
     arguments, plain = {"packing": packing, **{name: [] for name in _NAMES}, **gate}, dict(gate)
     for name, shape in (("gate_up", (2 * inner, hidden)), ("down", (hidden, inner))):
-        given = kind, "marlin" if packing == "marlin" else "rows", group, dtype, spread
+        given = kind, "rows" if packing == "swizzled" else packing, group, dtype, spread
         layers = [four_bit_cases.layer(*shape, *given) for _ in range(experts)]
         stored = [_stored(layer, packing) for layer in layers]
         for role in stored[0].keys() - (set() if bias else {"biases"}):
             arguments[role].append(_stacked([each[role] for each in stored]))
+        arguments[f"{name}_signs"] = kind == "signs"
         plain[name] = torch.stack([layer.weight for layer in layers])
         plain[f"{name}_bias"] = torch.stack([layer.bias for layer in layers]) if bias else None
     return Mixture(arguments, plain)

@@ -11,7 +11,7 @@ from fusion_kernels.linear.quant_matmul import QuantMatmul
 from fusion_passes.testing import as_float64
 from fusion_passes.testing.accuracy import assert_accurate
 from tests.harness import DEVICE, randn
-from tests.kernels.four_bit_cases import E2M1, joined, layer, words
+from tests.kernels.four_bit_cases import E0M3, E2M1, joined, layer, words
 from tests.kernels.helpers import far_apart, launch
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest]
@@ -33,6 +33,9 @@ FORMATS = [
     ("packed zeros", "marlin", 0),
     ("mxfp4", "marlin", 32),
     ("nvfp4", "marlin", 16),
+    ("packed zeros", "humming", 32),
+    ("nvfp4", "humming", 16),
+    ("offsets", "tinygemm", 32),
 ]
 each_format = pytest.mark.parametrize(("kind", "packing", "group"), FORMATS)
 
@@ -81,7 +84,12 @@ def test_every_value_comes_from_its_own_place(kind, packing, group):
 @each_dtype
 @pytest.mark.parametrize(
     ("weight_type", "values"),
-    [("uint4", range(16)), ("int4", [*range(8), *range(-8, 0)]), ("float4_e2m1", E2M1.tolist())],
+    [
+        ("uint4", range(16)),
+        ("int4", [*range(8), *range(-8, 0)]),
+        ("float4_e2m1", E2M1.tolist()),
+        ("float4_e0m3", E0M3.tolist()),
+    ],
 )
 def test_every_nibble_at_every_place_of_a_word(weight_type, values, dtype):
     nibbles = (torch.arange(16)[:, None] + torch.arange(8)) % 16
@@ -164,6 +172,9 @@ def test_rounds_that_end_within_a_step(kind, packing, group, k, gated, tokens):
         (33, 512, "symmetric", "marlin", 256, (64, 64), "gelu", FP16),
         (16, 256, "mxfp4", "marlin", 32, (64,), None, BF16),
         (5, 256, "nvfp4", "marlin", 16, (64,), None, FP16),
+        (2, 256, "signs", "humming", 32, (64,), None, FP16),
+        (3, 256, "nvfp4", "humming", 16, (64,), None, BF16),
+        (9, 384, "offsets", "tinygemm", 64, (256,), "silu", BF16),
     ],
 )
 def test_warp_groups(tokens, k, kind, packing, group, widths, activation, dtype):

@@ -14,6 +14,9 @@ FORMATS = {
     "awq": ("packed zeros", "marlin", 32, FP16),
     "mxfp4": ("mxfp4", "marlin", 32, BF16),
     "nvfp4": ("nvfp4", "marlin", 16, FP16),
+    "humming awq": ("packed zeros", "humming", 32, BF16),
+    "humming nvfp4": ("nvfp4", "humming", 16, BF16),
+    "humming signs": ("signs", "humming", 32, FP16),
     "gpt-oss": ("mxfp4", "swizzled", 32, BF16),
 }
 

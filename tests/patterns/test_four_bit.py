@@ -211,27 +211,3 @@ def test_through_inductor_with_a_mutated_result_and_mutated_zero_points():
     layers = [[*map(parameter, SPELLINGS[gptq](16))] for _ in range(2)]
     assert_same_results(function, randn(5, 2 * K), *layers, backend=backend, dynamic=True)
     assert backend.report.counts == {"quant_matmul": 1}, str(backend.report)
-
-
-def test_other_libraries_packings_get_a_reason():
-    """On stand-ins with the names of their ops, and beside another op that writes."""
-    with (
-        torch.library._scoped_library("mslk", "FRAGMENT") as mslk,
-        torch.library._scoped_library("humming", "FRAGMENT") as humming,
-    ):
-        mslk.define("bf16i4bf16_stand_in(Tensor x) -> Tensor")
-        mslk.impl("bf16i4bf16_stand_in", torch.neg, "CompositeExplicitAutograd")
-        for name in ("launch_kernel_stand_in", "other"):
-            humming.define(f"{name}(Tensor(a!) out) -> ()")
-            humming.impl(name, lambda out: (out.neg_(), None)[1], "CompositeExplicitAutograd")
-
-        def function(x):
-            out = torch.ops.mslk.bf16i4bf16_stand_in(x)
-            torch.ops.humming.launch_kernel_stand_in(out)
-            torch.ops.humming.other(out)
-            return out
-
-        with torch._inductor.config.patch(enable_auto_functionalized_v2=False):
-            report = check(function, randn(1, K), passes=["quant_matmul"]).report
-    first, second = sorted(skip.reason for skip in report.skipped)
-    assert "packed for mslk::bf16i4bf16" in first and "packed for Humming" in second

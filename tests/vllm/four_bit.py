@@ -205,17 +205,19 @@ def marlins_packing_is_vllms():
     assert torch.equal(marlin_words(values).flatten(), marlin_weights(values.t()).flatten())
 
 
-def each_format():
-    formats = [
-        (on_machete, BF16, WIDTH, {}),
-        (on_machete, FP16, WIDTH, {"group": 0, "has_zeros": False}),
-        (on_marlin, BF16, WIDTH, {"has_zeros": True}),
-        (on_marlin, FP16, 96, {"group": -1}),  # Both N and K are padded.
-        (on_marlin_fp4, FP16, WIDTH, {}),
-        (on_marlin_fp4, BF16, WIDTH, {}),
-        (on_marlin_fp4, BF16, WIDTH, {"group": 32}),
-        *[(on_marlin, BF16, WIDTH, {"reorders": True})] * MARLIN_REORDERS,
-    ]
+FORMATS = [
+    (on_machete, BF16, WIDTH, {}),
+    (on_machete, FP16, WIDTH, {"group": 0, "has_zeros": False}),
+    (on_marlin, BF16, WIDTH, {"has_zeros": True}),
+    (on_marlin, FP16, 96, {"group": -1}),  # Both N and K are padded.
+    (on_marlin_fp4, FP16, WIDTH, {}),
+    (on_marlin_fp4, BF16, WIDTH, {}),
+    (on_marlin_fp4, BF16, WIDTH, {"group": 32}),
+    *[(on_marlin, BF16, WIDTH, {"reorders": True})] * MARLIN_REORDERS,
+]
+
+
+def each_format(formats):
     for make, dtype, k, options in formats:
         layer, weight, bias = make(2 * k, k, dtype, **options)
         gain, inputs = parameter(randn(k, dtype=dtype)), [randn(5, k, dtype=dtype) for _ in "xr"]
@@ -231,8 +233,8 @@ def each_format():
             assert_accurate(*result)
 
 
-def is_left(reason, apply, **options):
-    x = randn(5, WIDTH)
+def is_left(reason, apply, dtype=BF16, **options):
+    x = randn(5, WIDTH, dtype=dtype)
     try:
         _, backend = rewrite(apply, x, **options)
     finally:
@@ -288,7 +290,7 @@ if __name__ == "__main__":
         set_current_vllm_config(VllmConfig()),
     ):
         marlins_packing_is_vllms()
-        each_format()
+        each_format(FORMATS)
         what_is_left_alone()
         if stand_ins:
             a_changed_packing_is_noticed()

@@ -1,5 +1,6 @@
 """Checks that need vLLM's ops but no engine. Importing vLLM changes torch, so each is a program."""
 
+import importlib.metadata
 import subprocess
 import sys
 
@@ -29,3 +30,11 @@ def test_gated_attention(environment):
 def test_four_bits(program, environment):
     """Without a GPU, on the op's reference. The kernel's own tests hold the two together."""
     test_program(program, {**environment, "TRITON_INTERPRET": "0"})
+
+
+@pytest.mark.slow
+def test_humming(environment):
+    files = importlib.metadata.files("vllm") or ()
+    if not any(each.match("utils/humming/moe.py") for each in files):
+        pytest.skip("this release of vLLM comes with an older Humming")
+    test_four_bits("on_humming", environment)

@@ -10,7 +10,7 @@ from vllm.compilation.passes.fusion import allreduce_rms_fusion
 from vllm.utils.flashinfer import has_flashinfer
 
 from fusion_passes.vllm.takeovers import four_bit_experts
-from fusion_patterns.idioms.quant import vllm_packed
+from fusion_patterns.idioms.quant import packed
 
 _ALL_REDUCE = (
     "vLLM fuses all-reduces with norms if FlashInfer can set that up between your cards. "
@@ -39,7 +39,7 @@ def granted(notes: list[str]) -> Iterator[None]:
 
     workspace = grant(_ALL_REDUCE, object())
     with (
-        mock.patch.object(vllm_packed, "disagreement", grant(_PACKING, None)),
+        mock.patch.object(packed, "disagreement", grant(_PACKING, None)),
         mock.patch.object(four_bit_experts, "disagreement", grant(_EXPERTS, None)),
         mock.patch.multiple(
             allreduce_rms_fusion,

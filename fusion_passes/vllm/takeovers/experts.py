@@ -17,7 +17,7 @@ from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.moe.config import unsorted_tokens
 from fusion_kernels.moe.experts import MoeExperts
-from fusion_kernels.moe.four_bit_experts import FourBitExperts
+from fusion_kernels.moe.four_bit_experts import HUMMING, MARLIN, SWIZZLED, FourBitExperts
 from fusion_kernels.moe.route import MoeRoute
 from fusion_passes.vllm.known import known_name, replaced_method, unknown_signature
 from fusion_passes.vllm.paged_attention import lacks_fp8
@@ -39,6 +39,7 @@ _MODULAR = (
     "self, x, topk_weights, topk_ids, shared_experts, shared_experts_input",
 )
 _MONOLITHIC = "forward_monolithic", "self, x, router_logits, input_ids", "x_scale"
+_BASELINES = {MARLIN: Baseline.MARLIN, HUMMING: Baseline.HUMMING, SWIZZLED: Baseline.VLLM_LAYER}
 
 
 class ExpertsClass(Takeover):
@@ -112,10 +113,13 @@ class Experts(MoePart):
 
     def _unvouched(self, place: Place) -> str | None:
         """The check compiles kernels, so it comes last."""
+        from vllm.forward_context import set_forward_context
+
         ours = _FourBitForward.of(place.layer.routed_experts)
         if reason := ours.invalid() or (None if place.force else self.unprofitable(place)):
             return reason
-        return four_bit_experts.disagreement(ours.layer, ours, ours.theirs)
+        with set_forward_context(None, place.config):  # Humming's experts read it.
+            return four_bit_experts.disagreement(ours.layer, ours, ours.theirs)
 
     def unprofitable(self, place: Place) -> str | None:
         if not four_bit_experts.is_known(layer := place.layer.routed_experts):
@@ -217,8 +221,7 @@ class _FourBitForward(_Forward):
     def question(self) -> tuple[Problem, Baseline]:
         call = self.empty_call()
         facts = {"scales": call.both[0].kind, "unsorted_tokens": unsorted_tokens(call.sizes)}
-        against = Baseline.MARLIN if self.name == _MODULAR[0] else Baseline.VLLM_LAYER
-        return _problem(self.layer)._replace(**facts), against
+        return _problem(self.layer)._replace(**facts), _BASELINES[call.packing]
 
 
 class _RoutedForward(_FourBitForward):

@@ -5,7 +5,8 @@ sides agree on one of its kind.
 """
 
 import contextlib
-import math
+import functools
+import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,10 +14,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from fusion_kernels.moe.four_bit_experts import MARLIN, SWIZZLED, FourBitExperts
-from fusion_kernels.runtime.op import FP8
+from fusion_kernels.moe.four_bit_experts import HUMMING, MARLIN, SWIZZLED, FourBitExperts
+from fusion_kernels.quant.four_bit import SIGN_MAGNITUDE, Stored
 from fusion_passes.vllm.known import known_name, sample
 from fusion_passes.vllm.takeovers.expert_layouts import gate_options, kernel_name
+from fusion_patterns.idioms.quant import humming
+from fusion_patterns.idioms.quant.packing_check import randomise
 
 # They hand their arguments to the layer's kernel and do nothing else.
 _METHODS = (
@@ -32,11 +35,17 @@ _METHODS = (
     "PackedMxfp4MoEMethod",
 )
 _ROUTING_TOO = "OAITritonMxfp4ExpertsMonolithic"
-_PACKINGS = {"MarlinExperts": MARLIN, _ROUTING_TOO: SWIZZLED}
+_PACKINGS = {
+    "MarlinExperts": MARLIN,
+    "HummingIndexedExperts": HUMMING,
+    "HummingGroupedExperts": HUMMING,
+    _ROUTING_TOO: SWIZZLED,
+}
 _SIZES = (1, 2, 4, 8)
 """Of the check's tokens. Biases show in the first one's result, and clamps in the last one's."""
 _TOLERANCE = 0.03
 """Of each token's result. vLLM rounds each weight and each product to 16 bits, and we do not."""
+_parsed = functools.cache(json.loads)
 outcomes: dict[tuple[Any, ...], str | None] = {}
 """Of the check, for each kind of layer."""
 
@@ -64,6 +73,8 @@ def unsupported(layer: Any) -> str | None:
         return (
             f'the weights are laid out for {name}; moe_backend="marlin" has a layout that we read'
         )
+    if _PACKINGS[kernel_name(layer)] == HUMMING:
+        return _unsupported_in_humming(stored)
     if not (stored.use_int4_w4a16 or stored.use_mxfp4_w4a16 or stored.use_nvfp4_w4a16):
         return "the experts are packed for Marlin, and are not INT4 or FP4"
     orders = (getattr(kernel, f"{name}_g_idx_sort_indices", None) for name in ("w13", "w2"))
@@ -72,12 +83,32 @@ def unsupported(layer: Any) -> str | None:
     return None
 
 
+def _unsupported_in_humming(stored: Any) -> str | None:
+    hint = '; moe_backend="marlin" has a layout that we read'
+    if not hasattr(stored, "w1_humming_config"):
+        return f"the weights are packed for an older Humming than we read{hint}"
+    if max(stored.w1_hadamard_block_size or 1, stored.w2_hadamard_block_size or 1) > 1:
+        return "the experts' activations go through a Hadamard transform"
+    for config in _humming_configs(stored):
+        if reason := humming.unsupported(config):
+            return reason
+        if config["pad_shape_n"] or config["pad_shape_k"]:
+            return f"Humming has padded each expert{hint}"
+    return None
+
+
+def _humming_configs(stored: Any) -> list[dict[str, Any]]:
+    return [_parsed(each.to_str()) for each in (stored.w1_humming_config, stored.w2_humming_config)]
+
+
 def arguments(layer: Any) -> tuple[Any, ...]:
     """Those of `four_bit_experts` from `packing` on."""
     packing, tensors = _PACKINGS[kernel_name(layer)], _tensors(layer)
     if packing == SWIZZLED:
         tensors[:2] = ([each.mT for each in pair] for pair in tensors[:2])
-    return packing, *tensors, *gate_options(layer)
+    configs = _humming_configs(layer.quant_method.moe_quant_config) if packing == HUMMING else []
+    signs = (humming.TYPES[each["b_dtype"]] == SIGN_MAGNITUDE for each in configs)
+    return packing, *tensors, *gate_options(layer), *signs
 
 
 def _tensors(layer: Any) -> list[list[Tensor]]:
@@ -106,7 +137,7 @@ def disagreement(
     layouts = (
         (x.shape, x.dtype, x.device) if torch.is_tensor(x) else x for x in tree_leaves(given)
     )
-    kind = type(layer.quant_method), sizes.in_dtype, sizes.experts_per_token, *layouts
+    kind = type(layer.quant_method), name, sizes.in_dtype, sizes.experts_per_token, *layouts
     if kind not in outcomes:
         try:
             with _random_experts(layer) as inputs, torch.inference_mode():
@@ -141,20 +172,6 @@ def _random_experts(layer: Any) -> Iterator[tuple[Tensor, ...]]:
             restoring.callback(setattr, tensor, "data", tensor.data)
             tensor.data = torch.empty_like(tensor)
         for each in FourBitExperts.bind(x, ids, best, *arguments(layer)).both:
-            size = 0.25 / math.sqrt(each.shape[1])
-            for role in ("weight", "scales", "zeros", "factors", "bias"):
-                if (tensor := getattr(each, role)) is not None:
-                    _draw(tensor.detach(), role, size, each.format.factor_unit, generator)
+            stored = Stored(each.weight, each.scales, each.zeros, None, each.factors)
+            randomise(stored, each.bias, each.format, each.shape[1], generator)
         yield (x, logits) if routes_too(layer) else (x, *chosen)
-
-
-def _draw(out: Tensor, role: str, size: float, unit: float, generator: torch.Generator) -> None:
-    """Any bits are valid weights. The scales make them about `size` for each step of a value."""
-    if role in ("weight", "zeros"):
-        out.view(torch.uint8).random_(256, generator=generator)
-    elif out.itemsize == 1:  # Around 64 for NVFP4, and around `size` for MXFP4.
-        middle, spread = (168, 12) if out.dtype == FP8 else (127 + round(math.log2(size)), 2)
-        out.view(torch.uint8).random_(middle - spread, middle + spread, generator=generator)
-    else:
-        middle_value = {"scales": size, "factors": size / 64 / unit, "bias": 0.5}[role]
-        out.uniform_(0.25, 1.75, generator=generator).mul_(middle_value)

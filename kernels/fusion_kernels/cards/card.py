@@ -15,7 +15,7 @@ _OLDEST = 80
 """No rewrite is known to pay below this capability, or on a card that is not NVIDIA's."""
 _ONLY_ON_HOPPER = "only known to be faster on Hopper, not"
 _ANY = Problem()
-_IN_BOTH_HOSTS = Baseline.INDUCTOR, Baseline.CUBLAS, Baseline.SDPA
+_IN_BOTH_HOSTS = Baseline.INDUCTOR, Baseline.CUBLAS, Baseline.SDPA, Baseline.TINYGEMM, Baseline.MSLK
 _SHARED_KB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
 _SHARED_KB |= {"gfx942": 64}
 

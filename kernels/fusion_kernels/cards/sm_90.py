@@ -231,6 +231,9 @@ _FINDINGS = {
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
     ("four_bit_matmul", Baseline.INDUCTOR): Finding(_four_bits_against_inductor),
     ("four_bit_matmul", Baseline.MARLIN): Finding(_four_bits_against_marlin),
+    ("four_bit_matmul", Baseline.HUMMING): _untimed("it has not been timed against Humming"),
+    ("four_bit_matmul", Baseline.TINYGEMM): _untimed("it has not been timed against tinygemm"),
+    ("four_bit_matmul", Baseline.MSLK): _untimed("it has not been timed against MSLK"),
     ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
     ("attention", Baseline.INDUCTOR): Finding(_attention),
     ("attention", Baseline.SDPA): Finding(_attention_against_sdpa),
@@ -249,6 +252,7 @@ _FINDINGS = {
     # In larger batches, any kernel waits for memory.
     ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
     ("four_bit_experts", Baseline.MARLIN): Finding(_four_bit_experts_against_marlin),
+    ("four_bit_experts", Baseline.HUMMING): _untimed("they have not been timed against Humming"),
     ("four_bit_experts", Baseline.VLLM_LAYER): Finding(_four_bit_experts),
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),

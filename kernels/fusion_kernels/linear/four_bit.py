@@ -27,7 +27,7 @@ from fusion_kernels.linear.four_bit_config import (
 from fusion_kernels.quant.four_bit import FourBitFormat, Stored, unpacking_base, values_in
 from fusion_kernels.quant.packings import in_row_order
 from fusion_kernels.runtime.launch import Plan, cdiv
-from fusion_kernels.runtime.op import FLOATS, require
+from fusion_kernels.runtime.op import FLOATS, FP8, require
 
 BESIDE = ("weight_zeros", "weight_offsets", "weight_factors")
 """The lists with a tensor for each weight, beyond its scales."""
@@ -91,7 +91,8 @@ class FourBitLinear(LinearOp):
         if stored.packing.is_tiled:
             alike = all(each.shape == self.weights[0].shape for each in self.weights)
             require(alike, "weights in packing {!r} must have one shape", self.packing)
-            require(self.widths[0] % 16 == 0, "a gate's halves must be multiples of 16 rows")
+            message = "a weight in packing {!r}, or half of a gate, needs a multiple of 16 rows"
+            require(self.widths[0] % 16 == 0, message, self.packing)
 
     def four_bit_reference(self) -> list[Tensor]:
         (x, totals), stored = self.prologue(), self.four_bit_format
@@ -129,7 +130,7 @@ class FourBitLinear(LinearOp):
         is_whole = is_whole and k > TILE[1]  # Triton 3.6 fails on a loop of one step.
         is_whole = is_whole and all(weight.data_ptr() % 16 == 0 for weight in self.weights)
         codes = ("e5m3", "e8m0") if self.dtype == torch.bfloat16 else ("e5m3",)
-        fits = stored.scale_dtype == self.dtype or stored.scale_code in codes
+        fits = stored.scale_dtype in (self.dtype, FP8) or stored.scale_code in codes
         fits = fits and stored.zero in range(16) and (first.zeros is None or first.has_packed_zeros)
         fits = fits and (first.offsets is None or first.offsets.dtype == self.dtype)
         return is_whole and fits and (card.capability == 90 or card.is_interpreter)
@@ -167,9 +168,7 @@ class FourBitLinear(LinearOp):
 
         (tokens, k), packing, weight = self.x.shape, stored.packing, self.weights[0]
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
-        strides = _strides(weight)
-        if packing.is_tiled:
-            strides = 2 ** len(packing.tile) // 8, len(weight) * packing.size("k") // 8
+        strides = packing.strides(len(weight), k) if packing.is_tiled else _strides(weight)
         block_k, block_tokens = step_columns(stored), 8 if tokens <= 8 else FEW_TOKENS
         block = config.num_warps, config.block_n, block_k, block_tokens
         programs = self._blocks(config.block_n) * cdiv(tokens, block_tokens)
@@ -192,13 +191,14 @@ class FourBitLinear(LinearOp):
         out = plan.empty((tokens, sum(self.widths)), self.dtype)
         splits, block_tokens = tile_splits(self.sizes, HOPPER.sms), bucket(tokens)
         partial = self._empty_partial(plan, splits)
-        stride = len(self.weights[0]) * packing.size("k") // 8
+        across, stride = packing.strides(len(self.weights[0]), k)
         plan.kernel(
             four_bit_gemm_kernel, self._blocks(TILE[0]) * splits, x=self.x,
             x_stride=self.x.stride(0), partial=partial, tokens=tokens, K=k,
             TILES=tiles(packing, stride, block_tokens), BLOCK_N=TILE[0], BLOCK_K=TILE[1],
             BLOCK_TOKENS=block_tokens, SPLITS=splits, STAGES=min(k // TILE[1] // splits + 1, 4),
             CONSTANT=self.constant_weights, num_warps=TILE[0] // 16,
+            TILE_WORDS=packing.words, TILE_STRIDE=across,
             **self._stored_arguments(stored), **self._epilogue_arguments(out),
         )  # fmt: skip
         replace(self, biases=[])._sum_splits(plan, partial, splits, out)

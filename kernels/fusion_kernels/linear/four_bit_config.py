@@ -167,7 +167,7 @@ def tiles(packing: Packing, stride: int, block_tokens: int) -> Tiles:
     nibble = packing.tile[: packing.word_bits]
     word = [*packing.tile[packing.word_bits :]]
     word += [bit for bit in rows + columns if bit not in packing.tile]
-    apart = [bit for bit in word if bit in rows]
+    apart = [bit for bit in word if bit in rows and bit != ("n", 8)]
     thread, warp = [("k", 2), ("k", 4), *apart[:3]], apart[3:]
     holders = [bit for bit in word if bit not in thread + warp], thread, warp
     axes, in_mma = [*word[::-1], *nibble], [*apart[:3], ("n", 8), *warp]

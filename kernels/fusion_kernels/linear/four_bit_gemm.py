@@ -181,6 +181,8 @@ def four_bit_gemm_kernel(
     residual_strides: tl.tuple,
     FORMAT: tl.constexpr,
     TILES: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+    TILE_STRIDE: tl.constexpr,
     EPILOGUE: tl.constexpr,
     N0: tl.constexpr,
     N1: tl.constexpr,
@@ -194,7 +196,10 @@ def four_bit_gemm_kernel(
     STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    """The blocks divide the weights. With `SPLITS` above 1 it leaves its sums in `partial`."""
+    """The blocks divide the weights. With `SPLITS` above 1 it leaves its sums in `partial`.
+
+    `TILE_STRIDE` leads from a tile of `TILE_WORDS` to the next one along N.
+    """
     WIDTHS: tl.constexpr = (N0, N1, N2)
     HALVES: tl.constexpr = 2 if EPILOGUE.gated else 1
     WARPS: tl.constexpr = BLOCK_N // 16
@@ -214,10 +219,13 @@ def four_bit_gemm_kernel(
     sibling, first, _, _ = locate_lanes(block, 0, WIDTHS, BLOCK_N)
 
     tile, word = _offsets(DEEP, WIDTH, 4, WARPS)
+    if TILE_STRIDE != TILE_WORDS:
+        word = word // TILE_WORDS * TILE_STRIDE + word % TILE_WORDS
     sources = ()
     for half in tl.static_range(HALVES):
         row = first + half * (N0 if w1 is None else 0)
-        weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half] + row // BLOCK_N * WIDTH
+        weights = choose(sibling, w0, w1, w2, 0, EPILOGUE.gated)[half]
+        weights += row // BLOCK_N * (WIDTH // TILE_WORDS * TILE_STRIDE)
         rows = row + bit_sum(axis(BLOCK_N, 0, GROUPS), constant(TILES.rows))
         span = begin * BLOCK_K, end * BLOCK_K
         scales = choose(sibling, s0, s1, s2, 0, EPILOGUE.gated)[half]

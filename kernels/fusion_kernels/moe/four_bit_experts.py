@@ -27,13 +27,13 @@ from fusion_kernels.moe.four_bit_config import (
 from fusion_kernels.moe.route import MAX_EXPERTS
 from fusion_kernels.moe.weighted_sum import MoeSum
 from fusion_kernels.quant import swizzled
-from fusion_kernels.quant.four_bit import FP4, FourBitFormat, Stored, unpacking_base
-from fusion_kernels.quant.packings import PACKINGS, Order, in_row_order
+from fusion_kernels.quant.four_bit import FP4, SIGN_MAGNITUDE, FourBitFormat, Stored, unpacking_base
+from fusion_kernels.quant.packings import Order, in_row_order
 from fusion_kernels.quant.weight_format import ScaleBlock
 from fusion_kernels.runtime.launch import Plan
 from fusion_kernels.runtime.op import FP8, Empty, Op, register, require, require_float
 
-MARLIN, SWIZZLED = "marlin", "swizzled"
+MARLIN, HUMMING, SWIZZLED = "marlin", "humming", "swizzled"
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 
 
@@ -47,16 +47,26 @@ class _Layer(NamedTuple):
     zeros: Tensor | None
     factors: Tensor | None
     bias: Tensor | None
+    has_signs: bool
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self[2:-1]
+
+    @property
+    def is_tiled(self) -> bool:
+        """Marlin and Humming have the same tiles, and differ in their scales and zero points."""
+        return self.packing != SWIZZLED
 
     @property
     def shape(self) -> tuple[int, int]:
         """An expert's rows and columns."""
         _, down, across = self.weight.shape
-        return (across // 2, 16 * down) if self.packing == MARLIN else (4 * down, across // 2)
+        return (across // 2, 16 * down) if self.is_tiled else (4 * down, across // 2)
 
     @property
     def group(self) -> int:
-        return self.shape[1] // self.scales.shape[1] if self.packing == MARLIN else 32
+        return self.shape[1] // self.scales.shape[1] if self.is_tiled else 32
 
     @property
     def kind(self) -> str:
@@ -71,17 +81,16 @@ class _Layer(NamedTuple):
     @property
     def format(self) -> FourBitFormat:
         """For swizzled weights, once they are plain rows again."""
-        is_float = self.scales.itemsize == 1
-        zero = 0.0 if is_float or self.zeros is not None else 8.0
+        values = FP4 if self.scales.itemsize == 1 else SIGN_MAGNITUDE if self.has_signs else "uint4"
+        zero = 8.0 if values == "uint4" and self.zeros is None else 0.0
         return FourBitFormat(
-            self.weight.dtype, ScaleBlock(1, self.group), FP4 if is_float else "uint4",
-            MARLIN if self.packing == MARLIN else "rows", zero, self.scales.dtype, self.dtype,
+            self.weight.dtype, ScaleBlock(1, self.group), values,
+            self.packing if self.is_tiled else "rows", zero, self.scales.dtype, self.dtype,
         )  # fmt: skip
 
     def check(self, name: str, experts: int) -> None:
-        weight, scales, zeros, factors, bias = self[2:]
-        is_marlin = self.packing == MARLIN
-        fits = weight.dtype == (torch.int32 if is_marlin else torch.uint8)
+        weight, scales, zeros, factors, bias = self.tensors
+        fits = weight.dtype == (torch.int32 if self.is_tiled else torch.uint8)
         fits = fits and weight.dim() == scales.dim() == 3 and len(weight) == len(scales) == experts
         message = "{} is not in packing {!r}: {} of {}, with scales {}"
         details = name, self.packing, weight.shape, weight.dtype, scales.shape
@@ -89,7 +98,7 @@ class _Layer(NamedTuple):
         (n, k), (_, down, across) = self.shape, scales.shape
         fits = n % STEP == k % STEP == weight.shape[2] % 2 == 0
         require(fits, "{} needs multiples of {} rows and columns, not {} and {}", name, STEP, n, k)
-        if is_marlin:
+        if self.is_tiled:
             require(across == n and k % down == 0, message, *details)
             require(down > 1, "{} has one scale for a whole row, and not groups", name)
             fits = self.group in (16, 32) or self.group in (STEP << i for i in range(4))
@@ -99,8 +108,10 @@ class _Layer(NamedTuple):
                 32 * down >= n and across >= k and down % 8 == across % 64 == 0, message, *details
             )
             require(self.dtype == torch.bfloat16, "swizzled weights need x in bfloat16")
-        kinds = (self.dtype, FP8, *_EXPONENTS) if is_marlin else _EXPONENTS
+        kinds = (self.dtype, FP8, *_EXPONENTS) if self.is_tiled else _EXPONENTS
         require(scales.dtype in kinds, "{}'s scales must be one of {}", name, list(kinds))
+        fits = not self.has_signs or (zeros is None and scales.itemsize == 2)
+        require(fits, "{}'s signs and magnitudes need scales of 16 bits, and no zero points", name)
         if zeros is not None:
             fits = (zeros.dtype, zeros.shape) == (torch.int32, (experts, down, n // 8))
             message = "{}'s zero points must be eight to an int32, beside scales of 16 bits"
@@ -115,7 +126,7 @@ class _Layer(NamedTuple):
     def reference(self, x: Tensor, expert: int) -> Tensor:
         (n, k), stored = self.shape, self.format
         weight, scales = self.weight[expert], self.scales[expert]
-        if self.packing == MARLIN:
+        if self.is_tiled:
             zeros = None if self.zeros is None else self.zeros[expert].t()
             factor = None if self.factors is None else self.factors.flatten()[expert]
             tensors = Stored(weight.reshape(n, k // 8), scales.t(), zeros, None, factor)
@@ -135,8 +146,8 @@ class _Layer(NamedTuple):
         def by_group(bits: int, order: Order) -> Storage:
             return Storage.of(bits, [("n", size) for size in (*order, 64)], {("k", group): n})
 
-        if self.packing == MARLIN:
-            values = Storage.of(4, [*PACKINGS[MARLIN].tile, ("n", 64)], {("k", 16): 16 * n})
+        if self.is_tiled:
+            values = Storage.of(4, [*stored.packing.tile, ("n", 64)], {("k", 16): 16 * n})
             scales = by_group(8 * self.scales.itemsize, stored.scale_order)
             if self.zeros is not None:
                 zeros = of(self.zeros, by_group(4, stored.packing.zeros), "nk")
@@ -145,15 +156,16 @@ class _Layer(NamedTuple):
             values = Storage.of(4, swizzled.VALUES, {("n", 2): row, ("n", 16): 4 * row})
             places = {("n", 16): scale_row, ("n", 256): 8 * scale_row}
             scales = Storage.of(8, swizzled.SCALES, places)
+        is_e4m3 = (self.scales.dtype, stored.scale_code) == (FP8, "float")
         return Reading(
             x=operand(Storage.of(16, [("k", 1)], {}), "kt", 0, group, warps),
             weights=of(self.weight, values, "nk"),
             scales=of(self.scales, scales, "nt"),
             zeros=zeros,
             biases=Places.of(stored.packing.row_scales, 1),
-            weight_type=stored.weight_type if self.packing == MARLIN else SWIZZLED,
+            weight_type=stored.weight_type if self.is_tiled else SWIZZLED,
             zero=stored.zero + unpacking_base(stored.weight_type, self.dtype),
-            scale_code=stored.scale_code,
+            scale_code="e4m3" if is_e4m3 else stored.scale_code,
             factor_unit=stored.factor_unit,
         )
 
@@ -167,7 +179,7 @@ class FourBitExperts(Op):
         "four_bit_experts(Tensor x, Tensor ids, Tensor weights, str packing, Tensor[] layers, "
         "Tensor[] scales, Tensor[] zeros, Tensor[] factors, Tensor[] biases, "
         'str activation="silu", float? limit=None, float alpha=1.0, float up_offset=0.0, '
-        "bool interleaved=False) -> Tensor"
+        "bool interleaved=False, bool gate_up_signs=False, bool down_signs=False) -> Tensor"
     )
 
     x: Tensor
@@ -184,6 +196,8 @@ class FourBitExperts(Op):
     alpha: float
     up_offset: float
     interleaved: bool
+    gate_up_signs: bool
+    down_signs: bool
 
     @property
     def gate(self) -> Gate:
@@ -194,7 +208,8 @@ class FourBitExperts(Op):
         """Gate and up, and then down."""
         lists: list[Any] = [self.zeros, self.factors, self.biases]
         beside = (each or [None, None] for each in lists)
-        tensors = zip(self.layers, self.scales, *beside, strict=True)
+        signs = self.gate_up_signs, self.down_signs
+        tensors = zip(self.layers, self.scales, *beside, signs, strict=True)
         return [_Layer(self.packing, self.x.dtype, *each) for each in tensors]
 
     @property
@@ -203,7 +218,7 @@ class FourBitExperts(Op):
         return ExpertsSizes(tokens, top_k, len(self.layers[1]), hidden, inner, 1, True)
 
     def check(self) -> None:
-        x, packings = self.x, [MARLIN, SWIZZLED]
+        x, packings = self.x, [MARLIN, HUMMING, SWIZZLED]
         check_choices(x, self.ids, self.weights)
         require(x.itemsize == 2, "4-bit weights need x in bfloat16 or float16, not {}", x.dtype)
         require(self.packing in packings, "packing must be one of {}", packings)
@@ -241,7 +256,9 @@ class FourBitExperts(Op):
         config = config or four_bit_experts_config(sizes, self.packing, card)
         count, ids, x = self.ids.numel(), self.ids, _readable(plan, self.x)
         # Copies come before the first launch, after which the second takes them for settled.
-        tensors = [[t if t is None else _readable(plan, t) for t in each[2:]] for each in self.both]
+        tensors = [
+            [t if t is None else _readable(plan, t) for t in each.tensors] for each in self.both
+        ]
         if config.is_sorted:
             choices, experts, _ = MoeAlign(ids, sizes.experts, BLOCK_CHOICES, None).launch(plan)
         else:

@@ -113,6 +113,8 @@ def _scales(words: tl.tensor, CODE: tl.constexpr, dtype: tl.constexpr) -> tl.ten
         stored = tl.join(tl.join(words, words >> 8), tl.join(words >> 16, words >> 24)) & 255
         if CODE == "e8m0":
             values = (stored << 23).to(tl.float32, bitcast=True)
+        elif CODE == "e4m3":
+            values = exact_float(stored.to(tl.uint8).to(tl.float8e4nv, bitcast=True))
         else:
             values = scale_values(stored, CODE)
     return values
@@ -154,7 +156,7 @@ def _add_round(
         tile = tiles[group]
         if READING.zeros is not None:
             tile = _exactly("sub", tile, shifts[group])
-        elif READING.weight_type == "uint4":
+        elif READING.zero != 0:
             tile = _exactly("sub", tile, (zeros(tile.shape, LEFT) + READING.zero).to(tile.dtype))
         elif READING.weight_type == "swizzled":
             tile = _exactly("mul", tile, (zeros(tile.shape, LEFT) + 2.0**126).to(tile.dtype))

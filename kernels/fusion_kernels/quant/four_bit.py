@@ -16,9 +16,12 @@ SCHEMA = (
     "Tensor? x_order=None"
 )
 FP4 = "float4_e2m1"
+SIGN_MAGNITUDE = "float4_e0m3"
+"""Integers from -7 to 7. Humming turns symmetric weights into these if none of them is -8."""
 _VALUES = {
     "uint4": [*range(16)],
     "int4": [*range(8), *range(-8, 0)],
+    SIGN_MAGNITUDE: [*range(8), *range(0, -8, -1)],
     FP4: [sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)],
 }
 UNPACKED = "int8"
@@ -36,9 +39,9 @@ def values_in(weight: Tensor, weight_type: str | None) -> int:
 
 def unpacking_base(weight_type: str, dtype: torch.dtype) -> float:
     """What `nibbles.unpacked` adds to each value."""
-    if weight_type not in ("uint4", "int4"):
+    if weight_type not in ("uint4", "int4", SIGN_MAGNITUDE):
         return 0.0
-    return (128.0 if dtype == torch.bfloat16 else 64.0) + 8 * (weight_type == "int4")
+    return (128.0 if dtype == torch.bfloat16 else 64.0) + 8 * (weight_type != "uint4")
 
 
 class Stored(NamedTuple):

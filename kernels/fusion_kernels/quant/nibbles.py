@@ -93,6 +93,9 @@ def unpacked(words: tl.tensor, TYPE: tl.constexpr, dtype: tl.constexpr) -> tl.te
         values = _floats(words, dtype)
     elif TYPE == "int8":
         values = _whole_bytes(words, dtype)
+    elif TYPE == "float4_e0m3":  # 8 plus a magnitude, or 1 plus its complement, for all at once.
+        signs = (words >> 3) & 0x11111111
+        values = _integers((words ^ 0x88888888 ^ (signs * 7)) + signs, False, dtype)
     else:
         values = _integers(words, TYPE == "int4", dtype)
     return values

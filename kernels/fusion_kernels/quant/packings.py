@@ -20,7 +20,9 @@ class Packing(NamedTuple):
     word_bits: int = 3
     """So many of its first bits are those within a 32-bit word."""
     is_tiled: bool = True
-    """Whether tiles follow each other along N and then along K. Otherwise strides place them."""
+    """Whether the tiles lie one after the other. Otherwise strides place them."""
+    along_k: bool = False
+    """Whether they follow each other along K and then along N, rather than the other way round."""
     group_scales: Order = ()
     byte_scales: Order = ()
     row_scales: Order = ()
@@ -31,34 +33,52 @@ class Packing(NamedTuple):
         """A tile's rows for `n`, and its columns for `k`."""
         return 2 ** sum(name == axis for name, _ in self.tile)
 
+    @property
+    def words(self) -> int:
+        """Of a tile."""
+        return 2 ** (len(self.tile) - self.word_bits)
+
+    def strides(self, n: int, k: int) -> tuple[int, int]:
+        """In words, from a tile of an `[n, k]` weight to the next one along N and along K."""
+        if self.along_k:
+            return k // self.size("k") * self.words, self.words
+        return self.words, n // self.size("n") * self.words
+
     def unpacked(self, weight: Tensor) -> Tensor:
         """The nibbles of `weight`, as `[N, K]`."""
         values = nibbles_of(weight)
         if not self.is_tiled:
             return values
         (n, k), bits = values.shape, self.tile[::-1]
-        tiles = values.view(k // self.size("k"), n // self.size("n"), *[2] * len(bits))
+        counts, each = (n // self.size("n"), k // self.size("k")), [2] * len(bits)
+        if self.along_k:
+            tiles = values.view(*counts, *each)
+        else:
+            tiles = values.view(*counts[::-1], *each).transpose(0, 1)
         rows, columns = (
             [2 + bits.index(bit) for bit in sorted(bits, reverse=True) if bit[0] == axis]
             for axis in "nk"
         )
-        return tiles.permute(1, *rows, 0, *columns).reshape(n, k)
+        return tiles.permute(0, *rows, 1, *columns).reshape(n, k)
 
 
 def _bits(names: str) -> tuple[Bit, ...]:
     return tuple((name[0], int(name[1:])) for name in names.split())
 
 
+_MARLIN = Packing(
+    _bits("k8 n8 k1 n16 n32 k2 k4 n1 n2 n4"),
+    group_scales=(8, 16, 32, 1, 2, 4),
+    byte_scales=(16, 8, 32, 1, 2, 4),
+    row_scales=(1, 8, 16, 2, 4),
+    zeros=(16, 32, 8, 1, 2, 4),
+)
 PACKINGS = {
     "rows": Packing(_bits("k1 k2 k4"), is_tiled=False),
     "machete": Packing(_bits("n8 k8 k1 k16 k32 k2 k4 n1 n2 n4")),
-    "marlin": Packing(
-        _bits("k8 n8 k1 n16 n32 k2 k4 n1 n2 n4"),
-        group_scales=(8, 16, 32, 1, 2, 4),
-        byte_scales=(16, 8, 32, 1, 2, 4),
-        row_scales=(1, 8, 16, 2, 4),
-        zeros=(16, 32, 8, 1, 2, 4),
-    ),
+    "marlin": _MARLIN,
+    "humming": _MARLIN._replace(byte_scales=_MARLIN.group_scales, zeros=_MARLIN.group_scales),
+    "tinygemm": Packing(_bits("k8 k16 k1 k32 k64 k2 k4 n1 n2 n4"), along_k=True),
 }
 BYTES = Packing(_bits("k1 k2"), word_bits=2, is_tiled=False)
 """`rows`, for values that each have a byte to themselves."""

@@ -6,8 +6,10 @@ from fusion_patterns.engine.step import Step
 from fusion_patterns.idioms.gate import GateIdiom
 from fusion_patterns.idioms.matmul import MatmulIdiom, PaddedMatmulIdiom
 from fusion_patterns.idioms.quant.four_bit import UnpackedMatmulIdiom
+from fusion_patterns.idioms.quant.humming import HummingMatmul
 from fusion_patterns.idioms.quant.quantise import QuantiseIdiom
 from fusion_patterns.idioms.quant.scaled_matmul import IntMatmulIdiom, ScaledMatmulIdiom
+from fusion_patterns.idioms.quant.torchao_packed import MslkMatmul, TinygemmMatmul
 from fusion_patterns.idioms.quant.vllm_ops import VllmOtherMatmul, VllmQuantise, VllmScaledMatmul
 from fusion_patterns.idioms.quant.vllm_packed import VllmPackedMatmul
 from fusion_patterns.idioms.quant.weight_only import DequantisedMatmulIdiom, PackedMatmulIdiom
@@ -27,7 +29,8 @@ def sweeps(graph: Graph, quantised: bool) -> list[list[Step]]:
     quantisers = [QuantiseIdiom(), VllmQuantise()]
     products = [ScaledMatmulIdiom(), IntMatmulIdiom(), VllmScaledMatmul(), VllmOtherMatmul()]
     weight_only: list[Step] = [DequantisedMatmulIdiom(), PackedMatmulIdiom(graph)]
-    weight_only += [UnpackedMatmulIdiom(), VllmPackedMatmul()]
+    weight_only += [UnpackedMatmulIdiom(), VllmPackedMatmul(), HummingMatmul()]
+    weight_only += [TinygemmMatmul(), MslkMatmul()]
     return [[*quantisers, *products], idiom_rules(), [*weight_only, UnreadRope()]]
 
 

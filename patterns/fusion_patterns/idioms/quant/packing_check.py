@@ -1,4 +1,4 @@
-"""Holding `quant_matmul` against vLLM's own op, on a random layer of one kind.
+"""Holding `quant_matmul` against another library's own op, on a random layer of one kind.
 
 Any bits are a valid packed weight, so the check needs no packer and no real layer. It runs as a
 graph is compiled, once in a process for each kind.
@@ -14,11 +14,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusion_kernels.linear.quant_matmul import QuantMatmul
+from fusion_kernels.quant.four_bit import FourBitFormat, Stored
 from fusion_kernels.runtime.op import FP8
 
 _TOKENS = 4
 _TOLERANCE = 0.03
-"""Of each result plus the typical one. vLLM rounds each weight to 16 bits, and we do not."""
+"""Of each result plus the typical one. They round each weight to 16 bits, and we do not."""
 
 
 class Layout(NamedTuple):
@@ -31,6 +32,8 @@ class Kind(NamedTuple):
     op: Any
     arguments: tuple[tuple[str, str | None, Any], ...]
     """The name and role of each, and its value or `Layout`."""
+    views: tuple[tuple[str, str, Layout, int], ...]
+    """Each tensor of `quant_matmul`, the role of the argument that it lies in, and its offset."""
     options: tuple[tuple[str, Any], ...]
     """Of `quant_matmul`."""
     device: torch.device
@@ -42,6 +45,7 @@ def disagreement(kind: Kind) -> str | None:
     try:
         with _disable_current_modes(), unset_fake_temporarily(), torch.no_grad():
             theirs, ours = (each.float() for each in _results(kind))
+            ours = ours[:, : theirs.shape[1]]  # Without the rows that pad the weight.
             allowed = _TOLERANCE * (theirs.abs() + theirs.square().mean().sqrt())
             agrees = theirs.shape == ours.shape and bool(((ours - theirs).abs() < allowed).all())
     except Exception as error:
@@ -51,46 +55,58 @@ def disagreement(kind: Kind) -> str | None:
 
 
 def _results(kind: Kind) -> tuple[Tensor, Tensor]:
-    layouts = {role: x for _, role, x in kind.arguments if isinstance(x, Layout)}
     generator = torch.Generator(kind.device).manual_seed(0)  # The global one must not move.
-    given, drawn = dict[str, Any](), dict[Any, Tensor]()
+    given, found = dict[str, Any](), dict[str | None, Tensor]()
     for name, role, argument in kind.arguments:
         given[name] = _TOKENS if role == "tokens" else argument
         if isinstance(argument, Layout):
-            given[name] = _draw(role, argument, layouts, generator)
-            drawn |= {role: given[name]} if given[name].numel() else {}
-    theirs, words = kind.op(**given), drawn["weights"]
-    words = words.as_strided((words.numel(),), (1,)).view(theirs.shape[1], -1)
-    grids = ("weight_scales", "weight_zeros", "weight_offsets")
-    lists = {role: [drawn[role].t()] for role in grids if role in drawn}
-    lists |= {role: [drawn[role]] for role in ("biases", "weight_factors") if role in drawn}
-    options = {"biases": [], "x_order": drawn.get("x_order"), **lists, **dict(kind.options)}
-    return theirs, QuantMatmul.overload(drawn["x"], [words], **options)[0]
+            given[name] = _blank(role, argument, kind.device)
+            found |= {role: given[name]} if given[name].numel() else {}
+    x = found["x"].normal_(generator=generator)
+    ours: dict[str, Any] = {"biases": [], **dict(kind.options)}
+    for role, source, (sizes, strides, dtype), offset in kind.views:
+        view = found[source].view(dtype).as_strided(sizes, strides, offset)
+        ours[role] = view if role == "x_order" else [view]
+    call, k = QuantMatmul.bind(x, **ours), x.shape[1]
+    randomise(call.stored[0], next(iter(call.biases), None), call.four_bit_format, k, generator)
+    if "x_order" in found:
+        found["x_order"].copy_(torch.randperm(k, generator=generator, device=kind.device))
+    if "groups" in found:
+        group = k // len(found["weight_scales"])
+        found["groups"].copy_(torch.arange(k, device=kind.device) // group)
+    for name, role, argument in kind.arguments:
+        if role == "kernels":  # Another op makes them, for the device of x.
+            given[name] = argument[0](x, **dict(argument[1:]))
+    theirs = kind.op(**given)
+    return found.get("out", theirs), QuantMatmul.overload(x, **ours)[0]
 
 
-def _draw(
-    role: str | None, layout: Layout, layouts: dict[Any, Layout], generator: torch.Generator
-) -> Tensor:
-    """Values under which the products, the offsets and the bias all show in the result."""
-    (sizes, strides, dtype), device = layout, generator.device
-    x, k = layouts["x"], layouts["x"].sizes[1]
-    size = 0.25 / math.sqrt(k)
-    if role == "x":
-        return torch.randn(_TOKENS, k, generator=generator, device=device, dtype=dtype)
+def _blank(role: str | None, layout: Layout, device: torch.device) -> Tensor:
+    sizes, strides, dtype = layout
+    if role in ("x", "out"):
+        return torch.zeros(_TOKENS, sizes[1], dtype=dtype, device=device)
     out = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-    if role == "workspace" or not out.numel():
-        return out.zero_()
-    if role == "x_order":
-        return out.copy_(torch.randperm(k, generator=generator, device=device))
-    if role == "groups":
-        group = k // layouts["weight_scales"].sizes[0]
-        return out.copy_(torch.arange(k, device=device) // group)
-    if dtype == torch.int32:
-        return out.random_(-(2**31), 2**31, generator=generator)
-    if dtype.itemsize == 1:  # Around 64 for NVFP4, and around `size` for MXFP4.
-        middle, spread = (168, 12) if dtype == FP8 else (127 + round(math.log2(size)), 2)
-        out.view(torch.uint8).random_(middle - spread, middle + spread, generator=generator)
-        return out
-    bias = 2.0 ** (14 if x.dtype == torch.float16 else 126)
-    scale = {"weight_offsets": -8 * size, "weight_factors": size * bias / 64, "biases": 1.0}
-    return out.uniform_(0.5, 1.5, generator=generator).mul_(scale.get(role or "", size))
+    out.untyped_storage().fill_(0)
+    return out
+
+
+def randomise(
+    stored: Stored, bias: Tensor | None, form: FourBitFormat, k: int, generator: torch.Generator
+) -> None:
+    """Write values under which the products of `k` columns, the offsets and the bias all show."""
+    size = 0.25 / math.sqrt(k)  # Of each step of a value.
+    middles = {"scales": size, "offsets": -8 * size, "factor": size / 64 / form.factor_unit}
+    for role, tensor in (*stored._asdict().items(), ("bias", bias)):
+        if tensor is None:
+            continue
+        out = tensor.detach()
+        if role in ("weight", "zeros"):
+            limits = torch.iinfo(out.dtype)
+            out.random_(limits.min, limits.max + 1, generator=generator)
+        elif out.itemsize == 1:  # Around `size` for MXFP4, and around 64 for NVFP4.
+            middle, spread = 127 + round(math.log2(size)), 2
+            if out.dtype == FP8:
+                middle, spread = 168 if form.scale_code == "e5m3" else 104, 12
+            out.view(torch.uint8).random_(middle - spread, middle + spread, generator=generator)
+        else:
+            out.uniform_(0.25, 1.75, generator=generator).mul_(middles.get(role, 0.5))

@@ -138,8 +138,7 @@ class VllmOtherMatmul(HostOp, ScaledMatmulIdiom):
         "_C::cutlass_w4a8_mm": "the weights have 4 bits, and the activations are quantised too",
         "_C::awq_gemm": "the weights are packed for AWQ's own kernel",
         "_C::gptq_gemm": "the weights are packed for GPTQ",
-        "humming::humming_gemm": "the weights are packed for Humming, which we do not read",
-        "humming::prepare_kernels": "the weights are packed for Humming, which we do not read",
+        "humming::humming_gemm": "the weights are packed for an older Humming than we read",
         "vllm::fp8_gemm_nt_op": "the product is DeepGEMM's; VLLM_USE_DEEP_GEMM=0 leaves it to us",
         "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm": (
             "the product is FlashInfer's or DeepGEMM's; VLLM_USE_DEEP_GEMM=0 leaves it to us"

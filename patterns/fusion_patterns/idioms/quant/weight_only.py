@@ -21,7 +21,6 @@ from fusion_patterns.graph.nodes import (
     MUL,
     SUB,
     aten,
-    called_op,
     dtype,
     is_call,
     is_float_cast,
@@ -139,19 +138,19 @@ def _uncast(node: Node) -> Node:
 
 
 def _foreign_packing(node: Node) -> str | None:
-    op = called_op(node)
-    name = op.name() if isinstance(op, torch._ops.OpOverload) else ""
-    if re.match(r"(mslk|fbgemm)::(bf16|f8)i4bf16", name):  # From torchao's Int4WeightOnlyConfig.
+    """For the forms of torchao's 4-bit configs that `torchao_packed.py` does not take."""
+    name = node.target.name() if isinstance(node.target, torch._ops.OpOverload) else ""
+    if re.match(r"(mslk|fbgemm)::f8i4bf16", name):
+        return "the weights have 4 bits, and the activations are quantised too"
+    if re.match(r"(mslk|fbgemm)::bf16i4bf16(?!_rowwise$)|aten::_weight_int4pack_mm_", name):
         return f"the 4-bit weights are packed for {name}, whose layout we do not read"
-    if re.match(r"humming::(humming_gemm|launch_kernel)", name):
-        return "the weights are packed for Humming, whose layouts we do not read"
     return None
 
 
 class PackedMatmulIdiom(DequantisedMatmulIdiom):
-    """PyTorch's own weight-only ops, and the function that Inductor puts for the INT8 one.
+    """PyTorch's own op for INT8 weights, and the function that Inductor puts for it.
 
-    Other libraries' products on packed weights get their reason here.
+    Products on 4-bit weights that we cannot read get their reason here.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -160,19 +159,13 @@ class PackedMatmulIdiom(DequantisedMatmulIdiom):
         }
         self.anchors = (
             aten._weight_int8pack_mm.default,
-            aten._weight_int4pack_mm.default,
-            aten._weight_int4pack_mm_for_cpu.default,
             *(target for target, name in names.items() if name == "woq_int8"),
             *{node.target: None for node in graph.nodes if _foreign_packing(node)},
         )
 
     def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        if "int4" in str(getattr(node.target, "__name__", "")):
-            raise Refusal("the 4-bit weights are in PyTorch's own packing, which we do not read")
         if reason := _foreign_packing(node):
             raise Refusal(reason)
-        if called_op(node) is not node.target:  # Any other op that writes to its arguments.
-            return None
         given: Any = node.kwargs
         if node.target is aten._weight_int8pack_mm.default:
             given = dict(zip(("x", "weight", "scales"), node.args, strict=True))
