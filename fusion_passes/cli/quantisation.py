@@ -72,8 +72,8 @@ class Quantisation:
 
     def _apply_torchao(self, model: Any, stack: contextlib.ExitStack) -> None:
         parts = _parts(self._quantiser().quantization_config.get_apply_tensor_subclass())
-        if any("Int4" in type(each).__name__ for each in parts):  # Only a GPU can pack them.
-            self.reason = "the 4-bit weights are left to torchao's kernels"
+        if any("Int4" in type(each).__name__ for each in parts):
+            self.reason = "its 4-bit weights, which only a GPU can pack, are not traced"
             return self._hide_layers(model)
         # torchao asks this machine what to run, and the answer must be that of the card.
         answers: dict[str, Any] = {

@@ -86,7 +86,7 @@ def _blank(role: str | None, layout: Layout, device: torch.device) -> Tensor:
     if role in ("x", "out"):
         return torch.zeros(_TOKENS, sizes[1], dtype=dtype, device=device)
     out = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
-    out.untyped_storage().fill_(0)
+    (out.view(torch.uint8) if dtype.itemsize == 1 else out).zero_()  # Exponents have no zero.
     return out
 
 
