@@ -28,6 +28,7 @@ _USUAL_WIDTHS = (4096, 4096), (128, 128), (128,), (512, 64)
 _BASELINES = {
     Baseline.INDUCTOR: "Inductor",
     Baseline.CUTLASS: "CUTLASS",
+    Baseline.TINYGEMM: "`_weight_int4pack_mm`",
     Baseline.SDPA: "SDPA",
     Baseline.FLASH_ATTENTION: "FlashAttention-3, FlashMLA",
     Baseline.VLLM_LAYER: "vLLM's layer",
@@ -56,6 +57,7 @@ _FACTS: dict[str, Facts] = {
     "beside a kernel of ours": {"chained": True},
     "with FP8 storage": {"fp8": True},
     "with FP4 weights": {"scales": "float4_e2m1"},
+    "with groups under 128": {"scales": "narrow groups"},
     "with block scales": {"scales": "blocks"},
     "a bare FP8 product with scales per tensor": {"scales": "tensor"},
     "with `repeat_kv`": {"repeats_kv": True},

@@ -76,8 +76,8 @@ def layer(op, n=N, inner_k_tiles=8):
     )
 
 
-def rewritten(function, x):
-    backend = RecordingBackend()
+def rewritten(function, x, **options):
+    backend = RecordingBackend(**options)
     return torch.compile(function, backend=backend, fullgraph=True)(x), backend
 
 
@@ -109,6 +109,12 @@ def test_a_gated_pair_is_read_in_place(op):
 def test_what_is_left_alone(op, options, reason):
     report = rewritten(layer(op, **options)[0], randn(3, K))[1].report
     assert not report.counts and reason in str(report)
+
+
+def test_narrow_groups_pay_from_eight_tokens():
+    function, options = layer("tinygemm")[0], {"force": False, "card": "sm_90"}
+    assert "needs groups of 128" in str(rewritten(function, randn(1, K), **options)[1].report)
+    assert rewritten(function, randn(8, K), **options)[1].report.counts == {"quant_matmul": 1}
 
 
 def test_a_changed_packing_is_noticed(monkeypatch):

@@ -64,7 +64,7 @@ class Problem(NamedTuple):
     """Whether the cache, or the experts' weights, hold FP8."""
     scales: str = "rows"
     """`blocks`; `tensor` for a bare FP8 product with one scale on each side; the type of 4-bit
-    weights; or else `rows`."""
+    weights, or `narrow groups` if several share a tile of tinygemm's; or else `rows`."""
     strided: bool = False
     """Whether a head's channels do not lie side by side."""
     repeats_kv: bool = False

@@ -1,5 +1,7 @@
 """What pays on Hopper, as timed on an H100 and an H200. `docs/` has the benchmarks."""
 
+import math
+
 import torch
 
 from fusion_kernels.cards.problem import (
@@ -173,6 +175,13 @@ def _four_bit_experts_against_marlin(problem: Problem) -> str | None:
     return reason or (untimed if problem.scales == "mxfp4" else None)
 
 
+def _four_bit_experts_against_humming(problem: Problem) -> str | None:
+    is_fine = problem.unsorted_tokens >= 8 and max(problem.widths[1:], default=0) <= 2048
+    limit = DECODE_TOKENS if is_fine else min(8 * problem.unsorted_tokens, 16)
+    reason = _up_to(problem, limit, "above {} tokens they have not been timed against Humming")
+    return reason and Untimed(reason)
+
+
 def _router_linear(problem: Problem) -> str | None:
     """It reads the weight once for each token."""
     is_few = problem.tokens.fixed is not None and problem.tokens.fixed <= 16
@@ -198,6 +207,16 @@ def _four_bits_against_marlin(problem: Problem) -> str | None:
     if problem.scales == "float4_e2m1":
         return _up_to(problem, 1, "on FP4 weights Marlin is faster from 2 tokens")
     return _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM's kernels are faster")
+
+
+def _four_bits_against_tinygemm(problem: Problem) -> str | None:
+    """The time of PyTorch's op grows with each token. A width counts words of eight values."""
+    if problem.tokens.may_be_at_most(7):
+        if problem.scales == "narrow groups":
+            return "below 8 tokens it needs groups of 128: on 32, PyTorch's op is faster"
+        if 8 * math.prod(problem.widths) < 4096**2 and not problem.tokens.is_at_most(1):
+            return Untimed("small weights have not been timed at 2 to 7 tokens")
+    return _up_to(problem, DECODE_TOKENS, "the kernel is for up to {} tokens")
 
 
 def _captured(problem: Problem) -> str | None:
@@ -231,8 +250,9 @@ _FINDINGS = {
     ("quant_matmul", Baseline.CUTLASS): Finding(_quant_matmul),
     ("four_bit_matmul", Baseline.INDUCTOR): Finding(_four_bits_against_inductor),
     ("four_bit_matmul", Baseline.MARLIN): Finding(_four_bits_against_marlin),
-    ("four_bit_matmul", Baseline.HUMMING): _untimed("it has not been timed against Humming"),
-    ("four_bit_matmul", Baseline.TINYGEMM): _untimed("it has not been timed against tinygemm"),
+    ("four_bit_matmul", Baseline.HUMMING): _untimed(
+        "Humming is as fast or faster on large layers, and whole models have not been timed"),
+    ("four_bit_matmul", Baseline.TINYGEMM): Finding(_four_bits_against_tinygemm),
     ("four_bit_matmul", Baseline.MSLK): _untimed("it has not been timed against MSLK"),
     ("scaled_mm", Baseline.CUTLASS): Finding(_bare_product),
     ("attention", Baseline.INDUCTOR): Finding(_attention),
@@ -252,7 +272,7 @@ _FINDINGS = {
     # In larger batches, any kernel waits for memory.
     ("moe_experts", Baseline.FLASHINFER): Finding(lambda problem: _experts_in_vllm(problem, 8)),
     ("four_bit_experts", Baseline.MARLIN): Finding(_four_bit_experts_against_marlin),
-    ("four_bit_experts", Baseline.HUMMING): _untimed("they have not been timed against Humming"),
+    ("four_bit_experts", Baseline.HUMMING): Finding(_four_bit_experts_against_humming),
     ("four_bit_experts", Baseline.VLLM_LAYER): Finding(_four_bit_experts),
     ("moe_route", Baseline.VLLM_LAYER): Finding(
         lambda problem: _up_to(problem, DECODE_TOKENS, "above {} tokens vLLM is as fast")),

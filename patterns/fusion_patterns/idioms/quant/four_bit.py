@@ -38,9 +38,13 @@ class FourBitIdiom(Step):
             return f"4-bit weights need an NVIDIA card from sm_80, not {target.card.arch}"
         return lacks_fp8(dtype(operand(op, 2)), target)
 
+    def scales_of(self, op: Node) -> str:
+        """As a `Problem` names them."""
+        return str(op.kwargs["weight_type"])
+
     def unprofitable(self, op: Node, target: Target) -> str | None:
         tokens = shape(op)[0]
-        facts = {"dtype": dtype(op), "scales": op.kwargs["weight_type"]}
+        facts = {"dtype": dtype(op), "scales": self.scales_of(op)}
         reason = target.loses_at(op, "four_bit_matmul", self.baseline, **facts)
         if reason and target.largest(tokens) > DECODE_TOKENS:  # Force would not help.
             reason = _TOO_MANY

@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from fusion_kernels.cards.problem import Baseline
 from fusion_patterns.engine.rewriter import Refusal, Rewriter
-from fusion_patterns.graph.nodes import aten, dtype, shape
+from fusion_patterns.graph.nodes import aten, dtype, operand, shape
 from fusion_patterns.idioms.quant.operands import transposed
 from fusion_patterns.idioms.quant.packed import GRIDS, HostCall, PackedMatmul
 
@@ -22,6 +22,10 @@ class TinygemmMatmul(PackedMatmul):
 
     ops = ("aten::_weight_int4pack_mm",)
     baseline = Baseline.TINYGEMM
+
+    def scales_of(self, op: Node) -> str:
+        is_narrow = shape(operand(op))[1] < 128 * shape(operand(op, 2))[1]
+        return "narrow groups" if is_narrow else super().scales_of(op)
 
     def raised(
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
