@@ -279,3 +279,14 @@ def test_the_rules_above_one_token(tokens, n, k, gated, kernel):
     sizes = LinearSizes(settings.bucket(tokens), n, k, gated, False)
     assert settings.linear_config(sizes, HOPPER, tokens).kernel == kernel
     assert settings.linear_config(sizes, Card("sm_80"), tokens) == CUBLAS
+
+
+def test_a_wide_qkv_takes_gemm_from_5_tokens():
+    def kernel(tokens, k):
+        return settings.linear_config(LinearSizes(16, 4000, k, False, True), HOPPER, tokens).kernel
+
+    assert [kernel(4, 4000), kernel(5, 4000), kernel(8, 2000)] == [
+        "few_tokens",
+        "gemm",
+        "few_tokens",
+    ]

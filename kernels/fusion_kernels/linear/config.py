@@ -82,9 +82,15 @@ def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> 
         return CUBLAS
     if card.is_interpreter:
         return _interpreter_config(sizes)
-    if tokens and tokens <= 8 and takes_few_tokens(sizes, card):  # `gemm` wins above.
+    config = table(card.arch).get(sizes) or untuned_config(sizes, card)
+    most = 4 if config != CUBLAS and _is_wide_qkv(sizes) else 8  # `gemm` wins above.
+    if tokens and tokens <= most and takes_few_tokens(sizes, card):
         return few_tokens_config(sizes, tokens)
-    return table(card.arch).get(sizes) or untuned_config(sizes, card)
+    return config
+
+
+def _is_wide_qkv(sizes: LinearSizes) -> bool:
+    return sizes.norm and not sizes.gated and sizes.k >= 3072
 
 
 def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
