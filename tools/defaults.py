@@ -88,7 +88,10 @@ _SIZES: dict[str, dict[str, Facts]] = {
         "heads of 64, above 64 requests x KV heads": {"widths": (64,), "heads": 65},
     },
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
-    "mla_decode": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
+    "mla_decode": {
+        "a latent of 512 with 64 rotated channels": {"widths": (512, 64)},
+        "the same, above 48 requests": {"widths": (512, 64), "heads": 49},
+    },
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},

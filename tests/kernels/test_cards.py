@@ -74,7 +74,7 @@ DECISIONS = [
     ("paged_attention", "FLASH_ATTENTION", widths(256) | tokens(16), ONLY_90, [tokens(17)]),
     ("mla_attention", "INDUCTOR", LATENTS | tokens(16), ONLY_90, [tokens(17), F32, HEADS]),
     ("mla_decode", "VLLM_LAYER", LATENTS | tokens(128), ONLY_90, [{"fp8": True}, F32, HEADS]),
-    ("mla_decode", "FLASH_ATTENTION", LATENTS | tokens(16), ONLY_90, [tokens(17)]),
+    ("mla_decode", "FLASH_ATTENTION", LATENTS | tokens(16), ONLY_90, [tokens(17), {"heads": 49}]),
     ("mla_sparse", "VLLM_LAYER", {}, (), []),
     ("lightning_attention", "VLLM_LAYER", widths(128), ONLY_90,
      [widths(64), {"dtype": torch.float16}]),

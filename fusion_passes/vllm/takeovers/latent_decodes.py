@@ -75,7 +75,7 @@ class LatentDecodes(Takeover):
         if queries > 1 + place.config.num_speculative_tokens:
             unless = ", unless that takes so few tokens for a decode" * place.force
             return f"prefills stay with vLLM's backend{unless}"
-        return None if place.force else _unprofitable(place.layer, place.device, queries)
+        return None if place.force else _unprofitable(place.layer, place.device, queries, requests)
 
     def install(self, place: Place) -> Undo:
         forward = _Forward(place)
@@ -90,6 +90,7 @@ class _Forward:
     def __init__(self, place: Place) -> None:
         layer, config, device = place.layer, place.config, place.device
         self.layer, self.theirs, self.force = layer, layer.forward_impl, place.force
+        self.device = device
         # Short prefills stay with vLLM: their kernels would be compiled during a request.
         queries = range(1, 2 + config.num_speculative_tokens)
         self.limit = max((n for n in queries if not _unprofitable(layer, device, n)), default=0)
@@ -106,8 +107,9 @@ class _Forward:
             return False
         if [name for name, value in options.items() if value is not None] != ["output"]:
             return False
-        pays = self.force or batch.max_query_len <= self.limit
-        return pays and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
+        sizes = batch.max_query_len, batch.decode.seq_lens.shape[0]
+        pays = sizes[0] <= self.limit and not _unprofitable(self.layer, self.device, *sizes)
+        return (pays or self.force) and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
 
 
 def _decode(layer: Any, q: Tensor, cache: Tensor, batch: Any, output: Tensor) -> Tensor:
@@ -124,7 +126,8 @@ def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
     widths = layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.W_UV.shape[2]
 
     def variant_of(requests: int, queries: int) -> Hashable | None:
-        if not place.force and queries > limit:
+        pays = queries <= limit and not _unprofitable(layer, place.device, queries, requests)
+        if not (pays or place.force):
             return None
         rows = queries * layer.num_heads
         sizes = LatentSizes(rows, requests, dtype.itemsize, cache.itemsize == 1, paged=True)
@@ -186,9 +189,9 @@ def unsupported_latents(place: Place) -> str | None:
     return None if stored in PLAIN_CACHES else lacks_fp8(place.device)
 
 
-def _unprofitable(layer: Any, device: torch.device, queries: int) -> str | None:
+def _unprofitable(layer: Any, device: torch.device, queries: int, requests: int = 1) -> str | None:
     rows, widths = Count(queries * layer.num_heads), (layer.kv_lora_rank, layer.qk_rope_head_dim)
     fp8 = layer.kv_cache_dtype in FP8_CACHES
-    problem = Problem(rows, layer.W_UV.dtype, widths, fp8=fp8, requests=UNCOUNTED)
+    problem = Problem(rows, layer.W_UV.dtype, widths, requests, fp8=fp8, requests=UNCOUNTED)
     against = Baseline.FLASH_ATTENTION if _name_of(layer.impl) in _VENDORS else Baseline.VLLM_LAYER
     return card_of(device).loses("mla_decode", problem, against=against)

@@ -124,7 +124,9 @@ def _mla_decode(problem: Problem) -> str | None:
 
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
-    return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
+    """Latents have one head of keys, so `heads` counts requests."""
+    many = "above 48 requests vLLM's kernels are faster on long contexts" * (problem.heads > 48)
+    return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS) or many or None
 
 
 def _lightning(problem: Problem) -> str | None:
