@@ -28,6 +28,7 @@ _USUAL_WIDTHS = (4096, 4096), (128, 128), (128,), (512, 64)
 _BASELINES = {
     Baseline.INDUCTOR: "Inductor",
     Baseline.CUTLASS: "CUTLASS",
+    Baseline.TINYGEMM: "`_weight_int4pack_mm`",
     Baseline.SDPA: "SDPA",
     Baseline.FLASH_ATTENTION: "FlashAttention-3, FlashMLA",
     Baseline.VLLM_LAYER: "vLLM's layer",
@@ -56,6 +57,7 @@ _FACTS: dict[str, Facts] = {
     "beside a kernel of ours": {"chained": True},
     "with FP8 storage": {"fp8": True},
     "with FP4 weights": {"scales": "float4_e2m1"},
+    "with groups under 128": {"scales": "narrow groups"},
     "with block scales": {"scales": "blocks"},
     "a bare FP8 product with scales per tensor": {"scales": "tensor"},
     "with `repeat_kv`": {"repeats_kv": True},
@@ -86,7 +88,10 @@ _SIZES: dict[str, dict[str, Facts]] = {
         "heads of 64, above 64 requests x KV heads": {"widths": (64,), "heads": 65},
     },
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
-    "mla_decode": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
+    "mla_decode": {
+        "a latent of 512 with 64 rotated channels": {"widths": (512, 64)},
+        "the same, above 48 requests": {"widths": (512, 64), "heads": 49},
+    },
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},
     "moe_experts": {"8 of 128 experts": _EXPERTS},

@@ -21,6 +21,9 @@ class Baseline(Enum):
     CUBLAS = "cuBLAS"
     CUTLASS = "vLLM's CUTLASS kernels"
     MARLIN = "vLLM's Marlin and Machete kernels"
+    HUMMING = "Humming"
+    TINYGEMM = "PyTorch's _weight_int4pack_mm"
+    MSLK = "MSLK"
     SDPA = "PyTorch's scaled_dot_product_attention"
     FLASH_ATTENTION = "FlashAttention-3, and for latents FlashMLA too"
     FLASHINFER = "FlashInfer"
@@ -61,7 +64,7 @@ class Problem(NamedTuple):
     """Whether the cache, or the experts' weights, hold FP8."""
     scales: str = "rows"
     """`blocks`; `tensor` for a bare FP8 product with one scale on each side; the type of 4-bit
-    weights; or else `rows`."""
+    weights, or `narrow groups` if several share a tile of tinygemm's; or else `rows`."""
     strided: bool = False
     """Whether a head's channels do not lie side by side."""
     repeats_kv: bool = False

@@ -1,17 +1,19 @@
 """The base class of every `torch.ops.fusion.*` op, and its registration."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from fusion_kernels.cards.card import card_of
+from fusion_kernels.cards.card import Card, card_of
+from fusion_kernels.runtime import side_by_side
 from fusion_kernels.runtime.ambient import isolated, isolated_in_float32
 from fusion_kernels.runtime.device_functions import INTERPRETED
 from fusion_kernels.runtime.launch import Plan
@@ -24,7 +26,11 @@ FP8 = torch.float8_e4m3fn
 
 _LIBRARY = torch.library.Library("fusion", "FRAGMENT")
 _MAX_PLANS = 4096
+_SCALARS = {type(None), bool, int, float, str, torch.dtype}
 plans: dict[tuple[Any, ...], Plan] = {}
+_expected: list[int] = []
+_foreseen: dict[tuple[Any, ...], int] = {}
+"""For each kind of call, the most tokens that it has come with."""
 _pdl = os.environ.get("FUSION_PASSES_PDL", "1").strip().lower() not in ("0", "false", "off", "no")
 
 
@@ -39,6 +45,35 @@ def set_pdl(enabled: bool) -> bool:
     return previous
 
 
+def expect_tokens(counts: Iterable[int]) -> None:
+    """Say that calls will soon come with each of these numbers of tokens, or with none.
+
+    An op's first call then compiles the kernels for the smaller numbers side by side with its own.
+    """
+    _expected[:] = sorted(counts)
+    _foreseen.clear()
+
+
+class _Parameters(NamedTuple):
+    """What a schema says. It is slow to read, and each new number of tokens needs a plan."""
+
+    names: list[str]
+    defaults: dict[str, Any]
+    lists: list[str]
+    tensors: list[str]
+
+
+@functools.cache
+def _parameters(overload: torch._ops.OpOverload) -> _Parameters:
+    found = overload._schema.arguments
+    return _Parameters(
+        names=[p.name for p in found],
+        defaults={p.name: p.default_value for p in found if p.has_default_value()},
+        lists=[p.name for p in found if isinstance(p.type, torch.ListType)],
+        tensors=[p.name for p in found if "Tensor" in str(p.type)],
+    )
+
+
 class Op(ABC):
     """One call of an op. A subclass is a dataclass with a field for each argument in `schema`."""
 
@@ -48,6 +83,8 @@ class Op(ABC):
     """The op on positional arguments, without the dispatcher's cost: for use inside other ops."""
     run_into: ClassVar[Callable[..., None]]
     """`run` for a host that owns the results' memory, which is given first, as a list."""
+    by_token: ClassVar[tuple[str, ...]] = ()
+    """For `expect_tokens`: the arguments with a row for each token, in an op that mutates none."""
 
     @abstractmethod
     def check(self) -> None:
@@ -68,21 +105,20 @@ class Op(ABC):
     @classmethod
     def bind(cls: type[OpT], *args: Any, **kwargs: Any) -> OpT:
         """Gather a call's arguments, with the schema's defaults for those left out."""
-        parameters = cls.overload._schema.arguments
-        values = {p.name: p.default_value for p in parameters if p.has_default_value()}
-        values.update(zip((p.name for p in parameters), args, strict=False), **kwargs)
-        for p in parameters:  # AOTInductor passes None for an empty list.
-            if values.get(p.name, ()) is None and isinstance(p.type, torch.ListType):
-                values[p.name] = []
+        parameters = _parameters(cls.overload)
+        values = parameters.defaults | dict(zip(parameters.names, args, strict=False)) | kwargs
+        for name in parameters.lists:  # AOTInductor passes None for an empty list.
+            if values.get(name, ()) is None:
+                values[name] = []
         return cls(**values)
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The tensor arguments and their names, in the schema's order."""
-        for parameter in self.overload._schema.arguments:
-            value = getattr(self, parameter.name)
+        for name in _parameters(self.overload).tensors:
+            value = getattr(self, name)
             for item in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(item, Tensor):
-                    yield parameter.name, item
+                    yield name, item
 
     def validate(self) -> None:
         """`check`, after making sure that all tensors share a device; errors name the op."""
@@ -186,7 +222,9 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     """Everything that a plan may depend on. Collects the tensors on the way."""
     key: list[Any] = []
     for arg in args:
-        if isinstance(arg, Tensor):
+        if type(arg) in _SCALARS:  # `isinstance` is slow to say no.
+            key.append(arg)
+        elif isinstance(arg, Tensor):
             tensors.append(arg)
             key.append((arg.shape, arg.stride(), arg.dtype, arg.get_device(), arg.data_ptr() & 15))
         elif type(arg) is list:
@@ -196,24 +234,49 @@ def _signature(args: Sequence[Any], tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple(key)
 
 
+def _detached(arg: Any) -> Any:
+    if isinstance(arg, list | tuple):
+        return [*map(_detached, arg)]
+    return arg.detach() if isinstance(arg, Tensor) else arg
+
+
+def _rehearse(call: Op, card: Card) -> Any:
+    return isolated(call.launch, side_by_side.Rehearsal([x for _, x in call.tensors()], card, _pdl))
+
+
+def foresee(call: Any, card: Card) -> None:
+    """Only smaller batches are foreseen, since a host may keep the larger ones for itself."""
+    rows = {name: x for name in call.by_token if (x := getattr(call, name)) is not None}
+
+    def cut(tokens: int) -> Any:
+        return dataclasses.replace(call, **{name: x[:tokens] for name, x in rows.items()})
+
+    tokens = len(rows[call.by_token[0]])
+    kind = type(call), _signature(list(vars(cut(1)).values()), [])
+    known = _foreseen.get(kind, 0)
+    _foreseen[kind] = max(known, tokens)
+    if counts := [n for n in _expected if known < n <= tokens]:
+        with contextlib.suppress(Exception), side_by_side.compiling():
+            for count in counts:
+                _rehearse(cut(count), card)
+
+
 def _record(
     cls: type[Op], key: tuple[Any, ...], args: Sequence[Any], outs: Sequence[Tensor] = ()
 ) -> Any:
     # A plan knows tensors by identity, so one tensor given for two arguments must become two.
-    call = cls.bind(*tree_map_only(Tensor, Tensor.detach, args))
+    call = cls.bind(*map(_detached, args))
     call.validate()
     inputs = [tensor for _, tensor in call.tensors()]
     card = card_of(inputs[0].device)
-    for name, tensor in call.tensors():
+    for name, tensor in () if card.has_fp8 or not card.capability else call.tensors():
         message = "{}: {} is {}, which needs sm_89 or later, not {}"
-        require(
-            card.has_fp8 or not card.capability or tensor.dtype != FP8,
-            message,
-            cls.overload.name(),
-            name,
-            FP8,
-            card.arch,
-        )
+        require(tensor.dtype != FP8, message, cls.overload.name(), name, FP8, card.arch)
+    if side_by_side.is_on():
+        return _rehearse(call, card)
+    is_expected = _expected and cls.by_token and inputs[0].is_cuda
+    if is_expected and not torch.cuda.is_current_stream_capturing():  # It may run PyTorch code.
+        foresee(call, card)
     plan = Plan(inputs, card, _pdl, outs)
     results = isolated(call.launch, plan)
     for out, result in zip(outs, tree_leaves(results), strict=bool(outs)):
