@@ -7,6 +7,7 @@ Python code for it.
 import functools
 from unittest import mock
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 from vllm.model_executor.layers.fused_moe.experts import gpt_oss_triton_kernels_moe as gpt_oss
@@ -96,6 +97,9 @@ def triton_kernel_moe_forward(*, hidden_states, w1, w2, gating_output, topk, qua
         scales = (2.0 ** (scales.double() - 127)).repeat_interleave(32, 0)
         return four_bit.finished(x, values * scales[: len(values), : values.shape[1]], bias[expert])
 
+    for precision in (quant_config.w1_precision, quant_config.w2_precision):  # As the real one.
+        storage = precision.weight_scale.storage
+        storage.data = storage.data.view(torch.uint8)
     best, ids = gating_output.float().topk(topk)
     return mixed(product, hidden_states, best.softmax(1), ids, gpt_oss.MoEActivation.SWIGLUOAI)
 
@@ -185,6 +189,22 @@ def a_changed_packing_is_noticed():
     four_bit_experts.outcomes.clear()
 
 
+def a_kernel_that_keeps_the_random_weights_stops_the_start():
+    config, _ = loaded("GPTQ")
+    theirs, seen = marlin_moe.fused_marlin_moe, []
+
+    def keeping(**given):
+        seen.append(given["w2_scale"].clone())
+        return theirs(**{**given, "w2_scale": seen[:2][-1]})
+
+    with (
+        mock.patch.object(marlin_moe, "fused_marlin_moe", keeping),
+        pytest.raises(RuntimeError, match="has kept the random weights"),
+    ):
+        route(config)
+    assert not four_bit_experts.outcomes
+
+
 def what_is_left_alone():
     config, runner = loaded("GPTQ")
     kernel = runner.routed_experts.quant_method.moe_kernel.fused_experts
@@ -205,5 +225,6 @@ if __name__ == "__main__":
         each_format()
         larger_batches_are_vllms()
         a_changed_packing_is_noticed()
+        a_kernel_that_keeps_the_random_weights_stops_the_start()
         what_is_left_alone()
     print("all agree")

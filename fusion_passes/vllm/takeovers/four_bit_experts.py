@@ -6,6 +6,7 @@ sides agree on one of its kind.
 
 import contextlib
 import functools
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from fusion_kernels.moe.four_bit_experts import HUMMING, MARLIN, SWIZZLED, FourB
 from fusion_kernels.quant.four_bit import SIGN_MAGNITUDE, Stored
 from fusion_passes.vllm.known import known_name, sample
 from fusion_passes.vllm.takeovers.expert_layouts import gate_options, kernel_name
+from fusion_passes.vllm.takeovers.takeover import DamagedModel
 from fusion_patterns.idioms.quant import humming
 from fusion_patterns.idioms.quant.packing_check import randomise
 
@@ -103,7 +105,8 @@ def _humming_configs(stored: Any) -> list[dict[str, Any]]:
 
 def arguments(layer: Any) -> tuple[Any, ...]:
     """Those of `four_bit_experts` from `packing` on."""
-    packing, tensors = _PACKINGS[kernel_name(layer)], _tensors(layer)
+    packing = _PACKINGS[kernel_name(layer)]
+    tensors = [[x if torch.is_tensor(x) else x.data for x in pair] for pair in _holders(layer)]
     if packing == SWIZZLED:
         tensors[:2] = ([each.mT for each in pair] for pair in tensors[:2])
     configs = _humming_configs(layer.quant_method.moe_quant_config) if packing == HUMMING else []
@@ -111,14 +114,17 @@ def arguments(layer: Any) -> tuple[Any, ...]:
     return packing, *tensors, *gate_options(layer), *signs
 
 
-def _tensors(layer: Any) -> list[list[Tensor]]:
-    """The very objects that vLLM's kernel reads, in the op's five lists."""
+def _holders(layer: Any) -> list[list[Any]]:
+    """The very objects whose `data` vLLM's kernel reads, in the op's five lists.
+
+    For triton_kernels these are its wrappers, in which it replaces the tensor at each call.
+    """
     stored, weights = layer.quant_method.moe_quant_config, [layer.w13_weight, layer.w2_weight]
     if routes_too(layer):
         if hasattr(layer, "w13_weight_triton"):  # Later releases keep the wrappers apart.
             weights = [layer.w13_weight_triton, layer.w2_weight_triton]
         scales = [each.weight_scale for each in (stored.w1_precision, stored.w2_precision)]
-        weights, scales = ([each.storage.data for each in pair] for pair in (weights, scales))
+        weights, scales = ([each.storage for each in pair] for pair in (weights, scales))
     else:
         scales = [stored.w1_scale, stored.w2_scale]
     pairs = (
@@ -139,39 +145,61 @@ def disagreement(
     )
     kind = type(layer.quant_method), name, sizes.in_dtype, sizes.experts_per_token, *layouts
     if kind not in outcomes:
-        try:
-            with _random_experts(layer) as inputs, torch.inference_mode():
-                found, expected = ours(*inputs).float(), theirs(*inputs).float()
-            errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
-            reason = f"on random weights, {name} gives other results than our reading of them does"
-            outcomes[kind] = None if bool((errors < _TOLERANCE).all()) else reason
-        except Exception as error:
-            problem = f"{type(error).__name__}: " + str(error).partition("\n")[0][:120]
-            outcomes[kind] = f"checking the experts against {name} raised {problem}"
+        outcomes[kind] = _check(layer, _isolated(ours), _isolated(theirs))
     return outcomes[kind]
 
 
+def _check(layer: Any, ours: Callable[..., Tensor], theirs: Callable[..., Tensor]) -> str | None:
+    name, inputs, before = kernel_name(layer), _random_inputs(layer), None
+    try:
+        before = theirs(*inputs)  # Whatever it keeps from its first call must be real.
+        with _random_experts(layer, inputs[0]):
+            agrees = bool((_errors(ours(*inputs), theirs(*inputs)) < _TOLERANCE).all())
+        reason = f"on random weights, {name} gives other results than our reading of them does"
+    except Exception as error:
+        problem = f"{type(error).__name__}: " + str(error).partition("\n")[0][:120]
+        agrees, reason = False, f"checking the experts against {name} raised {problem}"
+    if before is not None and bool((_errors(theirs(*inputs), before) > _TOLERANCE).any()):
+        raise DamagedModel(
+            f"{name} has kept the random weights of fusion-passes' start-up check, so the model "
+            'would give wrong results. Start again with "-moe" among the passes.'
+        )
+    return None if agrees else reason
+
+
+def _isolated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """vLLM's kernels may write over their input, or return a workspace."""
+    return torch.inference_mode()(lambda *inputs: forward(*map(torch.clone, inputs)).double())
+
+
+def _errors(found: Tensor, expected: Tensor) -> Tensor:
+    return (found - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def _random_inputs(layer: Any) -> tuple[Tensor, ...]:
+    sizes, weight = layer.moe_config, _holders(layer)[0][0].data
+    x = sample(len(_SIZES), sizes.hidden_dim, device=weight.device)
+    x = (x * x.new_tensor(_SIZES)[:, None]).to(sizes.in_dtype)
+    ranks = sample(len(x), len(weight), device=weight.device).argsort()
+    logits = (ranks / -4).to(x.dtype)  # None of the best ties with another.
+    best, ids = logits.float().topk(sizes.experts_per_token)
+    chosen = best.softmax(1), ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
+    return (x, logits) if routes_too(layer) else (x, *chosen)
+
+
 @contextlib.contextmanager
-def _random_experts(layer: Any) -> Iterator[tuple[Tensor, ...]]:
-    """Point the layer at random weights for a while, and yield inputs for it.
+def _random_experts(layer: Any, x: Tensor) -> Iterator[None]:
+    """Point the layer at random weights for a while.
 
     Its own would not do: a dummy checkpoint's are all alike, and so agree in any layout. Nor may
     they be overwritten, since another engine could share their memory.
     """
-    sizes, weight = layer.moe_config, _tensors(layer)[0][0]
-    top_k, experts, device = sizes.experts_per_token, len(weight), weight.device
-    x = sample(len(_SIZES), sizes.hidden_dim, device=device)
-    x = (x * x.new_tensor(_SIZES)[:, None]).to(sizes.in_dtype)
-    ranks = sample(len(x), experts, device=device).argsort()
-    logits = (ranks / -4).to(x.dtype)  # None of the best ties with another.
-    best, ids = logits.float().topk(top_k)
-    chosen = best.softmax(1), ids.to(layer.quant_method.topk_indices_dtype or torch.int32)
-    generator = torch.Generator(device).manual_seed(0)  # The global one must not move.
+    generator = torch.Generator(x.device).manual_seed(0)  # The global one must not move.
     with contextlib.ExitStack() as restoring:
-        for tensor in tree_leaves(_tensors(layer)):
-            restoring.callback(setattr, tensor, "data", tensor.data)
-            tensor.data = torch.empty_like(tensor)
-        for each in FourBitExperts.bind(x, ids, best, *arguments(layer)).both:
+        for holder in itertools.chain(*_holders(layer)):
+            restoring.callback(setattr, holder, "data", holder.data)
+            holder.data = torch.empty_like(holder.data)
+        for each in FourBitExperts.bind(x, None, None, *arguments(layer)).both:
             stored = Stored(each.weight, each.scales, each.zeros, None, each.factors)
             randomise(stored, each.bias, each.format, each.shape[1], generator)
-        yield (x, logits) if routes_too(layer) else (x, *chosen)
+        yield

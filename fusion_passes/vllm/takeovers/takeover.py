@@ -15,6 +15,10 @@ from fusion_passes.vllm.known import is_ours
 Undo = Callable[[], Any]
 
 
+class DamagedModel(RuntimeError):
+    """A check has changed what a layer computes. Leaving the layer to vLLM would not undo that."""
+
+
 class Stage(enum.IntEnum):
     """How far a worker has started."""
 
@@ -124,6 +128,8 @@ class Installation:
             if reason := reason or (None if place.force else takeover.unprofitable(place)):
                 return reason
             self._undos.callback(takeover.install(place))
+        except DamagedModel:
+            raise
         except Exception as error:
             return f"looking at vLLM's code raised {type(error).__name__}: {error}"
         return None
