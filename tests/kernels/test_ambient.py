@@ -126,12 +126,14 @@ def test_a_prefill_gets_pytorchs_default_kernel_whatever_is_switched(head_dim, k
     q, (k, v) = randn(2, 200, 8, head_dim), randn(2, 2, 2, keys, head_dim)
     given, options = (q.transpose(1, 2), k, v), {"is_causal": causal, "enable_gqa": True}
     kernels = {SDPBackend.CUDNN_ATTENTION: library.cudnn, SDPBackend.FLASH_ATTENTION: library.flash}
-    default = kernels[SDPBackend(torch._fused_sdp_choice(*given, **options))]
+    with sdpa_kernel([*kernels, SDPBackend.MATH]):  # Importing vLLM switches cuDNN's off.
+        default = kernels[SDPBackend(torch._fused_sdp_choice(*given, **options))]
+        expected = F.scaled_dot_product_attention(*given, **options).transpose(1, 2)
     op.plans.clear()
     with everything_switched():
         assert Attention.bind(q, k, v, causal=causal).library_kernel(card_of(q.device)) is default
         got = ops.attention(q, k, v, causal=causal)
-    assert torch.equal(got, F.scaled_dot_product_attention(*given, **options).transpose(1, 2))
+    assert torch.equal(got, expected)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,8 @@ from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
 from fusion_passes.testing.accuracy import assert_accurate, relative_error
 from tests.families import VOCABULARY, in_float64, run_steps, tiny_model
 from tests.harness import DEVICE, randn
+
+pytest.importorskip("torchao")
 from tests.passes.torchao_configs import CONFIGS, quantize
 
 pytestmark = pytest.mark.slow
