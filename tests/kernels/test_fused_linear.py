@@ -281,12 +281,18 @@ def test_the_rules_above_one_token(tokens, n, k, gated, kernel):
     assert settings.linear_config(sizes, Card("sm_80"), tokens) == CUBLAS
 
 
-def test_a_wide_qkv_takes_gemm_from_5_tokens():
-    def kernel(tokens, k):
-        return settings.linear_config(LinearSizes(16, 4000, k, False, True), HOPPER, tokens).kernel
-
-    assert [kernel(4, 4000), kernel(5, 4000), kernel(8, 2000)] == [
-        "few_tokens",
-        "gemm",
-        "few_tokens",
-    ]
+@pytest.mark.parametrize(
+    ("n", "k", "gated", "norm", "kernel"),
+    [
+        (4000, 2560, False, True, "gemm"),
+        (4000, 2000, False, True, "few_tokens"),
+        (4000, 4000, True, True, "few_tokens"),
+        (4000, 8192, True, True, "gemm"),
+        (4000, 8192, False, False, "few_tokens"),
+        (8192, 4000, False, False, "gemm"),
+    ],
+)
+def test_wide_models_take_gemm_from_5_tokens(n, k, gated, norm, kernel):
+    sizes = LinearSizes(16, n, k, gated, norm)
+    found = [settings.linear_config(sizes, HOPPER, tokens).kernel for tokens in (4, 5, 8)]
+    assert found == ["few_tokens", kernel, kernel]

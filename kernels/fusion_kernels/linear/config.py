@@ -85,14 +85,16 @@ def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> 
     if card.is_interpreter:
         return _interpreter_config(sizes)
     config = table(card.arch).get(sizes) or untuned_config(sizes, card)
-    most = 4 if config != CUBLAS and _is_wide_qkv(sizes) else FEW_TOKENS_BATCH
+    most = 4 if config != CUBLAS and _takes_gemm_early(sizes) else FEW_TOKENS_BATCH
     if tokens and tokens <= most and takes_few_tokens(sizes, card):
         return few_tokens_config(sizes, tokens)
     return config
 
 
-def _is_wide_qkv(sizes: LinearSizes) -> bool:
-    return sizes.norm and not sizes.gated and sizes.k >= 3072
+def _takes_gemm_early(sizes: LinearSizes) -> bool:
+    """From 5 tokens `gemm` wins on a wide model's q, k and v, and on all layers of the widest."""
+    hidden = sizes.k if sizes.norm else sizes.n
+    return hidden >= (2560 if sizes.norm and not sizes.gated else 8192)
 
 
 def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
