@@ -10,7 +10,7 @@ from fusion_kernels.quant.quantiser import LARGEST
 from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
 from tools.four_bit import FORMATS as FOUR_BIT
-from tools.four_bit import packed
+from tools.four_bit import packed, packed_experts
 
 _BLOCK = 128
 
@@ -70,6 +70,8 @@ def save(model: Any, folder: Path, name: str, sample: Tensor | None = None) -> d
         for path, layer in model.named_modules()
         if isinstance(layer, torch.nn.Linear) and path != "lm_head" and FORMATS[name]
     }
+    if name == "MXFP4 experts":
+        layers, stored = {}, _quantised_experts(model)
     peaks: dict[Any, Tensor] = {}
     hooks = [
         layer.register_forward_pre_hook(lambda m, args: peaks.update({m: args[0].abs().max()}))
@@ -100,6 +102,16 @@ def save(model: Any, folder: Path, name: str, sample: Tensor | None = None) -> d
     config.architectures, options = [type(model).__name__], configure(config, name)
     config.save_pretrained(folder)
     return options
+
+
+def _quantised_experts(model: Any) -> dict[str, Tensor | None]:
+    stored: dict[str, Tensor | None] = {}
+    for path, weights in model.named_parameters():
+        if weights.dim() == 3:
+            tensors, meant = packed_experts(weights)
+            weights.copy_(meant)
+            stored |= {path + ending: x for ending, x in tensors.items()} | {path: None}
+    return stored
 
 
 def _quantised(weight: Tensor, name: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -38,7 +38,7 @@ FORMATS: dict[str, dict[str, Any]] = {
     "W4A16 by 32": _compressed_tensors("", 32, type="int"),
     "NVFP4": _compressed_tensors("nvfp4-", 16, strategy="tensor_group"),
     "MXFP4": _compressed_tensors("mxfp4-", 32),
-    "MXFP4 experts": {"quant_method": "mxfp4"},  # gpt-oss's. `packed` does not write it.
+    "MXFP4 experts": {"quant_method": "mxfp4"},  # gpt-oss's, which `packed_experts` writes.
 }
 
 
@@ -70,6 +70,14 @@ def packed(weight: Tensor, name: str) -> tuple[dict[str, Tensor], Tensor]:
         return {**words, "scales": scales.T, "g_idx": (places // group).int()}, meant
     shape = torch.tensor(weight.shape)
     return {"weight_packed": _words(steps), "weight_scale": scales, "weight_shape": shape}, meant
+
+
+def packed_experts(weights: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """The same for gpt-oss's `[experts, inputs, outputs]`, by the endings of their names."""
+    tensors, meant = packed(weights.mT.flatten(0, 1), "MXFP4")
+    blocks, scales = tensors["weight_packed"].unflatten(1, (-1, 16)), tensors["weight_scale"]
+    blocks, scales, meant = (x.unflatten(0, (len(weights), -1)) for x in (blocks, scales, meant))
+    return {"_blocks": blocks, "_scales": scales}, meant.mT
 
 
 def _floats(groups: Tensor, name: str) -> tuple[dict[str, Tensor], Tensor]:

@@ -68,6 +68,19 @@ def test_4_bits(name, tmp_path, environment):
     )
 
 
+def test_gpt_oss_with_4_bit_experts(tmp_path, environment):
+    """Each token takes all experts, so that no near tie changes the choice.
+
+    Large batches are vLLM's, and read the scales that the start-up check has given back.
+    """
+    experts = {"num_local_experts": 4, "num_experts_per_tok": 4, "intermediate_size": 1024}
+    model = tiny_model("gpt_oss", 2, **SIZES | experts | {"head_dim": 64, "sliding_window": 128})
+    checkpoints.save(model, tmp_path, "MXFP4 experts")
+    run = launch(tmp_path, "job", environment, {"custom_passes": ["all"], **FEW_GRAPHS})()
+    assert_as_accurate_as_transformers(run, model)
+    assert "moe x" in run.summary.partition(";")[0] and "random weights" not in run.summary
+
+
 def test_real_weights_in_4_bits(tmp_path, environment):
     if not (folder := os.environ.get(cut_down.VARIABLE)):
         if os.environ.get("HF_HUB_OFFLINE") == "1":
