@@ -89,6 +89,20 @@ def indexer_scores():
         indexer.fp8_fp4_mqa_logits, indexer.fp8_fp4_paged_mqa_logits = of_prefills, of_decodes
 
 
+def latest_keys():
+    """DeepSeek-V3.2's indexer takes the latest keys, so that no rounding changes its choice."""
+    from vllm.model_executor.layers import sparse_attn_indexer as indexer
+
+    def places(weights, keys):
+        return torch.arange(keys, device=weights.device).float().repeat(len(weights), 1)
+
+    indexer.has_deep_gemm = lambda: True
+    indexer.fp8_fp4_mqa_logits = lambda q, k, weights, *_, **__: places(weights, len(k[0]))
+    indexer.fp8_fp4_paged_mqa_logits = lambda q, cache, weights, *_, max_model_len, **__: places(
+        weights, max_model_len
+    )
+
+
 def qwen3_5_as_on_cuda():
     """The classes that vLLM takes on CUDA and does not compile, with their fused Triton kernels."""
     from vllm import ModelRegistry

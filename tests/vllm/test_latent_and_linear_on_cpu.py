@@ -37,6 +37,6 @@ def test_deepseek_on_our_backend(tmp_path, environment):
 def test_bailing(tmp_path, environment):
     unported.save_bailing(tmp_path, 2)
     options = {**ON_CPU, "dtype": "float16", "attention_backend": "CUSTOM"}
-    stock, fused = unported.start_both(tmp_path, environment, PROMPTS, 3, options)()
+    stock, fused = unported.start_sides(tmp_path, environment, PROMPTS, 3, options)()
     unported.assert_same_until_they_part(stock, fused, torch.float16)
     assert fused.summary.endswith("mla x3, linear_attention x1")

@@ -57,37 +57,46 @@ def test_deepseek_with_an_fp8_cache(tmp_path, environment):
     assert fused <= RATIO * stock
 
 
-def start_both(folder, environment, stand_ins=(), **options):
+def start_sides(folder, environment, stand_ins=(), sides=tuple(unported.SIDES), **options):
     rng = random.Random(0)
     prompts = [rng.choices(range(1, 256), k=rng.choice((2, 15, 60, 200, 300))) for _ in range(40)]
     options = {**OPTIONS, "compilation_config": {"cudagraph_capture_sizes": [1, 4, 32]}, **options}
     new_tokens = [rng.randint(2, 8) for _ in prompts]
-    return unported.start_both(folder, environment, prompts, new_tokens, options, stand_ins)
+    return unported.start_sides(folder, environment, prompts, new_tokens, options, stand_ins, sides)
 
 
-def against_stock(folder, environment):
-    runs = start_both(folder, environment)()
+def against_stock(folder, environment, stand_ins=()):
+    runs = start_sides(folder, environment, stand_ins)()
     unported.assert_same_until_they_part(*runs, torch.bfloat16)
     return runs[1]
 
 
-def test_sparse_deepseek_by_force(tmp_path, environment):
-    """A last-place difference can move a value of an FP8 cache by a whole step, which is 6 to 12%.
+def assert_sparse_attention_is_fused(run):
+    fused, _, skipped = run.summary.partition(";")  # The indexer parts RoPE from the write.
+    assert fused.endswith("mla x4") and "such as the indexer" in skipped
 
-    So with that cache, both runs are judged by their distance from the one with a 16-bit cache.
+
+def test_sparse_deepseek_on_the_same_keys(tmp_path, environment):
+    unported.save_sparse_deepseek(tmp_path)
+    assert_sparse_attention_is_fused(against_stock(tmp_path, environment, ["latest_keys"]))
+
+
+def test_sparse_deepseek_with_its_indexer_and_an_fp8_cache(tmp_path, environment):
+    """A last-place difference can change the indexer's choice, or a cached value by 6 to 12%.
+
+    So both runs are judged by their distance from stock vLLM's with a 16-bit cache.
     """
     waits = []
-    for dtype in ("auto", "fp8"):
+    for dtype, sides in (("auto", ["stock"]), ("fp8", ["stock", "fused"])):
         unported.save_sparse_deepseek(folder := tmp_path / dtype)
-        waits.append(start_both(folder, environment, ["indexer_scores"], kv_cache_dtype=dtype))
-    (exact, plain), (stock, ours) = (wait() for wait in waits)
+        waits.append(
+            start_sides(folder, environment, ["indexer_scores"], sides, kv_cache_dtype=dtype)
+        )
+    (exact,), (stock, ours) = (wait() for wait in waits)
     errors = unported.errors_until_they_part(exact, ours, stock)
     print(f"relative error with an FP8 cache: {errors[0]:.5f} fused, {errors[1]:.5f} stock")
-    unported.assert_same_until_they_part(exact, plain, torch.bfloat16)
     assert errors[0] <= RATIO * errors[1]
-    for run in (plain, ours):
-        fused, _, skipped = run.summary.partition(";")  # The indexer parts RoPE from the write.
-        assert fused.endswith("mla x4") and "such as the indexer" in skipped
+    assert_sparse_attention_is_fused(ours)
 
 
 @pytest.mark.parametrize(

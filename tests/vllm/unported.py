@@ -8,6 +8,7 @@ from tests.families import DEEPSEEK
 from tests.vllm.runs import start
 
 VOCABULARY = 256
+SIDES = {"stock": {}, "fused": {"custom_passes": ["all"]}}
 _SHARED = {**DEEPSEEK, "hidden_size": 256, "intermediate_size": 512, "vocab_size": VOCABULARY}
 _SHARED |= {"q_lora_rank": 128, "first_k_dense_replace": 9, "max_position_embeddings": 512}
 
@@ -32,13 +33,15 @@ def _save(folder, architecture, heads, settings):
     config.save_pretrained(folder)
 
 
-def start_both(folder, environment, prompts, new_tokens, options, stand_ins=()):
+def start_sides(
+    folder, environment, prompts, new_tokens, options, stand_ins=(), sides=tuple(SIDES)
+):
     """A function that waits for the runs without our passes and with them."""
     environment = {**environment, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     options = {**options, "load_format": "dummy", "max_logprobs": VOCABULARY}
     compilation, waits = options.get("compilation_config", {}), []
-    for name, extra in (("stock", {}), ("fused", {"custom_passes": ["all"]})):
-        chosen = {**options, "compilation_config": compilation | extra}
+    for name in sides:
+        chosen = {**options, "compilation_config": compilation | SIDES[name]}
         job = {"stand_ins": ["random_weights", *stand_ins]}
         waits.append(start(folder, name, environment, prompts, new_tokens, chosen, **job))
     return lambda: [wait() for wait in waits]
