@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -117,6 +118,9 @@ def row_for(name: str, folder: Path) -> dict[str, Any]:
 
 def main(folder: Path, names: list[str]) -> None:
     torch.set_default_dtype(torch.bfloat16)
-    for name in names or models.architectures():
+    known = models.architectures()
+    if unknown := set(names) - set(known):
+        sys.exit(f"not among the architectures that vLLM leaves uncompiled: {', '.join(unknown)}")
+    for name in names or known:
         page.store(row := row_for(name, folder))
         print(row, flush=True)
