@@ -190,19 +190,33 @@ def a_changed_packing_is_noticed():
 
 
 def a_kernel_that_keeps_the_random_weights_stops_the_start():
+    """If it keeps only their address, it then reads whatever lies there, or fails."""
     config, _ = loaded("GPTQ")
-    theirs, seen = marlin_moe.fused_marlin_moe, []
+    theirs = marlin_moe.fused_marlin_moe
 
-    def keeping(**given):
+    def keeping(later, seen, **given):
         seen.append(given["w2_scale"].clone())
-        return theirs(**{**given, "w2_scale": seen[:2][-1]})
+        return theirs(**{**given, "w2_scale": later(seen[1]) if seen[2:] else seen[-1]})
 
-    with (
-        mock.patch.object(marlin_moe, "fused_marlin_moe", keeping),
-        pytest.raises(RuntimeError, match="has kept the random weights"),
-    ):
-        route(config)
-    assert not four_bit_experts.outcomes
+    for later in (torch.clone, lambda x: x * torch.nan, mock.Mock(side_effect=RuntimeError)):
+        with (
+            mock.patch.object(
+                marlin_moe, "fused_marlin_moe", functools.partial(keeping, later, [])
+            ),
+            pytest.raises(RuntimeError, match="has kept the random weights"),
+        ):
+            route(config)
+        assert not four_bit_experts.outcomes
+
+
+def weights_that_give_no_number_are_not_taken_for_damage():
+    """As a dummy checkpoint's may."""
+    for value in (0, torch.nan):
+        config, runner = loaded("GPTQ")
+        for each in four_bit_experts.arguments(runner.routed_experts)[2]:
+            each.fill_(value)
+        assert route(config) == (2, [])
+        four_bit_experts.outcomes.clear()
 
 
 def what_is_left_alone():
@@ -226,5 +240,6 @@ if __name__ == "__main__":
         larger_batches_are_vllms()
         a_changed_packing_is_noticed()
         a_kernel_that_keeps_the_random_weights_stops_the_start()
+        weights_that_give_no_number_are_not_taken_for_damage()
         what_is_left_alone()
     print("all agree")

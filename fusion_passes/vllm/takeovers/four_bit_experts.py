@@ -159,12 +159,24 @@ def _check(layer: Any, ours: Callable[..., Tensor], theirs: Callable[..., Tensor
     except Exception as error:
         problem = f"{type(error).__name__}: " + str(error).partition("\n")[0][:120]
         agrees, reason = False, f"checking the experts against {name} raised {problem}"
-    if before is not None and bool((_errors(theirs(*inputs), before) > _TOLERANCE).any()):
-        raise DamagedModel(
-            f"{name} has kept the random weights of fusion-passes' start-up check, so the model "
-            'would give wrong results. Start again with "-moe" among the passes.'
-        )
+    if before is not None:
+        _require_unchanged(name, lambda: theirs(*inputs), before)
     return None if agrees else reason
+
+
+def _require_unchanged(name: str, result: Callable[[], Tensor], before: Tensor) -> None:
+    """A kernel that has kept only an address reads freed memory, and may give NaN or fail."""
+    damage = DamagedModel(
+        f"{name} has kept the random weights of fusion-passes' start-up check, so the model "
+        'would give wrong results. Start again with "-moe" among the passes.'
+    )
+    size = before.norm(dim=1)
+    try:
+        is_same = (result() - before).norm(dim=1) <= _TOLERANCE * size
+    except Exception as error:
+        raise damage from error
+    if not (is_same | ~size.isfinite()).all():  # A dummy checkpoint may give NaN anyway.
+        raise damage
 
 
 def _isolated(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
