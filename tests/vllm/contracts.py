@@ -96,7 +96,8 @@ def each_latent_backend_is_taken():
     kinds = {impl_class(*each): each[1] for each in latent_decodes._VENDORS.items()}
     for kind, path in (kinds | {TritonMLAImpl: latent_decodes._COMMON}).items():
         ours, options = installed(kind)[0].forward_impl, {"output": 1, "output_scale": None}
-        batch = filled(f"{path}Metadata", num_prefills=0, decode=filled(f"{path}DecodeMetadata"))
+        decode = filled(f"{path}DecodeMetadata", seq_lens=torch.zeros(1))
+        batch = filled(f"{path}Metadata", num_prefills=0, decode=decode)
         assert ours._takes(batch, options)
         batch.decode.added_later = 1
         assert not ours._takes(batch, options)
