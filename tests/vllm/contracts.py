@@ -10,6 +10,8 @@ from unittest import mock
 
 import torch
 from vllm import _custom_ops
+from vllm.compilation import caching
+from vllm.compilation.counter import compilation_counter
 from vllm.config import CompilationConfig
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
@@ -170,6 +172,38 @@ def a_broken_summary_stops_no_worker():
     assert "could not make its summary" in logger.warning.call_args.args[0]
 
 
+def an_earlier_engine_does_not_count_as_this_one():
+    """vLLM's counters run on through all engines of a process."""
+    for builds_compiled in (False, True):
+        compilation = CompilationConfig(mode=3, backend="inductor", custom_passes=["qk_norm_rope"])
+        config = Has(
+            compilation_config=compilation,
+            model_config=Has(enforce_eager=False),
+            parallel_config=Has(prefill_context_parallel_size=1),
+            attention_config=None,
+        )
+
+        def load_model(models=int(builds_compiled)):
+            compilation_counter.num_models_seen += models
+
+        steps = {"load_model": load_model, "compile_or_warm_up_model": int, "shutdown": int}
+        wrapper = Has(vllm_config=config, worker=Has(device=None, model_runner=None), **steps)
+        with (
+            mock.patch.multiple(compilation_counter, num_models_seen=1, num_aot_artifacts_loaded=1),
+            mock.patch.object(start_up.engines, "why_not", lambda *_: "it is not traced"),
+            mock.patch.object(start_up.PluginPass, "build"),
+            mock.patch.object(start_up.warm_up, "is_wanted", lambda *_: False),
+            mock.patch.object(releases, "repair"),
+            mock.patch.object(caching, "aot_compile_hash_factors", lambda config: []),
+            mock.patch.object(summary, "logger") as logger,
+        ):
+            started = start_up.StartUp(wrapper)
+            wrapper.load_model()
+            wrapper.compile_or_warm_up_model()
+        assert started.is_compiled == builds_compiled
+        assert ("it is not traced" in str(logger.mock_calls)) != builds_compiled, logger.mock_calls
+
+
 if __name__ == "__main__":
     for name in ("flash_attn_varlen_func", "get_scheduler_metadata"):  # Only a GPU has these.
         vars(fa_utils).setdefault(name, None)
@@ -182,4 +216,5 @@ if __name__ == "__main__":
         mixers.check_all()
         each_router_is_known()
         a_broken_summary_stops_no_worker()
+        an_earlier_engine_does_not_count_as_this_one()
     print("all agree")

@@ -46,6 +46,13 @@ def _pass_of(compilation_config: Any) -> PluginPass | None:
     return found if isinstance(found, PluginPass) else None
 
 
+def _compiled_models() -> int:
+    """Of all engines that this process has had."""
+    from vllm.compilation.counter import compilation_counter
+
+    return compilation_counter.num_models_seen
+
+
 def cut_at_remote_writes(config: Any) -> None:
     """A latent write that leaves the GPU must stay out of CUDA graphs."""
     compilation, write = config.compilation_config, PASSES["mla"].cache_write
@@ -73,6 +80,7 @@ class StartUp:
         self.untraced: str | None = None
         """Why the layers are not traced, if vLLM does not compile the model."""
         self.traces = self.is_compiled = False
+        self.earlier_models = _compiled_models()
         self.layers: list[Any] = []
         if self.ours is not None:
             cut_at_remote_writes(self.config)
@@ -103,10 +111,9 @@ class StartUp:
         self._reach(Stage.NO_MODEL)
 
     def _loaded(self) -> None:
-        from vllm.compilation.counter import compilation_counter
-
-        self.is_compiled = self.compiles and bool(compilation_counter.num_models_seen)
-        if not compilation_counter.num_models_seen:  # vLLM does not compile this model.
+        is_compilable = _compiled_models() > self.earlier_models
+        self.is_compiled = self.compiles and is_compilable
+        if not is_compilable:
             if self.compiles:
                 self._consider_tracing()
             if not self.traces:

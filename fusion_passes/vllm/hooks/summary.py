@@ -79,7 +79,7 @@ def summarise(
     hint = f", and {untraced}{hint}" if untraced else hint
     if cause := why_not_compiled(config):
         logger.warning("fusion-passes: no pass ran, because %s%s", cause, hint)
-    elif compilation_counter.num_aot_artifacts_loaded and not pieces:
+    elif compilation_counter.num_aot_artifacts_loaded and not pieces and not untraced:
         try:
             _log(Report.from_json(kept.read_text()), *takeovers)
         except (OSError, ValueError):
