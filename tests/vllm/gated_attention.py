@@ -95,7 +95,14 @@ def after_attention():
         assert_accurate(result, gated(x, gate), gated(x.double(), gate.double()))
     backend = compiled(gated, x, gate, tokens=(65, 4096))[1]
     assert not backend.report.counts and "saves no launch" in str(backend.report)
-    for other in (lambda x, y: gated(x.sin(), y), lambda x, y: x * y[..., :1].sigmoid()):
+    result, backend = compiled(lambda x, y: (y.float().sigmoid() * x.float()).bfloat16(), x, gate)
+    assert computes(backend) == ["gated_activation"] and result.dtype == torch.bfloat16
+    for other in (
+        lambda x, y: gated(x.sin(), y),
+        lambda x, y: x * y[..., :1].sigmoid(),
+        lambda x, y: x * x.sigmoid(),
+        lambda x, y: x * y.sigmoid().to(torch.float8_e4m3fn).to(x.dtype),
+    ):
         assert not compiled(other, x, gate)[1].report.counts
 
 

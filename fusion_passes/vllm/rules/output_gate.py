@@ -7,30 +7,33 @@ vLLM cuts its graphs at attention, and the graph after it is compiled for a cont
 """
 
 import operator
+from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import Node
 
 from fusion_kernels.cards.problem import Baseline
 from fusion_kernels.gate.copy_rows import CopyRows
 from fusion_kernels.gate.gated_activation import GatedActivation
 from fusion_kernels.rope.qk_norm_rope import QKNormRope
-from fusion_patterns.engine.rewriter import Rewriter
-from fusion_patterns.engine.step import Step
+from fusion_patterns.engine.matching import op_term
 from fusion_patterns.engine.target import Target
 from fusion_patterns.engine.views import reshaped
-from fusion_patterns.graph.arithmetic import products
 from fusion_patterns.graph.layout import is_returned, is_view, storage_owner, uncopied
 from fusion_patterns.graph.nodes import (
     aten,
     dtype,
     is_call,
     is_tensor,
+    narrowed,
     operand,
     same_shape,
     shape,
-    unwidened,
     value,
 )
+from fusion_patterns.rule import Match, Rule
+from fusion_patterns.terms import named
 
 
 def _is_stored(node: Node) -> bool:
@@ -39,41 +42,52 @@ def _is_stored(node: Node) -> bool:
     return owner.op == "placeholder" or is_call(owner, operator.getitem)
 
 
-class OutputGatePattern(Step):
+class OutputGatePattern(Rule):
     name = "gated_activation"
-    anchors = (aten.sigmoid.default,)
     gives_way = True
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        gate = unwidened(operand(node))
-        for product in reversed(list(products(node, gate))):
-            if (product.constant, product.powers, len(product.others)) != (1, 0, 1):
-                continue
-            result, x = product.node, unwidened(product.others[0])
-            fits = is_tensor(x) and same_shape(shape(x), shape(gate)) and _is_stored(x)
-            if fits and product.rounds_only_as(gate):
-                gate = uncopied(gate)
-                fused = rewriter.emit_op(
-                    GatedActivation, gate=gate, up=reshaped(rewriter, x, shape(gate)),
-                    activation="sigmoid", out_dtype=dtype(result),
-                )  # fmt: skip
-                return {result: reshaped(rewriter, fused, shape(result))}
-        return None
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(3, 8), torch.randn(3, 8)]
+
+    def pattern(self, x: Any, gate: Any) -> Any:
+        return x * named(gate.sigmoid(), "sigmoid")
+
+    def rewrite(self, match: Match) -> Node | None:
+        x, gate = match.x, match.gate
+        is_gated = is_tensor(x) and x is not gate and same_shape(shape(x), shape(gate))
+        if not (is_gated and _is_stored(x) and len(match.sigmoid.users) == 1):
+            return None
+        gate = uncopied(gate)
+        return match.rewriter.emit_op(
+            GatedActivation, gate=gate, up=reshaped(match.rewriter, x, shape(gate)),
+            activation="sigmoid", out_dtype=dtype(narrowed(match.results[0])),
+        )  # fmt: skip
 
     def unprofitable(self, node: Node, target: Target) -> str | None:
         return target.loses("gated_activation", Baseline.INDUCTOR, chained=target.replays_decodes)
 
 
-class GateCopyPattern(Step):
+@op_term([aten.clone.default], lambda rewriter, node: [{"x": operand(node)}])
+def _copied(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+class GateCopyPattern(Rule):
     name = "qk_norm_rope"
-    anchors = (aten.clone.default,)
     extends = True
 
-    def replacement(self, rewriter: Rewriter, node: Node) -> dict[Node, Node] | None:
-        if not (is_returned(node) and is_view(operand(node)) and value(node).is_contiguous()):
+    def get_inputs(self) -> list[Tensor]:
+        return [torch.randn(3, 4, 16)[..., 8:]]
+
+    def pattern(self, gates: Any) -> Any:
+        return _copied(gates)
+
+    def rewrite(self, match: Match) -> Node | None:
+        (copy,), rewriter = match.results, match.rewriter
+        if not (is_returned(copy) and is_view(match.gates) and value(copy).is_contiguous()):
             return None
         ropes = rewriter.graph.find_nodes(op="call_function", target=QKNormRope.overload)
         projections = {storage_owner(operand(x)) for x in ropes if rewriter.is_live(x)}
-        if storage_owner(operand(node)) not in projections:
+        if storage_owner(match.gates) not in projections:
             return None
-        return {node: rewriter.emit_op(CopyRows, x=operand(node))}
+        return rewriter.emit_op(CopyRows, x=match.gates)
