@@ -22,7 +22,7 @@ from fusion_passes.vllm.takeovers.takeover import Place, Stage, Undo, replace
 
 _PACKED = "_forward_core_rocm"
 """With `use_aiter`, vLLM's op hands this method the packed projections. Only ROCm does so."""
-_STAYS = "so the gated norm, a fill and the copies around its op stay with Inductor"
+_STAYS = "so a fill and the copies around its op stay with Inductor"
 
 
 def packed_forward(layer: Any, hidden_states: Tensor) -> Tensor:
