@@ -48,7 +48,7 @@ def run(options: Any) -> Answer:
     plot.check_format(options.plot)
     require_writable(options.plot)
     chosen_passes(options)
-    source, batches = Source(options.model, options.trust_remote_code), sorted({*options.batch})
+    source, batches = Source.of(options), sorted({*options.batch})
     if options.tp > 1:
         if options.host == "vllm":  # Its models work out a head's size, which a rank must keep.
             raise Failure("--tp times one rank's shapes only with --host transformers")

@@ -17,7 +17,8 @@ from fusion_passes.cli.survey import Survey
 
 def explain(options: Any, card: Card) -> Answer:
     survey = Survey(chosen_passes(options), options.force, card)
-    source, dtype = Source(options.model, options.trust_remote_code), getattr(torch, options.dtype)
+    source = Source.of(options)
+    dtype = getattr(torch, options.dtype)
     rank = Rank(source, options.tp, dtype) if options.tp > 1 else None
     quantisation = Quantisation(source.quantisation, card) if source.is_quantised else None
     step = step_of(source, options.batch, options.tokens)

@@ -76,7 +76,11 @@ def parser() -> argparse.ArgumentParser:
         each.add_argument("--passes", default="all", help="such as all,-attention,pkg.module:Class")
         each.add_argument("--force", action="store_true", help="also rewrite where it does not pay")
     for each in (explain, verify, bench, tune):
-        each.add_argument("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
+        each.add_argument(
+            "--dtype",
+            choices=("bfloat16", "float16", "float32"),
+            help="default: float16 for a checkpoint in it, otherwise bfloat16",
+        )
     for each in (explain, bench, tune):
         each.add_argument(
             "--tp", type=_positive, default=1, metavar="N", help="take the shapes of one of N ranks"

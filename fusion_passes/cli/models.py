@@ -8,7 +8,7 @@ import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from fusion_passes.selection import select
 
 UNQUANTISED = "The checkpoint is quantised; this is the model without its quantisation."
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_Kind = TypeVar("_Kind", bound="Source")
 
 
 def stored_config(name: str) -> tuple[Path, dict[str, Any]] | None:
@@ -53,6 +54,14 @@ class Source:
             self._mirror(*stored)
         self.whole = self._read_config()
         """With the configs of any towers for images or sound."""
+
+    @classmethod
+    def of(cls: type[_Kind], options: Any) -> _Kind:
+        """A command's model. Without `--dtype`, `options` get the dtype that it is served in."""
+        source = cls(options.model, options.trust_remote_code)
+        stored = source.whole.dtype or source.whole.get_text_config().dtype
+        options.dtype = options.dtype or ("float16" if stored == torch.float16 else "bfloat16")
+        return source
 
     @property
     def config(self) -> Any:

@@ -32,7 +32,7 @@ def run(options: Any) -> Answer:
     deadline = time.monotonic() + options.seconds
     if torch.cuda.is_available():
         preload()
-    source = Source(options.model, options.trust_remote_code)
+    source = Source.of(options)
     if options.tp > 1 and options.host == "vllm":  # As for `bench`.
         raise Failure("--tp times one rank's shapes only with --host transformers")
     rank = Rank(source, options.tp, torch.bfloat16) if options.tp > 1 else None

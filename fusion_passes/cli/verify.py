@@ -13,7 +13,7 @@ from fusion_passes.cli.outcome import Answer, Exit, columns, progress, require_h
 
 
 def run(options: Any) -> Answer:
-    passes, source = chosen_passes(options), Source(options.model, options.trust_remote_code)
+    passes, source = chosen_passes(options), Source.of(options)
     on_gpu, is_real = torch.cuda.is_available(), source.has_weights and not options.random
     force, device = options.force or not on_gpu, "cuda" if on_gpu else "cpu"
     dtype = getattr(torch, options.dtype)

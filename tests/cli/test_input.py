@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from fusion_passes.cli.main import parser
 from fusion_passes.cli.models import Source
 
 
@@ -173,3 +174,19 @@ def test_remote_code_runs_only_when_trusted(tmp_path, command, monkeypatch):
     assert not mark.exists()
     assert type(Source(str(tmp_path), trust_remote_code=True).config).__name__ == "Own"
     assert mark.exists()
+
+
+@pytest.mark.parametrize(
+    ("stored", "given", "expected"),
+    [
+        ({"torch_dtype": "float16"}, (), "float16"),
+        ({"dtype": "float16"}, ("--dtype", "bfloat16"), "bfloat16"),
+        ({"dtype": "float32"}, (), "bfloat16"),
+        ({}, (), "bfloat16"),
+    ],
+)
+def test_the_dtype_is_the_one_that_the_checkpoint_is_served_in(stored, given, expected, config):
+    """Verdicts hold for one dtype, so `tune` must time the one that the host will run."""
+    options = parser().parse_args(["tune", str(config(**stored)), *given])
+    Source.of(options)
+    assert options.dtype == expected
