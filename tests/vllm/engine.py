@@ -29,6 +29,11 @@ def main(path):
 
         extra["lora_request"] = LoRARequest("adapter", 1, adapter)
     llm = LLM(**options)
+    if folder := job.get("reload"):
+        if options.get("enable_sleep_mode"):
+            llm.sleep(level=2)  # The weights' memory is given up.
+            llm.wake_up()
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": folder})
     vocabulary = options.get("max_logprobs", 0)  # If given, every token's value is recorded.
     greedy = {"temperature": 0, "ignore_eos": True, "detokenize": False, "logprobs": vocabulary}
     if job.get("tokens_only"):
@@ -37,8 +42,8 @@ def main(path):
     lengths = lengths if isinstance(lengths, list) else [lengths] * len(job["prompts"])
     sampling = [SamplingParams(max_tokens=length, **greedy) for length in lengths]
     prompts = [{"prompt_token_ids": prompt} for prompt in job["prompts"]]
-    results = []
-    for output in llm.generate(prompts, sampling, use_tqdm=False, **extra):
+    results, outputs = [], llm.generate(prompts, sampling, use_tqdm=False, **extra)
+    for output in outputs:
         tokens, steps = list(output.outputs[0].token_ids), output.outputs[0].logprobs
         logprobs = [
             step[token].logprob
@@ -53,6 +58,7 @@ def main(path):
         metric.name.removeprefix("vllm:spec_decode_"): getattr(metric, "value", None)
         for metric in (llm.get_metrics() if "speculative_config" in options else ())
     }
+    counters["cached_tokens"] = sum(output.num_cached_tokens or 0 for output in outputs)
     outcome = {"results": results, "loaded": loaded, "counters": counters}
     path.with_suffix(".out").write_text(json.dumps(outcome))
 

@@ -35,6 +35,14 @@ def one_launch_setting():
     Autotuner.prune_configs = lambda tuner, arguments: prune(tuner, arguments)[:1]
 
 
+def sleep_on_a_shared_gpu():
+    """vLLM asserts that more memory is free after its sleep, but other engines may take it."""
+    from vllm.v1.worker.gpu_worker import Worker
+
+    unchanged = mock.patch.object(torch.accelerator, "get_memory_info", lambda *_: (0, 0))
+    Worker.sleep = unchanged(Worker.sleep)
+
+
 def choose_experts_as_on_hopper():
     """vLLM's own choice, with FlashInfer installed. No kernel of it can run on the CPU."""
     from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as method

@@ -41,7 +41,7 @@ def saved_qwen3_5(folder):
     return model, options
 
 
-@pytest.mark.parametrize("kind", ["plain", "with drafts", "uncompiled"])
+@pytest.mark.parametrize("kind", ["plain", "with drafts", "uncompiled", "cached prefixes"])
 def test_qwen3_5(kind, tmp_path, environment):
     speculates = kind == "with drafts"
     model, options = saved_qwen3_5(tmp_path)
@@ -49,6 +49,11 @@ def test_qwen3_5(kind, tmp_path, environment):
     options |= {"max_num_batched_tokens": 16384, "kv_cache_memory_bytes": 2**30}
     prompts, new_tokens = requests()
     given = [prompt * 2 if len(prompt) == 1 else prompt for prompt in prompts], new_tokens
+    if kind == "cached prefixes":
+        # A block has 272 tokens. Some prompts share the first, and some decodes leave it.
+        options |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
+        options["max_model_len"] = 768
+        given = [[*range(1, 251), *prompt] for prompt in prompts], new_tokens
     if speculates:
         options |= {"speculative_config": DRAFTS, "disable_log_stats": False}
     job = {"stand_ins": ["one_launch_setting"]}
@@ -58,6 +63,7 @@ def test_qwen3_5(kind, tmp_path, environment):
     assert f"linear_attention x{MIXERS}: a delta net's prefills" in run.summary  # Not its decodes.
     assert "rope_kv_cache x" in run.summary.partition(";")[0]
     assert "skipped layer" not in run.summary and "stay with Inductor" not in run.summary
+    assert (run.counters["cached_tokens"] > 0) == (kind == "cached prefixes")
     if speculates:
         share = run.counters["num_accepted_tokens"] / run.counters["num_draft_tokens"]
         assert 0.4 < share < 0.6

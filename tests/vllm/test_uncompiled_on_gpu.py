@@ -34,3 +34,14 @@ def test_a_mixture_and_a_warm_start(tmp_path, environment):
     assert max(cold.error(model), warm.error(model)) <= RATIO * stock().error(model)
     assert f"rope_kv_cache x{LAYERS}" in cold.summary and "skipped layer" not in cold.summary
     assert warm.summary == cold.summary
+
+
+def test_other_weights_after_a_sleep(tmp_path, environment):
+    model = saved_model("qwen3", tmp_path)
+    for weight in model.parameters():
+        weight.copy_(weight.flip(0))
+    model.save_pretrained(later := tmp_path / "later")
+    job = {"reload": str(later), "stand_ins": ["sleep_on_a_shared_gpu"]}
+    fused = forced(tmp_path, environment, PASSES, job=job, enable_sleep_mode=True)
+    assert_as_accurate_as_transformers(fused, model)
+    assert f"fused_linear x{4 * LAYERS}" in fused.summary and "skipped layer" not in fused.summary
