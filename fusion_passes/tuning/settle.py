@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fusion_kernels.cards.tuning_file import Question
-from fusion_kernels.cards.verdicts import ANY_OP, Verdict, updated
+from fusion_kernels.cards.verdicts import ANY_OP, TOGETHER, Verdict, updated
 from fusion_passes.testing.accuracy import allowed_error, relative_error
 
 LOSS = 0.99
@@ -21,7 +21,6 @@ _MAX_NOISE = 0.15
 """If rounding moves the logits further than this, they cannot tell a wrong kernel."""
 _EVERYTHING = "any_rewrite"
 """Other ops are asked about only where this is on, so it needs no gain and is never turned off."""
-_TOGETHER = "it was timed only together with other ops"
 
 
 @dataclass
@@ -116,7 +115,7 @@ class Settling:
         settled = {
             each.op
             for each in self.verdicts
-            if each.model == self._model and each.remark != _TOGETHER
+            if each.model == self._model and each.remark != TOGETHER
         }
         return sorted(ops - self.tried.keys(), key=lambda op: (op in settled, op))
 
@@ -143,7 +142,7 @@ class Settling:
         for op in sorted({each.op for each in new}):
             cases = tuple(sorted({each.case for each in new if each.op == op}))
             if batches := on.batches_with(op):
-                self.found[op] = Verdict(op, self._model, cases, dict.fromkeys(batches), _TOGETHER)
+                self.found[op] = Verdict(op, self._model, cases, dict.fromkeys(batches), TOGETHER)
         if self.found:
             self.verdicts, self.now = updated(self.verdicts, [*self.found.values()]), on
         return [*self.found]

@@ -289,6 +289,18 @@ def test_ops_that_win_only_together_are_on_after_the_first_run(store):
     assert model.ops(8) == QUESTIONS.keys()
 
 
+def test_beyond_its_batches_an_op_turned_on_with_others_keeps_the_cards_reason(store):
+    model = ImaginedModel(saving(moe_experts=[100] * 4))
+    ask = functools.partial(QUESTIONS["moe_experts"], Target(A100))
+    untuned, few = ask(32), BATCHES[:2]
+    settling = Settling(
+        lambda jobs: [model(x, few) for x in jobs], "a", [], few, torch.bfloat16, False
+    )
+    next(settling.rounds(8, 0))
+    store(*settling.found.values())
+    assert ask(16) is None and ask(32) == untuned
+
+
 def test_a_loss_among_ops_that_were_turned_on_together_is_found(store):
     model = ImaginedModel(saving(attention=[200] * 4, moe_experts=[50, 50, 0, -50]))
     store(*model.settle().verdicts)

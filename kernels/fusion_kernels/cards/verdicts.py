@@ -7,6 +7,8 @@ from fusion_kernels.cards.problem import UNCOUNTED, Baseline, Count, Problem
 
 ANY_OP = "*"
 """In a trial, the op of a verdict that holds for all of them."""
+TOGETHER = "it was timed only together with other ops"
+"""The remark on an op that is on and awaits its own trial. It explains no refusal."""
 _FACTS = ("mask", "fp8", "scales", "strided", "repeats_kv", "chained", "captured")
 """Stored cases are compared as text, so a fact's name and spelling are part of the file format."""
 
@@ -91,6 +93,6 @@ def judge(verdicts: Iterable[Verdict], batch: Count, otherwise: str | None) -> s
             return f"as tuned on {verdict.model}, {reason}"
         if otherwise and verdict.spans(batch):
             otherwise = None
-        elif otherwise and verdict.remark:
+        elif otherwise and verdict.remark not in (None, TOGETHER):
             otherwise = f"as tuned on {verdict.model}, {verdict.remark}"
     return otherwise
