@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from fusion_kernels.cards.card import Card
-from fusion_kernels.cards.verdicts import Verdict
+from fusion_kernels.cards.verdicts import TOGETHER, Verdict
 from fusion_passes.cli.crew import Crew
 from fusion_passes.cli.models import Requests, Source, experts_of
 from fusion_passes.cli.outcome import Answer, Exit, Failure, columns, progress
@@ -78,7 +78,7 @@ def _answer(settling: Settling, batches: list[int], host: str) -> Answer:
 
     for op, gains in settling.tried.items():
         add(op, gains, ", ".join(map(str, settling.now.batches_with(op))) or "none")
-    if together := sorted(settling.found.keys() - settling.tried.keys()):
+    if together := sorted(op for op, x in settling.found.items() if x.remark == TOGETHER):
         notes.append(f"Turned on together: {', '.join(together)}")
     whole = {
         when: settling.fault(steps) or steps.gains_over(settling.host)

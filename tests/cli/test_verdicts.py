@@ -16,7 +16,7 @@ from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.cards.verdicts import Verdict
 from fusion_kernels.linear import config as settings
-from fusion_passes.cli import crew, trials, tune
+from fusion_passes.cli import crew, trials, tune, tune_ops
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.tuning.processes import side_by_side
@@ -299,6 +299,14 @@ def test_beyond_its_batches_an_op_turned_on_with_others_keeps_the_cards_reason(s
     next(settling.rounds(8, 0))
     store(*settling.found.values())
     assert ask(16) is None and ask(32) == untuned
+
+
+def test_ops_that_wait_for_another_trial_are_not_said_to_be_on():
+    settling = ImaginedModel(saving(), wrong=["router_linear"]).settle(deadline=0)
+    assert "moe_experts" in settling.untried() and not settling.now.batches_with("moe_experts")
+    assert "Turned on" not in tune_ops._answer(settling, [*BATCHES], "vllm").text
+    settling = ImaginedModel(saving(moe_experts=[100] * 4)).settle(deadline=0)
+    assert "Turned on together: " in tune_ops._answer(settling, [*BATCHES], "vllm").text
 
 
 def test_a_loss_among_ops_that_were_turned_on_together_is_found(store):
