@@ -38,12 +38,13 @@ class Crew:
         found = []
         for start in range(0, len(pieces), self.size):
             found += self._together(pieces[start : start + self.size])
-        results = [Steps() for _ in jobs]
+        results, recurring = [Steps() for _ in jobs], set[str | None]()
         for index, (piece, steps) in enumerate(zip(pieces, found, strict=True)):
-            # An op that fails does so in many jobs, and to repeat each alone would take too long.
-            is_suspect = steps.lacks_memory or sum(bool(x.failure) for x in found) == 1
+            # The others may be the cause. A faulty op fails alike in many jobs, and one proves it.
+            is_suspect = steps.lacks_memory or steps.failure not in recurring
             if steps.failure and is_suspect and self.size > 1:
                 (steps,) = self._together([piece])
+                recurring.add(steps.failure)
             results[index % len(jobs)].add(steps)
         return results
 

@@ -19,7 +19,7 @@ from fusion_kernels.linear import config as settings
 from fusion_passes.cli import crew, trials, tune, tune_ops
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.pipeline import Pipeline
-from fusion_passes.tuning.processes import side_by_side
+from fusion_passes.tuning.processes import JobFailed, side_by_side
 from fusion_passes.tuning.settle import Settling, Steps
 from fusion_passes.vllm.timing import vary_quantised
 from fusion_patterns.engine.target import Target
@@ -367,6 +367,24 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     monkeypatch.setattr(crew, "side_by_side", lambda jobs, _: [failed] * len(jobs))
     assert "(no memory); --layers makes" in command(config()).out
     assert "No op was timed" in command(config(model_type="t5")).out
+
+
+@pytest.mark.parametrize(("recurs", "alone"), [(False, 4), (True, 1)])
+def test_a_failure_counts_only_if_it_recurs_alone(recurs, alone, monkeypatch):
+    sizes = []
+
+    def run(jobs, quiet):
+        sizes.append(len(jobs))
+        fails = [job.verdicts is not None and (recurs or len(jobs) > 1) for job in jobs]
+        return [JobFailed("it hung") if each else Steps() for each in fails]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (8e10, 8e10))
+    monkeypatch.setattr(crew, "host_memory", lambda: 128e9)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16))
+    monkeypatch.setattr(crew, "side_by_side", run)
+    job = trials.Job("a", False, 1, 1, "transformers", "bfloat16", [*BATCHES], A100)
+    host, ours = crew.Crew("transformers", 1e6).run([job, replace(job, verdicts=[])])
+    assert not host.failure and bool(ours.failure) == recurs and sizes == [8, *[1] * alone]
 
 
 def test_logits_that_rounding_does_not_move_settle_nothing():
