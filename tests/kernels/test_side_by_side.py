@@ -1,8 +1,11 @@
 """An op's first call compiles the kernels of the batches that are expected, and no others."""
 
+from unittest import mock
+
 import pytest
 import torch
-from triton import knobs
+from triton import JITFunction, knobs
+from triton.backends.compiler import GPUTarget
 
 from fusion_kernels.cards.card import HOPPER
 from fusion_kernels.linear.fused_linear import FusedLinear
@@ -54,6 +57,24 @@ def test_the_kernels_of_smaller_batches_are_foreseen_once(call, monkeypatch):
 
 def test_the_stride_of_scales_makes_no_variant():
     assert variants(block_fp8(empty(24, 2048))) == variants(block_fp8(empty(32, 2048)))
+
+
+def nothing(x):
+    pass
+
+
+def test_a_kernel_that_fails_in_a_thread_is_compiled_by_its_first_launch():
+    compiled, x = mock.Mock(), torch.zeros(4)
+    with (
+        mock.patch("triton.runtime.jit.driver") as driver,
+        mock.patch("triton.compiler.compile", side_effect=[OSError, compiled]),
+    ):
+        driver.active.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+        kernel = JITFunction(nothing)
+        with side_by_side.compiling():
+            side_by_side.Rehearsal([x], HOPPER, True)._first_launch(kernel, 1, {"x": x})
+        kernel[(1,)](x=x)
+    assert compiled.mock_calls
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ class Rehearsal(Plan):
 
     def _compile(self, kernel: Any, arguments: dict[str, Any]) -> None:
         if (started := _started.get()) is not None:
-            started.append(kernel.warmup(grid=(1,), **arguments))
+            started.append((kernel, kernel.warmup(grid=(1,), **arguments)))
 
 
 def is_on() -> bool:
@@ -43,10 +43,20 @@ def compiling() -> Iterator[None]:
                 yield
         finally:
             _started.reset(token)
+            for function in {function for function, _ in started}:
+                _forget_failures(function)
         # Triton 3.6 runs a C compiler for each signature, and keeps the result on disk.
-        done = (each.kernel for each in started if isinstance(each, triton.FutureKernel))
+        done = (each.kernel for _, each in started if isinstance(each, triton.FutureKernel))
         for kernel in {str(each.src.signature): each for each in done if each}.values():
             pool.submit(_build_launcher, kernel)
+
+
+def _forget_failures(function: Any) -> None:
+    """Triton 3.8 caches a compile that has failed, and would raise its error at every launch."""
+    for cache, *_ in function.device_caches.values():
+        for key, each in list(cache.items()):
+            if isinstance(each, triton.FutureKernel) and each.kernel is None:
+                del cache[key]
 
 
 def _build_launcher(kernel: Any) -> None:
