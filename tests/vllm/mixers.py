@@ -20,6 +20,7 @@ from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadata
 
 from fusion_passes.vllm.table import PASSES
 from fusion_passes.vllm.takeovers import delta_net as delta
+from fusion_passes.vllm.takeovers import delta_net_layer
 from fusion_passes.vllm.takeovers.delta_net_layer import DeltaNetLayer
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 from tests.harness import DEVICE, indices, parameter, randn
@@ -195,6 +196,18 @@ def the_whole_layer_is_taken_only_as_we_know_it():
         assert layer._forward_method == layer.forward_cuda
 
 
+def only_a_graph_has_marks():
+    """Elsewhere each would copy a projection."""
+    install(layer := delta_net(_forward_core=lambda **_: None))
+    for is_compiling in (False, True):
+        with (
+            mock.patch.object(torch.compiler, "_is_compiling_flag", is_compiling),
+            mock.patch.object(delta_net_layer, "in_any_layout", wraps=torch.clone) as mark,
+        ):
+            step(layer, None, randn(3, CHANNELS + 68, dtype=F32))
+        assert mark.call_count == 2 * is_compiling
+
+
 def what_is_left_is_named():
     cases = [
         (install(delta_net(use_replayssm=True)), "as with ReplaySSM"),
@@ -223,5 +236,6 @@ def check_all():
     decodes_and_drafts_agree(mamba2, "conv_ssm_forward", as_mambas)
     if DeltaNetLayer().serves(delta_net()):
         the_whole_layer_is_taken_only_as_we_know_it()
+        only_a_graph_has_marks()
     other_batches_stay_with_vllm()
     what_is_left_is_named()

@@ -27,9 +27,11 @@ _STAYS = "so the gated norm, a fill and the copies around its op stay with Induc
 
 def packed_forward(layer: Any, hidden_states: Tensor) -> Tensor:
     qkvz, ba = layer.in_proj_qkvz(hidden_states)[0], layer.in_proj_ba(hidden_states)[0]
+    if torch.compiler.is_compiling():  # Outside a graph, a mark is a copy.
+        qkvz, ba = in_any_layout(qkvz), in_any_layout(ba)
     out = hidden_states.new_empty(hidden_states.shape[0], layer.value_dim // layer.tp_size)
     torch.ops.vllm.qwen_gdn_attention_core(
-        in_any_layout(qkvz), in_any_layout(ba), hidden_states.new_empty(0), out,
+        qkvz, ba, hidden_states.new_empty(0), out,
         layer_name=_encode_layer_name(layer.prefix), use_aiter=True,
     )  # fmt: skip
     return layer.out_proj(out)[0]
