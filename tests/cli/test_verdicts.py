@@ -16,10 +16,10 @@ from fusion_kernels.cards.card import HOPPER, Card
 from fusion_kernels.cards.problem import Baseline, Count, Problem
 from fusion_kernels.cards.verdicts import Verdict
 from fusion_kernels.linear import config as settings
-from fusion_passes.cli import crew, trials, tune
+from fusion_passes.cli import crew, trials, tune, tune_ops
 from fusion_passes.cli.outcome import Answer, Failure
 from fusion_passes.pipeline import Pipeline
-from fusion_passes.tuning.processes import side_by_side
+from fusion_passes.tuning.processes import JobFailed, side_by_side
 from fusion_passes.tuning.settle import Settling, Steps
 from fusion_passes.vllm.timing import vary_quantised
 from fusion_patterns.engine.target import Target
@@ -289,6 +289,26 @@ def test_ops_that_win_only_together_are_on_after_the_first_run(store):
     assert model.ops(8) == QUESTIONS.keys()
 
 
+def test_beyond_its_batches_an_op_turned_on_with_others_keeps_the_cards_reason(store):
+    model = ImaginedModel(saving(moe_experts=[100] * 4))
+    ask = functools.partial(QUESTIONS["moe_experts"], Target(A100))
+    untuned, few = ask(32), BATCHES[:2]
+    settling = Settling(
+        lambda jobs: [model(x, few) for x in jobs], "a", [], few, torch.bfloat16, False
+    )
+    next(settling.rounds(8, 0))
+    store(*settling.found.values())
+    assert ask(16) is None and ask(32) == untuned
+
+
+def test_ops_that_wait_for_another_trial_are_not_said_to_be_on():
+    settling = ImaginedModel(saving(), wrong=["router_linear"]).settle(deadline=0)
+    assert "moe_experts" in settling.untried() and not settling.now.batches_with("moe_experts")
+    assert "Turned on" not in tune_ops._answer(settling, [*BATCHES], "vllm").text
+    settling = ImaginedModel(saving(moe_experts=[100] * 4)).settle(deadline=0)
+    assert "Turned on together: " in tune_ops._answer(settling, [*BATCHES], "vllm").text
+
+
 def test_a_loss_among_ops_that_were_turned_on_together_is_found(store):
     model = ImaginedModel(saving(attention=[200] * 4, moe_experts=[50, 50, 0, -50]))
     store(*model.settle().verdicts)
@@ -347,6 +367,24 @@ def test_what_the_command_prints_and_stores(config, file, command, monkeypatch):
     monkeypatch.setattr(crew, "side_by_side", lambda jobs, _: [failed] * len(jobs))
     assert "(no memory); --layers makes" in command(config()).out
     assert "No op was timed" in command(config(model_type="t5")).out
+
+
+@pytest.mark.parametrize(("recurs", "alone"), [(False, 4), (True, 1)])
+def test_a_failure_counts_only_if_it_recurs_alone(recurs, alone, monkeypatch):
+    sizes = []
+
+    def run(jobs, quiet):
+        sizes.append(len(jobs))
+        fails = [job.verdicts is not None and (recurs or len(jobs) > 1) for job in jobs]
+        return [JobFailed("it hung") if each else Steps() for each in fails]
+
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (8e10, 8e10))
+    monkeypatch.setattr(crew, "host_memory", lambda: 128e9)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda process: range(16))
+    monkeypatch.setattr(crew, "side_by_side", run)
+    job = trials.Job("a", False, 1, 1, "transformers", "bfloat16", [*BATCHES], A100)
+    host, ours = crew.Crew("transformers", 1e6).run([job, replace(job, verdicts=[])])
+    assert not host.failure and bool(ours.failure) == recurs and sizes == [8, *[1] * alone]
 
 
 def test_logits_that_rounding_does_not_move_settle_nothing():
