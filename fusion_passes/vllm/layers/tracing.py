@@ -129,7 +129,7 @@ def in_words(error: BaseException) -> str:
 
 def _line(error: BaseException) -> str:
     """The innermost line that is the model's, and not in a library or in this package."""
-    libraries = {"torch", "triton", "flashinfer", "tvm_ffi", "unittest", "contextlib.py"}
+    libraries = {"torch", "sympy", "triton", "flashinfer", "tvm_ffi", "unittest", "contextlib.py"}
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = PurePath(frame.filename)
         is_ours = path.is_relative_to(PurePath(__file__).parents[2]) or path.name.startswith("<")
