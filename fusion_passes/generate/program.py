@@ -25,6 +25,11 @@ from fusion_passes.generate.step import State, step
 
 _PUT_BACK = ("G['__import_transformers_dot_utils", "G['__import_kernels_dot_")
 """Dynamo's names for the globals that these libraries set around a forward pass, and put back."""
+_EVERY_GUARD = {
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+}
+"""Dynamo's shortcuts miss a weight whose `data` has another dtype or layout, as after `to()`."""
 _binding = threading.local()
 """Dynamo keeps a backend alive, so the backend holds no tensor and reaches `bind` through this."""
 
@@ -52,7 +57,8 @@ class Program:
         """Compile if the guards say so. A captured graph is kept if no input has moved."""
         vars(_binding).update(state=state, on_traced=on_traced, call=None)
         try:
-            self._traced(model, state, self._form)
+            with torch._dynamo.config.patch(_EVERY_GUARD):
+                self._traced(model, state, self._form)
             require(_binding.call, "torch.compile is switched off")
             code, inputs = _binding.call
         finally:

@@ -104,19 +104,27 @@ class CompiledForward:
 
     def __init__(self, backend: Any, note: Callable[[str], None]) -> None:
         self._backend = _OrUncompiled(backend, note)
-        # Dynamo limits the graphs of one code object.
-        self._forward = types.FunctionType(_forward.__code__.replace(), globals())
+        self._forwards: dict[Any, Callable[..., Any]] = {}
 
     @property
     def has_failed(self) -> bool:
         return self._backend.has_failed
+
+    def _forward_for(self, model: Any) -> Callable[..., Any]:
+        """A code object with graphs of its own, for each form of the weights.
+
+        In PyTorch 2.11 the guards miss a weight whose `data` has another dtype or layout.
+        """
+        form = tuple((x.dtype, x.shape, x.stride(), x.device) for x in model.parameters())
+        own = types.FunctionType(_forward.__code__.replace(), globals())
+        return self._forwards.setdefault(form, own)
 
     def run(self, request: Request) -> Any:
         model, config, given = request.model, request.config, request.cache
         # Inductor's CUDA graphs keep their state in the main thread.
         is_main = threading.current_thread() is threading.main_thread()
         mode = "reduce-overhead" if is_main and model.device.type == "cuda" else "default"
-        compiled = torch.compile(self._forward, backend=self._backend, mode=mode)
+        compiled = torch.compile(self._forward_for(model), backend=self._backend, mode=mode)
         methods = {
             "_valid_auto_compile_criteria": lambda *args: True,
             "get_compiled_call": lambda config: partial(compiled, model),

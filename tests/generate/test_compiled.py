@@ -134,6 +134,19 @@ def test_new_weights_are_used_and_restore_frees_the_buffers():
     assert weight() is None
 
 
+@pytest.mark.oldest
+@pytest.mark.parametrize("options", [{}, {"suppress_tokens": [3]}], ids=["ours", "stock"])
+def test_a_weight_that_is_cast_in_place_compiles_again(options):
+    fast, inputs = accelerated(model_of(num_hidden_layers=1)), prompts() | options
+    graphs = count_graphs(fast)
+    fast.generate(**inputs, max_new_tokens=3)
+    fast.generate(**inputs, max_new_tokens=3)
+    assert len(graphs) == 1
+    fast.model.layers[0].post_attention_layernorm.half()
+    fast.generate(**inputs, max_new_tokens=3)
+    assert len(graphs) == 2
+
+
 class Counting(torch.nn.Module):
     """An output head whose result depends on how often it has run."""
 
