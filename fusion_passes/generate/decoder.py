@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import FailOnRecompileLimitHit
 from transformers.generation import GenerateDecoderOnlyOutput
 
 from fusion_kernels.sampling.race import UNDRAWABLE
@@ -204,4 +205,6 @@ def _compare_with_stock(start: Start, state: State) -> None:
 def _reason(error: BaseException) -> str:
     if isinstance(error, Declined):
         return str(error)
+    if isinstance(error, FailOnRecompileLimitHit):
+        return "the model has changed more often than Dynamo's recompile_limit allows"
     return f"the step cannot be made one graph: {first_line(error)}"

@@ -145,6 +145,11 @@ def test_a_weight_that_is_cast_in_place_compiles_again(options):
     fast.model.layers[0].post_attention_layernorm.half()
     fast.generate(**inputs, max_new_tokens=3)
     assert len(graphs) == 2
+    if not options:
+        fast.model.norm.half()
+        with torch._dynamo.config.patch(recompile_limit=2):
+            fast.generate(**inputs, max_new_tokens=3)
+        assert "changed more often" in reasons(fast)[0]
 
 
 class Counting(torch.nn.Module):
