@@ -11,7 +11,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from transformers.generation import utils as generation
 
 from fusion_passes.generate.cache import check_cache
-from fusion_passes.generate.refusal import require
+from fusion_passes.generate.refusal import Declined, require
 
 CONSTANT = ("use_cache", "logits_to_keep")
 PER_TOKEN = ("position_ids", "token_type_ids", "mm_token_type_ids")
@@ -20,6 +20,8 @@ _PREFILL_ONLY = (
     *("inputs_embeds", "image_grid_thw", "video_grid_thw", "second_per_grid_ts"),
 )
 _REPLACED = ("_sample", "_update_model_kwargs_for_generation")
+_WITHOUT_MODES = (torch.nn.Linear, torch.nn.Embedding)
+"""Training mode changes nothing in these. `resize_token_embeddings` leaves a new head in it."""
 _OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
 
@@ -75,8 +77,9 @@ def check_model(request: Request, force: bool) -> None:
     require(not torch.is_autocast_enabled(device.type), "autocast is on")
     hooks = [*all_modules._global_forward_hooks.values()]
     hooks += all_modules._global_forward_pre_hooks.values()
-    for module in model.modules():
-        require(not module.training, "the model is in training mode")
+    for name, module in model.named_modules():
+        if module.training and type(module) not in _WITHOUT_MODES:
+            raise Declined(f"{name or 'the model'} is in training mode; model.eval() ends that")
         hooks += [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     # transformers' own hooks collect hidden states, and do nothing unless those are asked for.
     is_inert = all(getattr(x, "__module__", "").startswith("transformers.") for x in hooks)

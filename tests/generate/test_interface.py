@@ -208,6 +208,16 @@ def test_a_window_other_than_the_models_takes_the_stock_loop():
     assert ours.tolist() == theirs.tolist() and "window is not the model's" in reasons(fast)[0]
 
 
+def test_training_mode_counts_only_where_it_may_matter():
+    model = model_of()
+    model.resize_token_embeddings(VOCABULARY + 8, mean_resizing=False)
+    fast = accelerated(model)
+    assert_same_tokens(model, fast, prompts(), max_new_tokens=3)
+    fast.model.layers[1].self_attn.train()
+    fast.generate(**prompts(), max_new_tokens=2)
+    assert reasons(fast)[0].startswith("model.layers.1.self_attn is in training mode")
+
+
 def test_the_cpu_needs_force():
     model = fusion_passes.accelerate(model_of().cpu())
     model.generate(prompts()["input_ids"].cpu(), max_new_tokens=2)
