@@ -74,6 +74,10 @@ def check_model(request: Request, force: bool) -> None:
     require(is_compileable, f"transformers cannot compile models of {type(quantiser).__name__}")
     attention = model.config.get_text_config(decoder=True)._attn_implementation
     require(attention in ("sdpa", "eager"), f"the attention implementation is {attention}")
+    # With a cache of fixed size such a model sees empty slots, or gets a causal mask after all.
+    is_causal = getattr(model.config.get_text_config(decoder=True), "is_causal", True)
+    is_causal = is_causal and request.arguments.get("is_causal") is not False
+    require(is_causal, "is_causal is off")
     require(not torch.is_autocast_enabled(device.type), "autocast is on")
     hooks = [*all_modules._global_forward_hooks.values()]
     hooks += all_modules._global_forward_pre_hooks.values()

@@ -136,6 +136,7 @@ OTHER_CALLS = {
     "there is no cache": {"use_cache": False},
     "disable_compile is set": {"disable_compile": True},
     "the argument is_causal is not known": {"is_causal": True},
+    "is_causal is off; transformers' loop runs unchanged": {"is_causal": False},
     "custom_generate is given": {"custom_generate": lambda model, ids, **others: -ids},
 }
 
@@ -179,6 +180,7 @@ def _with_a_window_that_follows_the_cache(is_marked=False):
 OTHER_MODELS = {
     "forward hooks": _with_hook,
     "training mode": lambda: model_of().train(),
+    "is_causal is off": lambda: model_of(is_causal=False),
     "fit for a static cache": _with_a_window_that_follows_the_cache,
     "other logits": lambda: _with_a_window_that_follows_the_cache(is_marked=True),
     "drops its cache": lambda: tiny_model(
