@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import RestartAnalysis
 from torch.fx import GraphModule
-from transformers import DynamicCache, StaticCache
+from transformers import DynamicCache, MaxLengthCriteria, StaticCache
 from transformers.cache_utils import DynamicLayer
 from transformers.generation.utils import GENERATION_MODES_MAPPING
 
@@ -71,9 +71,15 @@ def can_compile(request: Request) -> bool:
         and all(type(layer) is DynamicLayer for layer in cache.layers)
         and is_unasked
         and request.prefilled is None
-        and config.max_length - request.input_ids.shape[1] <= _MOST_NEW_TOKENS
+        and _longest(request) - request.input_ids.shape[1] <= _MOST_NEW_TOKENS
         and model._can_compile_fullgraph
     )
+
+
+def _longest(request: Request) -> float:
+    """A `MaxLengthCriteria` of the caller's replaces the limit in the config."""
+    limits = [each.max_length for each in request.criteria if type(each) is MaxLengthCriteria]
+    return min(limits, default=torch.inf)
 
 
 def _forward(model: Any, /, **inputs: Any) -> Any:
@@ -132,7 +138,7 @@ class CompiledForward:
         if type(given) is StaticCache:
             return run_stock(request, **methods)
         embeddings = request.arguments.get("inputs_embeds")
-        length = config.max_length + (0 if embeddings is None else embeddings.shape[1])
+        length = int(_longest(request)) + (0 if embeddings is None else embeddings.shape[1])
         static = StaticCache(model.config, max_cache_len=slots_for(length))
         request.arguments[request.cache_name] = static
         result = run_stock(request, **methods)

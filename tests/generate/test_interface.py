@@ -164,6 +164,14 @@ def test_returned_scores_come_with_the_usual_cache():
     assert reasons(fast) == ["output_scores is set; transformers' loop runs with our backend"]
 
 
+def test_a_static_cache_that_stands_in_has_room_for_the_callers_own_limit():
+    model, inputs = model_of(), prompts() | {"suppress_tokens": [3], "max_new_tokens": 2}
+    inputs["stopping_criteria"] = [hf.MaxLengthCriteria(20)]
+    fast = accelerated(model)
+    assert fast.generate(**inputs).tolist() == model.generate(**inputs).tolist()
+    assert reasons(fast)[0].endswith("with our backend")
+
+
 def _with_hook():
     model = model_of()
     model.lm_head.register_forward_hook(lambda module, inputs, output: -output)
