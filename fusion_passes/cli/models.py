@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fusion_kernels.cards.card import HOPPER, Card
 from fusion_passes.cli import limits, sizes
 from fusion_passes.cli.outcome import Failure, gist, is_out_of_memory, progress
 from fusion_passes.selection import select
 
 UNQUANTISED = "The checkpoint is quantised; this is the model without its quantisation."
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_NEVER_HALF = ("gemma2", "gemma3", "gemma3_text", "glm4", "plamo2", "shieldgemma2")
+"""vLLM refuses float16 for these types of model."""
 _Kind = TypeVar("_Kind", bound="Source")
 
 
@@ -56,11 +59,16 @@ class Source:
         """With the configs of any towers for images or sound."""
 
     @classmethod
-    def of(cls: type[_Kind], options: Any) -> _Kind:
+    def of(cls: type[_Kind], options: Any, card: Card = HOPPER) -> _Kind:
         """A command's model. Without `--dtype`, `options` get the dtype that it is served in."""
         source = cls(options.model, options.trust_remote_code)
-        stored = source.whole.dtype or source.whole.get_text_config().dtype
-        options.dtype = options.dtype or ("float16" if stored == torch.float16 else "bfloat16")
+        is_half = (source.whole.dtype or source.whole.get_text_config().dtype) == torch.float16
+        if getattr(options, "host", None) == "vllm":
+            lacks_bfloat16 = card.capability < 80
+            is_half = (is_half or lacks_bfloat16) and source.whole.model_type not in _NEVER_HALF
+            if lacks_bfloat16 and not is_half:
+                options.dtype = options.dtype or "float32"
+        options.dtype = options.dtype or ("float16" if is_half else "bfloat16")
         return source
 
     @property

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from fusion_kernels.cards.card import Card
 from fusion_passes.cli.main import parser
 from fusion_passes.cli.models import Source
 
@@ -183,10 +184,20 @@ def test_remote_code_runs_only_when_trusted(tmp_path, command, monkeypatch):
         ({"dtype": "float16"}, ("--dtype", "bfloat16"), "bfloat16"),
         ({"dtype": "float32"}, (), "bfloat16"),
         ({}, (), "bfloat16"),
+        ({"model_type": "gemma2", "dtype": "float16"}, (), "float16"),
+        ({"model_type": "gemma2", "dtype": "float16"}, ("--host", "vllm"), "bfloat16"),
     ],
 )
 def test_the_dtype_is_the_one_that_the_checkpoint_is_served_in(stored, given, expected, config):
     """Verdicts hold for one dtype, so `tune` must time the one that the host will run."""
     options = parser().parse_args(["tune", str(config(**stored)), *given])
     Source.of(options)
+    assert options.dtype == expected
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("qwen3", "float16"), ("gemma2", "float32")])
+def test_vllm_gets_no_bfloat16_on_a_card_without_it(kind, expected, config):
+    path = config(model_type=kind, dtype="bfloat16")
+    options = parser().parse_args(["explain", str(path), "--host", "vllm"])
+    Source.of(options, Card("sm_75"))
     assert options.dtype == expected

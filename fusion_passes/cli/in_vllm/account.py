@@ -34,7 +34,7 @@ _OVERRIDES = 'custom_overrides=["all"] needs no compiler. What it replaces is no
 
 def explain(options: Any, card: Card) -> Answer:
     chosen_passes(options)
-    source = engine.VllmSource.of(options)
+    source = engine.VllmSource.of(options, card)
     with source.running_unfused("start vLLM on"):
         config = engine.configure(source, options)
     step = engine.Step(config, options.batch, options.tokens)

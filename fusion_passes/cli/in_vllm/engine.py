@@ -14,6 +14,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.models import registry
+from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -38,6 +39,7 @@ class VllmSource(Source):
 
 def configure(source: Source, options: Any) -> Any:
     load_general_plugins()
+    current_platform.check_if_supports_dtype(getattr(torch, options.dtype))  # As a worker does.
     # It would inspect a model's class in yet another process, to keep CUDA out of this one.
     registry._run_in_subprocess = lambda function: function()
     arguments = EngineArgs(
