@@ -1,7 +1,8 @@
 """What `explain` has found in either host, as text, as JSON and as a page."""
 
+import re
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fusion_kernels.cards.card import Card
@@ -9,6 +10,7 @@ from fusion_kernels.cards.tuning_file import users_verdicts
 from fusion_passes.cli.groups import Group, in_words
 from fusion_passes.cli.outcome import Answer, progress
 from fusion_passes.cli.page import render
+from fusion_passes.cli.parts import Entry
 from fusion_passes.report import Report
 
 
@@ -28,6 +30,7 @@ class Explanation:
         """It also writes the page."""
         counts, launches = Counter[str](), Counter[str]()
         for group in self.groups:
+            group.part.sites = [_with_advice_for(options, site) for site in group.part.sites]
             for _ in range(len(group.layers) or 1):
                 counts.update(group.fused)
                 launches.update(group.launches)
@@ -55,6 +58,17 @@ class Explanation:
             "notes": notes,
         }
         return Answer("\n".join(lines), data)
+
+
+def _with_advice_for(options: Any, site: Entry) -> Entry:
+    """A verdict holds for one host, dtype and width. The passes do not always know them."""
+    if site.reason is None:
+        return site
+    reason, flags = site.reason, f" --tp {options.tp}" * (options.tp > 1)
+    if options.host == "vllm":
+        reason, flags = reason.replace("force=True", "FUSION_PASSES_FORCE=1"), " --host vllm"
+    command = f"`fusion-passes tune MODEL{flags} --dtype {options.dtype}`"
+    return replace(site, reason=re.sub(r"`fusion-passes tune MODEL[^`]*`", command, reason))
 
 
 def _on_timings(card: Card) -> list[str]:

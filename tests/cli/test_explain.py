@@ -7,9 +7,13 @@ from html.parser import HTMLParser
 
 import pytest
 
+from fusion_kernels.cards.card import Card
+from fusion_kernels.cards.problem import Baseline
 from fusion_passes.cli import page
+from fusion_passes.cli.explanation import Explanation
 from fusion_passes.cli.groups import Group
 from fusion_passes.cli.layers import LayerWatch
+from fusion_passes.cli.main import parser
 from fusion_passes.cli.parts import Entry, Part, Step
 
 LAYER = {"qk_norm_rope": 1, "rope_kv_cache": 1, "add_rms_norm": 2, "gated_activation": 1}
@@ -197,6 +201,21 @@ def test_each_kind_of_model_gets_its_step(
         writes,
     )
     assert [n for group in data["groups"] for n in group["layers"]] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("given", "flags", "force"),
+    [
+        ("--dtype bfloat16 --tp 2", "--tp 2 --dtype bfloat16", "force=True"),
+        ("--dtype float16 --host vllm", "--host vllm --dtype float16", "FUSION_PASSES_FORCE=1"),
+    ],
+)
+def test_the_advice_is_for_what_was_explained(given, flags, force):
+    card = Card("sm_75")
+    site = Entry("attention", card.loses("any_rewrite", against=Baseline.INDUCTOR), "", "", "")
+    explanation = Explanation("", "", "decoder", 1, None, [], [Group([0], Part([site]))])
+    text = explanation.answer(parser().parse_args(["explain", "x", *given.split()]), card).text
+    assert f"(`fusion-passes tune MODEL {flags}` times it in a decode; {force} fuses" in text
 
 
 def test_names_stay_text():
