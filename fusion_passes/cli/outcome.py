@@ -109,6 +109,8 @@ def require_writable(path: Path | None) -> None:
     """Checked before the work whose result goes there."""
     if path is not None and (path.is_dir() or not path.parent.is_dir()):
         raise Failure(f"cannot write {path}: it is a folder, or its folder does not exist")
+    if path is not None and not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise Failure(f"cannot write {path}: permission denied")
 
 
 def columns(rows: list[list[str]]) -> str:

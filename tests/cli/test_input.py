@@ -201,3 +201,9 @@ def test_vllm_gets_no_bfloat16_on_a_card_without_it(kind, expected, config):
     options = parser().parse_args(["explain", str(path), "--host", "vllm"])
     Source.of(options, Card("sm_75"))
     assert options.dtype == expected
+
+
+def test_a_page_in_a_read_only_folder(config, tmp_path, command, monkeypatch):
+    monkeypatch.setattr("os.access", lambda path, mode: path != tmp_path)  # Root may write anyway.
+    result = command("explain", config(), "--html", tmp_path / "page.html")
+    assert_one_line(result, 2, "permission denied")
