@@ -80,6 +80,7 @@ class Pieces:
         manager = backend.pass_manager
         ours = self.config.compilation_config.inductor_compile_config[POST_PASS]
         ours.card, ours.note = self.recorder.card, self.recorder.note
+        ours.after = _fill_origins  # Our sites are filed as they are found.
         manager.fix_functionalization = lambda graph: None  # Its calls would have no results.
 
         def run(graph: Graph) -> None:
