@@ -37,6 +37,20 @@ def test_a_model_that_vllm_does_not_compile(tmp_path, command):
     assert not attention["left"] and {x["op"] for x in mixers["left"]} <= {GENERATED}
 
 
+@pytest.mark.slow
+@pytest.mark.newest
+def test_sites_and_takeovers_are_filed_where_they_belong(config, command):
+    """vLLM takes Llama from transformers, and with FP8 its own passes rewrite the norms."""
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 128, "num_hidden_layers": 1}
+    path = config(model_type="llama", quantization_config=fp8, **sizes)
+    options = "--host", "vllm", "--card", "H100", "--passes", "attention,add_rms_norm", "--json"
+    layer, rest = command("explain", path, *options).data["groups"]
+    left = {each["op"] for each in layer["left"]}
+    assert layer["taken"] and "unified_attention_with_output" not in left
+    assert "unified_kv_cache_update" in left and not rest["sites"]
+
+
 def test_only_nvidias_cards(config, command):
     result = command("explain", config(), "--host", "vllm", "--card", "gfx942")
     assert result.code == 2 and "only for NVIDIA's cards, not gfx942" in result.err

@@ -67,5 +67,8 @@ class Takeovers:
 
 
 def _as_ours(work: Work, module: str) -> Work:
-    is_taken = work.op != GENERATED and work.module == module
+    """A model from transformers calls its attention layer from the module around that."""
+    is_attention = work.op.startswith("unified_") and "attention" in work.op
+    is_there = work.module == module or (is_attention and module == f"{work.module}.attn")
+    is_taken = is_there and work.op != GENERATED and not work.op.endswith("kv_cache_update")
     return dataclasses.replace(work, is_ours=True) if is_taken else work
