@@ -13,6 +13,7 @@ from vllm import _custom_ops
 from vllm.compilation import caching
 from vllm.compilation.counter import compilation_counter
 from vllm.config import CompilationConfig
+from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
 from vllm.model_executor.layers.fused_moe.router import (
@@ -25,6 +26,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
 
+from fusion_passes.cli.models import _NEVER_HALF
 from fusion_passes.vllm import releases
 from fusion_passes.vllm.hooks import start_up, summary
 from fusion_passes.vllm.known import unknown_signature
@@ -215,6 +217,7 @@ if __name__ == "__main__":
         lightning_leaves_a_batch_with_several_states()
         mixers.check_all()
         each_router_is_known()
+        assert _FLOAT16_NOT_SUPPORTED_MODELS.keys() <= set(_NEVER_HALF)
         a_broken_summary_stops_no_worker()
         an_earlier_engine_does_not_count_as_this_one()
     print("all agree")
