@@ -30,6 +30,8 @@ from fusion_passes.testing import RecordingBackend
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "tools/results/coverage.jsonl", ROOT / "docs/models.md"
 _SECONDS, _MAX_WEIGHTS = 150, 20e6
+_ROUNDS = 8
+"""In a tiny recurrent layer one token can magnify rounding tenfold, and the state carries it on."""
 _UNSEEN = ("norm_quant", "activation_quant", "quant_matmul", "sampling")
 # A setting whose name matches becomes at most so large. The first match counts.
 _LIMITS = {
@@ -117,7 +119,7 @@ def attempt(model_type: str) -> dict[str, Any]:
     signal.alarm(_SECONDS)
     row: dict[str, Any] = {"model": model_type, "with": transformers.__version__}
     try:
-        comparison = Comparison(_build(model_type), prompt=9, decodes=1)
+        comparison = Comparison(_build(model_type), prompt=9, decodes=1, rounds=_ROUNDS)
     except (Exception, SystemExit) as error:
         return row | {"result": "does not build", "detail": gist(error)[:100]}
     backend = RecordingBackend()

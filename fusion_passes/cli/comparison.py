@@ -43,11 +43,13 @@ class Fault:
 
 
 class Comparison:
-    """A prefill, then decode steps, on random tokens."""
+    """A prefill, then decode steps, on random tokens. Several `rounds` of them are pooled."""
 
-    def __init__(self, model: Any, batch: int = 1, prompt: int = 33, decodes: int = 7) -> None:
-        self.model, self.prompt = model, prompt
-        self.ids = random_ids(model, batch, prompt + decodes)
+    def __init__(
+        self, model: Any, batch: int = 1, prompt: int = 33, decodes: int = 7, rounds: int = 1
+    ) -> None:
+        self.model, self.prompt, self.batch = model, prompt, batch
+        self.ids = random_ids(model, rounds * batch, prompt + decodes)
         self.precision = torch.float64 if model.dtype == torch.float32 else torch.float32
         wide = copy.deepcopy(model).to(self.precision)
         if self.precision == torch.float64 and experts_of(model.config):
@@ -58,13 +60,17 @@ class Comparison:
                 raise Failure("even without the passes the logits hold NaN or inf")
 
     def _logits(self, model: Any, forward: Callable[..., Any]) -> dict[str, Tensor]:
-        requests = Requests(model, self.ids.shape[1] + 8)
-        pieces = self.ids[:, : self.prompt], *self.ids[:, self.prompt :].split(1, 1)
-        with torch.no_grad():
-            if requests.cache is not None:  # It gets its memory at the first write.
-                requests.step(model, self.ids[:, -1:])
-            first, *others = (requests.step(forward, ids).flatten(0, 1).clone() for ids in pieces)
-        return {"prefill": first, "decode": torch.cat(others)}
+        prefills, decodes = [], list[Tensor]()
+        for ids in self.ids.split(self.batch):
+            requests = Requests(model, ids.shape[1] + 8)
+            pieces = ids[:, : self.prompt], *ids[:, self.prompt :].split(1, 1)
+            with torch.no_grad():
+                if requests.cache is not None:  # It gets its memory at the first write.
+                    requests.step(model, ids[:, -1:])
+                first, *others = (requests.step(forward, x).flatten(0, 1).clone() for x in pieces)
+            prefills.append(first)
+            decodes += others
+        return {"prefill": torch.cat(prefills), "decode": torch.cat(decodes)}
 
     def errors(self, backend: Any) -> list[Errors]:
         torch.compiler.reset()
