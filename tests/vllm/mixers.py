@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 import triton.language as tl
-from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.config import CacheConfig, VllmConfig, set_current_vllm_config
 from vllm.config.mamba import MambaBackendEnum, MambaConfig
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.layernorm import RMSNormGated
@@ -82,7 +82,7 @@ def mamba2(**changes):
         tped_intermediate_size=64, tped_conv_size=CHANNELS, tped_dt_size=2, activation="silu",
         conv1d=conv, conv_weights=conv.weight[:, 0], kv_cache=caches, A=-rates.exp(), D=skips,
         dt_bias=shifts, split_hidden_states_B_C_fn=lambda x: x.split([64, 16, 16], -1), num_spec=2,
-        cache_config=Has(mamba_cache_mode="none", mamba_block_size=None), is_blackwell=False,
+        cache_config=CacheConfig(), is_blackwell=False,
         in_proj_groups=[0], use_replayssm=False, ssm_state_quantized=False,
     )  # fmt: skip
     vars(layer).update(changes)

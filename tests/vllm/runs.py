@@ -84,7 +84,7 @@ def start(folder, name, environment, prompts, new_tokens, options, **job):
         assert process.returncode == 0, text[-8000:]
         run = Run(prompts, log=text, **json.loads(path.with_suffix(".out").read_text()))
         if options.get("compilation_config", {}).get("custom_passes"):
-            assert "warming up raised" not in text
+            assert "warming up raised" not in text and "vLLM's code raised" not in text
             assert not run.late_kernels & our_kernels() - _may_be_late(environment, options)
         return run
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import itertools
+import sys
 import zlib
 from unittest import mock
 
@@ -164,3 +165,22 @@ def gated_delta_rule():
                 core_attn_out[t] = one_token(layer, *given)
 
     gdn.QwenGatedDeltaNetAttention._forward_core = core
+
+
+def mamba2_prefills():
+    """vLLM's convolution for the CPU. Its scan runs in Triton's interpreter."""
+    import triton.language as tl
+    from vllm.model_executor.layers.mamba import mamba_mixer2
+    from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
+
+    def update(*args, theirs=mamba_mixer2.causal_conv1d_update, **kwargs):
+        batches = mamba_mixer2.get_forward_context().attn_metadata.values()
+        assert any(getattr(x, "num_prefills", 0) for x in batches), "decodes take our kernels"
+        return theirs(*args, **kwargs)
+
+    mamba_mixer2.causal_conv1d_fn = causal_conv1d.causal_conv1d_fn_cpu
+    mamba_mixer2.causal_conv1d_update = update
+    one_launch_setting()
+    for name, module in list(sys.modules.items()):  # The interpreter knows `tl.exp` only by name.
+        if name.startswith("vllm.model_executor.layers.mamba.ops") and "fast_exp" in vars(module):
+            module.fast_exp = lambda x: tl.exp(x)

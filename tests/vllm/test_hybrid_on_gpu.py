@@ -51,8 +51,7 @@ def test_qwen3_5(kind, tmp_path, environment):
     given = [prompt * 2 if len(prompt) == 1 else prompt for prompt in prompts], new_tokens
     if kind == "cached prefixes":
         # A block has 272 tokens. Some prompts share the first, and some decodes leave it.
-        options |= {"enable_prefix_caching": True, "mamba_cache_mode": "align"}
-        options["max_model_len"] = 768
+        options |= {"enable_prefix_caching": True, "max_model_len": 768}
         given = [[*range(1, 251), *prompt] for prompt in prompts], new_tokens
     if speculates:
         options |= {"speculative_config": DRAFTS, "disable_log_stats": False}

@@ -34,7 +34,8 @@ class Mamba2Decodes(MixerDecodes):
 
     def unsupported(self, place: Place) -> str | None:
         layer = place.layer
-        if layer.cache_config.mamba_cache_mode not in ("none", "align"):
+        # A release without this setting caches prefixes as "align" does.
+        if getattr(layer.cache_config, "mamba_cache_mode", "align") not in ("none", "align"):
             return 'prefix caching moves a state in a decode, unless mamba_cache_mode is "align"'
         if place.config.mamba_config.enable_stochastic_rounding:
             return "our kernel does not round the state stochastically"
