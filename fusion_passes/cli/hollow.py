@@ -6,6 +6,7 @@ Meta tensors will not do: Inductor's matcher skips them, and models read values 
 import math
 import mmap
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,11 @@ def unbacked(like: Tensor) -> Tensor:
     pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     storage = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     return torch.empty(0, dtype=like.dtype).set_(storage, 0, like.shape, like.stride())
+
+
+def as_on_cuda() -> Any:
+    """For the code of a model or a library, which may ask where its tensors are."""
+    return mock.patch.object(Tensor, "is_cuda", True, create=True)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

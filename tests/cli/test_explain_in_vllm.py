@@ -3,7 +3,7 @@ import importlib.util
 import pytest
 
 from fusion_passes.cli.launches import GENERATED
-from tools import models
+from tools import checkpoints, models
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
 MIXTURE = {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [0]}
@@ -49,6 +49,18 @@ def test_sites_and_takeovers_are_filed_where_they_belong(config, command):
     left = {each["op"] for each in layer["left"]}
     assert layer["taken"] and "unified_attention_with_output" not in left
     assert "unified_kv_cache_update" in left and not rest["sites"]
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_layers_and_experts_that_humming_packs(tmp_path, command):
+    checkpoints.configure(settings := models.config("qwen3-30b-a3b", 1), "NVFP4")
+    models.for_vllm(settings)[0].save_pretrained(tmp_path)
+    result = command("explain", tmp_path, "--host", "vllm", "--card", "H100", "--force", "--json")
+    assert result.code == 0, result.err
+    assert "HummingIndexedExperts for experts, HummingNvFp4" in " ".join(result.data["notes"])
+    counts = result.data["groups"][0]["counts"]
+    assert (counts["quant_matmul"], counts["moe"]) == (2, 3)
 
 
 def test_only_nvidias_cards(config, command):

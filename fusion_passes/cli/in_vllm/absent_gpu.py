@@ -20,8 +20,8 @@ from triton.runtime import driver
 from triton.runtime.jit import KernelInterface
 
 from fusion_kernels.cards.card import HOPPER, Card
-from fusion_passes.cli.hollow import SkipWork, unbacked
-from fusion_passes.cli.in_vllm import libraries
+from fusion_passes.cli.hollow import SkipWork, as_on_cuda, unbacked
+from fusion_passes.cli.in_vllm import humming, libraries
 from fusion_passes.cli.in_vllm.driver import DRIVER, build_stand_in
 from fusion_passes.cli.outcome import Exit, Failure, gist
 
@@ -62,6 +62,7 @@ def pretend(card: Card, folder: Path) -> None:
         ) from error
     importlib.import_module("vllm.v1.worker.cpu.shm")  # It stubs out streams, events and pinning.
     libraries.stand_in()
+    humming.stand_in(card)
     _keep_block_scales()
 
 
@@ -97,11 +98,6 @@ def without_work(shortcuts: bool = True) -> Iterator[None]:
     no_launch = mock.patch.object(KernelInterface, "__getitem__", lambda *_: lambda *a, **k: None)
     with no_launch, _OnCpu(), _SkipKernels(_needs_cuda) if shortcuts else contextlib.nullcontext():
         yield
-
-
-def as_on_cuda() -> Any:
-    """For a model's own code, which may ask where its tensors are."""
-    return mock.patch.object(Tensor, "is_cuda", True, create=True)
 
 
 @contextlib.contextmanager

@@ -1,14 +1,17 @@
-"""A stand-in for NVIDIA's driver, to which vLLM's libraries link. No call of it succeeds."""
+"""A stand-in for NVIDIA's driver, to which vLLM and Humming link. No call of it succeeds."""
 
 import subprocess
 from pathlib import Path
 
 DRIVER = "libcuda.so.1"
 _CALLS = (
-    "cuDriverGetVersion",
-    "cuGetProcAddress_v2",
-    "cuPointerGetAttribute",
-    "cuTensorMapEncodeTiled",
+    *("cuDriverGetVersion", "cuGetProcAddress_v2", "cuPointerGetAttribute"),
+    *("cuTensorMapEncodeTiled", "cuGetErrorName", "cuGetErrorString"),
+    *("cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPopCurrent_v2", "cuCtxPushCurrent_v2"),
+    *("cuDeviceGet", "cuDeviceGetAttribute", "cuDeviceGetName"),
+    *("cuDevicePrimaryCtxRelease_v2", "cuDevicePrimaryCtxRetain"),
+    *("cuModuleGetFunction", "cuModuleLoadData", "cuModuleUnload"),
+    *("cuFuncSetAttribute", "cuLaunchKernelEx"),
 )
 
 

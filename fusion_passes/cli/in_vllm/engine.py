@@ -19,6 +19,7 @@ from vllm.plugins import load_general_plugins
 from vllm.transformers_utils.config import get_config
 from vllm.utils.torch_utils import set_default_torch_dtype
 
+from fusion_passes.cli.hollow import as_on_cuda
 from fusion_passes.cli.models import Source
 from fusion_passes.cli.steps import ENCODED
 
@@ -98,7 +99,11 @@ def build(config: Any) -> nn.Module:
     vllm.ir.set_default_torch_wrap(config.compilation_config.ir_enable_torch_wrap)
     with set_default_torch_dtype(config.model_config.dtype):
         model = loading.initialize_model(config)
-        loading.process_weights_after_loading(model, config.model_config, torch.device("cpu"))
+        for weight in model.parameters():
+            if weight.is_floating_point():  # A kernel may be chosen by whether scales are equal.
+                weight.data.fill_(1)
+        with as_on_cuda():
+            loading.process_weights_after_loading(model, config.model_config, torch.device("cpu"))
     for layer in config.compilation_config.static_forward_context.values():
         if hasattr(layer, "get_state_shape"):  # A mixer's takeover looks at its states.
             states = zip(layer.get_state_shape(), layer.get_state_dtype(), strict=True)

@@ -1,6 +1,7 @@
 """Stand-ins for the libraries that a model's own code calls, where there is no GPU."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,9 +35,15 @@ def _flashinfer(jit: Any) -> None:
         each.build_and_load = lambda spec: _Library()
 
 
+def _capability(utils: Any) -> None:
+    utils.get_compute_capability = lambda device: torch.cuda.get_device_capability()
+
+
 def stand_in() -> None:
     """For the rest of the process, none of them compiles, fetches or launches a kernel."""
     vars(torch.cuda).update(stream=_on_stream)
     after_import("cutlass.cute", lambda cute: vars(cute).update(compile=lambda *a, **k: _kernel))
     after_import("tilelang.jit", lambda jit: setattr(jit.JITImpl, "__call__", _kernel))
     after_import("flashinfer.jit.core", _flashinfer)
+    after_import("flashinfer.utils", _capability)
+    os.environ["FLASHINFER_CUDA_ARCH_LIST"] = "{}.{}".format(*torch.cuda.get_device_capability())

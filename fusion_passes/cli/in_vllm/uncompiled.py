@@ -12,7 +12,8 @@ from torch import nn
 from torch.fx import Graph, traceback
 from vllm.v1.worker import workspace
 
-from fusion_passes.cli.in_vllm.absent_gpu import as_on_cuda, in_a_step
+from fusion_passes.cli.hollow import as_on_cuda
+from fusion_passes.cli.in_vllm.absent_gpu import in_a_step
 from fusion_passes.cli.in_vllm.engine import Step
 from fusion_passes.cli.in_vllm.pieces import record_call
 from fusion_passes.cli.parts import Entry, Part, Parts, Recorder, Work
