@@ -138,6 +138,12 @@ class VllmOtherMatmul(HostOp, ScaledMatmulIdiom):
         "_C::cutlass_w4a8_mm": "the weights have 4 bits, and the activations are quantised too",
         "_C::awq_gemm": "the weights are packed for AWQ's own kernel",
         "_C::gptq_gemm": "the weights are packed for GPTQ",
+        "_C::allspark_w8a16_gemm": "the weights are packed for AllSpark",
+        "vllm::triton_w4a16_gemm": "the weights are packed for vLLM's Triton kernel",
+        "vllm::flashinfer_mm_bf16_fp4": "the weights are packed for FlashInfer",
+        "vllm::flashinfer_mm_fp4": "the weights have 4 bits, and so have the activations",
+        "vllm::mm_mxfp8": "the weights and the activations are in MXFP8",
+        "vllm::bmm_fp8": "the product is FlashInfer's",
         "humming::humming_gemm": "the weights are packed for an older Humming than we read",
         "vllm::fp8_gemm_nt_op": "the product is DeepGEMM's; VLLM_USE_DEEP_GEMM=0 leaves it to us",
         "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm": (
@@ -145,6 +151,7 @@ class VllmOtherMatmul(HostOp, ScaledMatmulIdiom):
         ),
     }
     ops = tuple(_REASONS)
+    reads_complex = True  # Inductor's matcher skips a node with microscaling dtypes too.
 
     def raised(
         self, rewriter: Rewriter, op: str, given: dict[str, Any], results: dict[int, Node]
