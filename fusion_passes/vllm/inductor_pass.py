@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.fx import Graph
+from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.logger import init_logger
 
 from fusion_passes.cache_key import cache_key, identify
 from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
-from fusion_passes.selection import Unbuilt
+from fusion_passes.selection import Selection, Unbuilt
 from fusion_passes.vllm import own_passes
 from fusion_passes.vllm.rules.any_layout import remove_marks
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
@@ -36,6 +37,9 @@ _NEXT: dict[type, Callable[[], Step]] = {
     GatedActivationFusionPattern: OutputGatePattern,
 }
 """The rules for vLLM alone that run right after another."""
+_INVARIANT = (
+    "VLLM_BATCH_INVARIANT is set, and our kernels and their launch settings depend on the batch"
+)
 _built: dict[Unbuilt, Any] = {}
 """Kept out of the pass, which is pickled with the config, since these may hold the model."""
 
@@ -58,6 +62,11 @@ class VllmPass(Pipeline, InductorPass):
         after: Callable[[Graph], None] | None = None,
     ) -> None:
         super().__init__(passes, force)
+        self.withheld: str | None = None
+        """Why none of the built-in passes that were asked for is selected."""
+        if envs.VLLM_BATCH_INVARIANT and self.selection.names:
+            self.selection, self.withheld = Selection((), self.selection.own), _INVARIANT
+            logger.warning_once("fusion-passes: no built-in pass runs, because %s", _INVARIANT)
         self.after = after
         self._own_keys += [identify(after)] if after else []
 

@@ -63,6 +63,15 @@ def test_layers_and_experts_that_humming_packs(tmp_path, command):
     assert (counts["quant_matmul"], counts["moe"]) == (2, 3)
 
 
+@pytest.mark.slow
+@pytest.mark.newest
+def test_a_product_that_we_do_not_read_has_its_reason(tmp_path, command):
+    checkpoints.configure(settings := models.config("qwen3-8b", 1), "NVFP4")
+    models.for_vllm(settings)[0].save_pretrained(tmp_path)
+    result = command("explain", tmp_path, "--host", "vllm", "--card", "B200")
+    assert "quant_matmul x4: the weights are packed for FlashInfer" in result.out
+
+
 def test_only_nvidias_cards(config, command):
     result = command("explain", config(), "--host", "vllm", "--card", "gfx942")
     assert result.code == 2 and "only for NVIDIA's cards, not gfx942" in result.err

@@ -52,7 +52,7 @@ def test_nemotron_h_with_drafts(tmp_path, environment):
     run = agreeing_run(
         *given, ["mamba2_prefills"], speculative_config=DRAFTS, disable_log_stats=False
     )
-    assert run.counters["num_draft_tokens"] > run.counters["num_accepted_tokens"]
+    assert run.counters["num_draft_tokens"] > run.counters["num_accepted_tokens"] > 0
 
 
 def test_qwen3_5_with_cached_prefixes(tmp_path, environment):

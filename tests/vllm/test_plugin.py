@@ -78,6 +78,32 @@ def test_the_field(environment):
     assert "not 3" in wrong_entry and "custom_passes" in wrong_type
 
 
+def test_batch_invariance_leaves_only_the_users_rules(environment):
+    """Even by force. Another graph for small batches, or other cuts, could end it too."""
+    found = facts(
+        """
+        from vllm.config import CompilationConfig
+        from fusion_passes.vllm import VllmPass
+
+        def own(graph):
+            pass
+
+        stock, asked = (CompilationConfig(mode=3, custom_passes=x) for x in ([], ["all", own]))
+        for config in (stock, asked):
+            config.set_splitting_ops_for_v1("naive")
+        passes = asked.inductor_compile_config["post_grad_custom_post_pass"], VllmPass(["moe", own])
+        say(
+            selected=[[x.selection.names, x.selection.own == (own,)] for x in passes],
+            graphs=[[x.splitting_ops, x.compile_ranges_endpoints] for x in (stock, asked)],
+            reason=passes[0].withheld,
+        )
+        """,
+        {**environment, "VLLM_BATCH_INVARIANT": "1"},
+    )
+    assert found["selected"] == [[[], True]] * 2 and found["graphs"][0] == found["graphs"][1]
+    assert found["reason"].startswith("VLLM_BATCH_INVARIANT is set")
+
+
 def test_latent_layers_in_company(environment):
     found = facts(
         """

@@ -57,10 +57,14 @@ def explain(options: Any, card: Card) -> Answer:
 def _survey(
     source: engine.VllmSource, config: Any, step: engine.Step, card: Card, notes: list[str]
 ) -> list[Group]:
+    ours = config.compilation_config.inductor_compile_config[POST_PASS]
+    if ours.withheld:
+        notes.append(f"No built-in pass runs, because {ours.withheld}.")
+        if not ours.selection.own:
+            return []
     is_compiled = not why_not_compiled(config)
     if not is_compiled and _is_left_alone(config, step, notes):
         return []
-    ours = config.compilation_config.inductor_compile_config[POST_PASS]
     takeovers, pieces = Takeovers(config, ours), Pieces(config, step.padded)
     engine.join_ranks(config.parallel_config.tensor_parallel_size)
     with choices.granted(notes):

@@ -5,7 +5,7 @@ import functools
 from typing import Any
 
 from fusion_kernels.runtime.op import expect_tokens
-from fusion_passes.report import Report
+from fusion_passes.report import Report, Skip
 from fusion_passes.vllm import overrides, releases
 from fusion_passes.vllm.hooks import summary, warm_up, workers
 from fusion_passes.vllm.hooks.imports import after_import
@@ -144,6 +144,8 @@ class StartUp:
         overrides.undo(self.outcome.captured)
         speaks = workers.speaks(self.wrapper)
         reports = [each.report for each in self.passes]
+        if self.ours is not None and self.ours.withheld:
+            reports.append(Report(skipped=[Skip("all", self.ours.withheld)]))
         if self.traces:
             summary.summarise_layers(self.layers[-1].finish(), reports, speaks)
         elif self.ours is not None:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 
 from fusion_kernels.attention.config import WIDE_HEAD, AttentionSizes, attention_config
 from fusion_kernels.attention.ragged import decode_variant
@@ -160,8 +159,6 @@ def _unsupported(layer: Any, device: torch.device) -> str | None:
         return f"an {getattr(impl.attn_type, 'value', impl.attn_type)} layer is left to vLLM"
     if impl.total_cp_world_size > 1:
         return "our kernel has no context parallelism"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and how our kernel splits keys depends on the batch"
     if getattr(impl, "use_alibi_sqrt", False) or getattr(impl, "chunk_lookback", -1) >= 0:
         return "our kernel has neither square-root ALiBi nor chunked look-back"
     if layer.kv_cache_dtype not in PLAIN_CACHES + FP8_CACHES:

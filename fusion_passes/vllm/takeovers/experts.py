@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Count, Problem
@@ -78,8 +77,6 @@ class MoePart(Takeover):
         return getattr(layer, "routed_experts", None) is not None
 
     def unsupported(self, place: Place) -> str | None:
-        if envs.VLLM_BATCH_INVARIANT:
-            return "VLLM_BATCH_INVARIANT is set, and which kernel runs depends on the batch"
         if place.config.lora_config is not None:
             return "LoRA adapters may act on the router and the experts"
         layer = place.layer.routed_experts

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from vllm import envs
 
 from fusion_kernels.attention.ragged import decode_variant
 from fusion_kernels.cards.card import card_of
@@ -177,8 +176,6 @@ def unsupported_latents(place: Place) -> str | None:
     layer, config = place.layer, place.config
     if config.parallel_config.decode_context_parallel_size > 1 or not is_local(layer):
         return "our kernel has no context parallelism, and no cache on the host"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT is set, and how our kernel splits keys depends on the batch"
     if not (layer.kv_lora_rank <= MAX_LATENT and 0 < layer.qk_rope_head_dim <= MAX_ROPE):
         return (
             f"our kernel takes a latent of up to {MAX_LATENT}, and 1 to {MAX_ROPE} rotated channels"
