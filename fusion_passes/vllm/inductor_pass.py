@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.fx import Graph
-from vllm import envs
 from vllm.compilation.passes.inductor_pass import InductorPass, get_pass_context
 from vllm.logger import init_logger
 
@@ -13,6 +12,7 @@ from fusion_passes.pipeline import Pipeline
 from fusion_passes.report import Report
 from fusion_passes.selection import Selection, Unbuilt
 from fusion_passes.vllm import own_passes
+from fusion_passes.vllm.known import batch_invariance
 from fusion_passes.vllm.rules.any_layout import remove_marks
 from fusion_passes.vllm.rules.latent_cache import PagedMlaCachePattern
 from fusion_passes.vllm.rules.norm_moe import NormMoePattern
@@ -37,9 +37,6 @@ _NEXT: dict[type, Callable[[], Step]] = {
     GatedActivationFusionPattern: OutputGatePattern,
 }
 """The rules for vLLM alone that run right after another."""
-_INVARIANT = (
-    "VLLM_BATCH_INVARIANT is set, and our kernels and their launch settings depend on the batch"
-)
 _built: dict[Unbuilt, Any] = {}
 """Kept out of the pass, which is pickled with the config, since these may hold the model."""
 
@@ -62,11 +59,11 @@ class VllmPass(Pipeline, InductorPass):
         after: Callable[[Graph], None] | None = None,
     ) -> None:
         super().__init__(passes, force)
-        self.withheld: str | None = None
+        self.withheld = batch_invariance() if self.selection.names else None
         """Why none of the built-in passes that were asked for is selected."""
-        if envs.VLLM_BATCH_INVARIANT and self.selection.names:
-            self.selection, self.withheld = Selection((), self.selection.own), _INVARIANT
-            logger.warning_once("fusion-passes: no built-in pass runs, because %s", _INVARIANT)
+        if self.withheld:
+            self.selection = Selection((), self.selection.own)
+            logger.warning_once("fusion-passes: no built-in pass runs, because %s", self.withheld)
         self.after = after
         self._own_keys += [identify(after)] if after else []
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm import envs
 
 
 def known_name(definition: Any) -> str:
@@ -36,6 +37,12 @@ def replaced_method(owner: Any, *names: str) -> str | None:
         if is_replaced(owner, name):
             return f"this {type(owner).__name__} has a {name} of its own, set on the instance"
     return None
+
+
+def batch_invariance() -> str | None:
+    """Why no kernel of ours may run, if vLLM is set to give results that no batch changes."""
+    reason = "VLLM_BATCH_INVARIANT is set, and our launch settings depend on the batch"
+    return reason if envs.VLLM_BATCH_INVARIANT else None
 
 
 def unknown_signature(function: Any, known: str, later: str = "") -> str | None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from vllm import envs
 
 from fusion_kernels.cards.card import card_of
 from fusion_kernels.cards.problem import Baseline, Problem
 from fusion_passes.selection import is_forced, select_names
+from fusion_passes.vllm.known import batch_invariance
 from fusion_passes.vllm.table import OVERRIDES
 from fusion_passes.vllm.takeovers.takeover import Installation, Place, Stage
 
@@ -77,7 +77,9 @@ def advance(
         if name in _applied and any(each.is_displaced() for each in row.takeovers):
             undo([name])
         if name not in _applied:
-            if reason := _unsupported() or (not force and _unprofitable(name, device, captures)):
+            if reason := batch_invariance() or (
+                not force and _unprofitable(name, device, captures)
+            ):
                 outcome.skipped.append((name, reason))
                 continue
             _applied[name] = Installation(name, row.takeovers), force
@@ -100,11 +102,6 @@ def undo(names: str | Iterable[str] = ("all",)) -> None:
     for name in select(names):
         if name in _applied:
             _applied.pop(name)[0].undo()
-
-
-def _unsupported() -> str | None:
-    reason = "VLLM_BATCH_INVARIANT is set, and our launch settings depend on the batch"
-    return reason if envs.VLLM_BATCH_INVARIANT else None
 
 
 def _unprofitable(name: str, device: torch.device, captures: bool) -> str | None:

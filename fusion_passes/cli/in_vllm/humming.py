@@ -28,12 +28,7 @@ def _describe(card: Card, module: Any) -> None:
         sm_minor=minor, sm_count=HOPPER.sms, max_smem_size=card.shared_memory,
     )  # fmt: skip
     module.DeviceInfo.__new__ = lambda *args, **kwargs: device
-    vars(torch.cuda).update(device=_AnyDevice)
-
-
-class _AnyDevice(contextlib.nullcontext):
-    def __init__(self, device: Any) -> None:
-        super().__init__()
+    vars(torch.cuda).update(device=contextlib.nullcontext)
 
 
 def _tune_nothing(module: Any) -> None:
