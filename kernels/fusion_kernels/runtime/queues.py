@@ -14,6 +14,8 @@ from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from fusion_kernels.runtime.device_functions import INTERPRETED, dot
 
 new_queue: Any = gl.allocate_shared_memory
+# Triton 3.6 has only the long name, and 3.9 refuses it.
+_copy = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit
@@ -25,7 +27,7 @@ def enqueue(
     REUSED: tl.constexpr = False,
 ) -> None:
     EVICT: tl.constexpr = "" if REUSED else "evict_first"
-    async_copy.async_copy_global_to_shared(queue.index(slot), pointers, mask, eviction_policy=EVICT)
+    _copy(queue.index(slot), pointers, mask, eviction_policy=EVICT)
 
 
 @gluon.jit
