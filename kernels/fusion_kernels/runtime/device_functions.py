@@ -1,5 +1,7 @@
 """Device functions that all kernels share, and the allowances for Triton's interpreter."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
@@ -7,6 +9,24 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 ASSERTING = {"debug": True, "sanitize_overflow": False}
 """The launch options under which Triton keeps a kernel's own assertions, and adds none."""
+
+
+def _keep_comparisons_boolean() -> None:
+    """The interpreter broadcasts a scalar comparison as integers, which 3.9 refuses as a mask."""
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def create_splat(builder: Any, block: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == bool:
+            scalar = TensorHandle(scalar.data, tl.int1)
+        return splat(builder, block, scalar)
+
+    InterpreterBuilder.create_splat = create_splat
+
+
+if INTERPRETED.value:
+    _keep_comparisons_boolean()
 
 
 @triton.jit
