@@ -76,6 +76,7 @@ class CompilingPlan(Plan):
             "kernel": kernel.__name__,
             "binary": len(compiled.asm.get("cubin") or compiled.asm["hsaco"]),
             "shared": compiled.metadata.shared,
+            "fma": compiled.metadata.enable_fp_fusion,
             "merge": bool(arguments.get("MERGE")),
             "waits": bool(wait),
             "asserts": "__assertfail" in compiled.asm.get("ptx", ""),

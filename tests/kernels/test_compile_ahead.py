@@ -46,7 +46,7 @@ NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a t
 def test_every_kernel_compiles(arch, only, pytestconfig):
     done = subprocess.run(
         [sys.executable, "-m", "tests.kernels.compile_ahead", arch, *only],
-        env={**os.environ, "TRITON_INTERPRET": "0"},
+        env={**os.environ, "TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"},
         cwd=pytestconfig.rootpath,
         capture_output=True,
         text=True,
@@ -57,7 +57,7 @@ def test_every_kernel_compiles(arch, only, pytestconfig):
         {*only} or {name for name, _, _ in cases(Card(arch))}
     )
     for launch in launches:
-        assert launch["binary"] > 0
+        assert launch["binary"] > 0 and launch["fma"]
         assert launch["waits"] == Card(arch).has_pdl, launch
         if launch["waits"] and not launch["merge"]:
             assert launch["case"] in MAY_READ_EARLY or not launch["early"], launch

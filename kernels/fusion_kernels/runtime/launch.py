@@ -99,9 +99,7 @@ class Plan:
         """
         if programs == 0:
             return
-        arguments["PDL"] = self.pdl
-        if self.pdl and overlap:
-            arguments["launch_pdl"] = True
+        arguments |= self._options(overlap)
         _hash_callees_first(kernel)
         compiled = self._first_launch(kernel, programs, arguments)
         values = [arguments[name] for name in kernel.arg_names]
@@ -115,8 +113,7 @@ class Plan:
     def prepare(self, kernel: Any, /, **arguments: Any) -> None:
         """Compile a kernel that only a later, larger call launches, so that it will not stall."""
         _hash_callees_first(kernel)
-        overlap = {"launch_pdl": True} if self.pdl else {}
-        self._compile(kernel, {**arguments, **overlap, "PDL": self.pdl})
+        self._compile(kernel, arguments | self._options(overlap=True))
 
     def finish(self, results: Tensor | Sequence[Tensor] | None) -> None:
         """Note what the op returns, and let go of the recorded call's tensors."""
@@ -135,6 +132,11 @@ class Plan:
         for step in self._steps:
             step(live)
         return self._pack([live[slot] for slot in self._results])
+
+    def _options(self, overlap: bool) -> dict[str, bool]:
+        # The kernels are timed with fused multiply-adds, which Triton 3.10 is to turn off.
+        options = {"PDL": self.pdl, "enable_fp_fusion": True}
+        return options | {"launch_pdl": True} if self.pdl and overlap else options
 
     def _first_launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
         return kernel[(programs,)](**arguments)
