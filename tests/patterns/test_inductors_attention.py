@@ -1,5 +1,6 @@
 """Where Inductor's own attention patterns match: SDPA for true attention, and nothing else."""
 
+import copy
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch._inductor import config
 
 import fusion_passes
+from fusion_passes.compile.dry_run import compile_afresh, passes_only
 from fusion_passes.testing import RecordingBackend, assert_same_results
 from fusion_patterns.graph.nodes import aten
 from fusion_patterns.idioms.attention.sdpa import SDPA
@@ -87,12 +89,32 @@ def library_calls(backend):
     return sum(len(backend.calls(target)) for target in SDPA)
 
 
+def inductor_alone_calls_sdpa(function, *inputs, dynamic=False):
+    """Which spellings its patterns take differs between releases. We must take those."""
+    targets = set()
+
+    def backend(module, examples):
+        passes_only(
+            copy.deepcopy(module), examples, {}, lambda g: targets.update(n.target for n in g.nodes)
+        )
+        return module.forward
+
+    compile_afresh(function, backend, dynamic)(*inputs)
+    return not targets.isdisjoint(SDPA)
+
+
+def test_inductor_alone_takes_plain_attention_and_no_other_product():
+    assert inductor_alone_calls_sdpa(*TRUE["plain"]())
+    assert not inductor_alone_calls_sdpa(torch.matmul, *qkv()[:2])
+
+
 @pytest.mark.parametrize("name", TRUE)
 def test_true_attention_reaches_sdpa_without_our_pass(name):
     if name == "two masks" and DEVICE == "cuda":
         pytest.skip("on a GPU, SDPA would need its float32 mask rounded")
     backend = check(*TRUE[name](), passes=["add_rms_norm"])
-    assert library_calls(backend) == 1 and not backend.calls(aten.bmm.default)
+    is_handed_over = library_calls(backend) == 1 and not backend.calls(aten.bmm.default)
+    assert is_handed_over or not inductor_alone_calls_sdpa(*TRUE[name]())
 
 
 @pytest.mark.parametrize("name", FALSE)
@@ -104,9 +126,10 @@ def test_look_alikes_stay(name):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_what_our_kernel_declines_reaches_sdpa(dynamic):
-    backend = RecordingBackend(force=False)
-    check(heads_last, *qkv(3, 5, 2, 24), backend=backend, dynamic=dynamic)
-    assert library_calls(backend) == 1 and {name for name, _ in backend.reasons} == {"attention"}
+    backend, call = RecordingBackend(force=False), (heads_last, *qkv(3, 5, 2, 24))
+    check(*call, backend=backend, dynamic=dynamic)
+    assert library_calls(backend) == 1 or not inductor_alone_calls_sdpa(*call, dynamic=dynamic)
+    assert {name for name, _ in backend.reasons} == {"attention"}
 
 
 def test_explain_takes_no_look_alike():
