@@ -4,10 +4,12 @@ Tracing them needs no GPU. Each result is compared with a definition in PyTorch,
 definition is compared with vLLM's ops.
 """
 
+import importlib
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 from vllm import _custom_ops as ops
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
@@ -16,6 +18,7 @@ from vllm.platforms import current_platform
 
 from fusion_kernels.quant.weight_format import dequantised
 from fusion_kernels.runtime.op import FP8
+from fusion_passes.pipeline import Pipeline
 from fusion_passes.testing import RecordingBackend, assert_snapshot, snapshot
 from fusion_passes.testing.accuracy import relative_error
 from tests.harness import DEVICE, parameter, randn
@@ -221,6 +224,34 @@ def zero_points_are_reported():
     }
 
 
+def products_that_we_do_not_read_are_reported():
+    """They are traced, not run. Inductor's matcher would skip those with microscaling dtypes."""
+    importlib.import_module("vllm.model_executor.kernels.linear")
+    x, one, theirs = randn(4, WIDTH), scalar(1.0), torch.ops.vllm
+    steps, weight = x.to(FP8), randn(WIDTH, 64).to(FP8)
+    powers = torch.empty(128, 8, dtype=torch.float8_e8m0fnu, device=DEVICE)
+    nibbles = steps.view(torch.uint8), weight.view(torch.uint8)
+    words = torch.zeros(WIDTH, 8, dtype=torch.int32, device=DEVICE)
+    calls = [
+        ("mm_mxfp8", (steps, weight, powers, powers, x.dtype), "are in MXFP8"),
+        ("bmm_fp8", (steps[None], weight[None], one, one, x.dtype, "auto"), "is FlashInfer's"),
+        ("flashinfer_mm_fp4", (*nibbles, powers, powers, one, x.dtype, False, "auto"), "4 bits"),
+    ]
+    if hasattr(theirs, "triton_w4a16_gemm"):  # Not an op in 0.26.
+        calls.append(("triton_w4a16_gemm", (x, words, randn(2, 64), None, 128), "Triton kernel"))
+    for name, arguments, why in calls:
+        op, pipeline = getattr(theirs, name).default, Pipeline(force=True, strict=True)
+        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+
+        def call(*given, op=op, arguments=arguments):
+            given = iter(given)
+            return op(*(next(given) if isinstance(x, torch.Tensor) else x for x in arguments))
+
+        pipeline(make_fx(call, tracing_mode="fake")(*tensors).graph)
+        (skip,) = pipeline.take_new_reports().skipped
+        assert skip.pass_name == "quant_matmul" and why in skip.reason, (name, skip)
+
+
 if __name__ == "__main__":
     current_platform.import_kernels()
     torch.manual_seed(0)
@@ -232,4 +263,5 @@ if __name__ == "__main__":
         each_source()
         the_layouts_that_libraries_read()
         zero_points_are_reported()
+        products_that_we_do_not_read_are_reported()
     print("all agree")
