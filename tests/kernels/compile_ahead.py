@@ -205,7 +205,8 @@ def four_bit_cases(card):
         found = call(1, 16384, 16, "marlin", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
         yield "four bits in half tiles", found, None
         found = call(8, 1024, 16, "humming", scales=FP8, weight_factors=[torch.ones(1)], **fp4)
-        yield "four bits", found, None
+        # Only Hopper has the kernel that copies whole tiles.
+        yield "four bits" if card.arch == "sm_90" else "four bits in half tiles", found, None
         for tokens in (1, 16):
             found = call(tokens, 1024, 32, "tinygemm", weight_offsets=[empty(128, 1024).t()])
             yield "four bits", found, None

@@ -25,7 +25,7 @@ CHECK_INDICES = ("static cache", "paged cache", "partial mrope")
 # Their rows start anywhere, or are read by masks, or are tables of a few entries.
 NARROW = ("top-k", "penalties", "routing", "alignment", "experts in blocks")
 NARROW += ("short convolution", "sampling", "checked draw", "4-bit experts")
-NARROW += ("four bits in half tiles",)  # 32 of Marlin's rows are 8 bytes of a thread's 16.
+NARROW += ("four bits in half tiles",)  # 32 of a tile's rows are 8 bytes of a thread's 16.
 
 
 @pytest.mark.slow
