@@ -15,7 +15,7 @@ Finding = tuple[str, str]
 """`ok`, `note` or `fault`, and the facts."""
 
 _PACKAGES = ("fusion-passes", "torch", "triton", "transformers", "vllm")
-_TESTED_TRANSFORMERS = ("5.17", "5.25", "5.27")
+_TESTED = {"torch": ("2.11", "2.14", "2.16"), "transformers": ("5.17", "5.25", "5.27")}
 _HOOK = "from vllm.config import CompilationConfig as C; C(custom_passes=['all'])"
 
 
@@ -57,16 +57,23 @@ def _backend() -> Finding:
     return "ok", 'torch.compile(backend="fusion_passes") is active'
 
 
+def _release(package: str, advice: str) -> Finding:
+    if (found := _version(package)) is None:
+        return "note", f"{package} is not installed"
+    if ".".join(found.split(".")[:2]) in _TESTED[package]:
+        return "ok", f"the rules are tested with {package} {found}"
+    tested = ", ".join(_TESTED[package])
+    return "note", f"{package} {found} is untested (tested: {tested}); {advice}"
+
+
+def _compiler() -> Finding:
+    """Each release of torch brings its own Triton, whose Gluon dialect is still changing."""
+    return _release("torch", "`fusion-passes verify MODEL` checks a model's results")
+
+
 def _models() -> Finding:
     """Each release of transformers may spell a layer in a way that no rule reads."""
-    if (found := _version("transformers")) is None:
-        return "note", "transformers is not installed"
-    if ".".join(found.split(".")[:2]) in _TESTED_TRANSFORMERS:
-        return "ok", f"the rules are tested with transformers {found}"
-    return "note", (
-        f"transformers {found} is untested (tested: {', '.join(_TESTED_TRANSFORMERS)}); "
-        "`fusion-passes explain MODEL` shows what is fused"
-    )
+    return _release("transformers", "`fusion-passes explain MODEL` shows what is fused")
 
 
 def _vllm() -> Finding:
@@ -106,6 +113,7 @@ def _switches() -> Finding:
 _CHECKS: dict[str, Callable[[], Finding]] = {
     "GPU": _gpu,
     "backend": _backend,
+    "compiler": _compiler,
     "models": _models,
     "vLLM hook": _vllm,
     "tuning": _tuning,

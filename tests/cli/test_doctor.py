@@ -33,5 +33,13 @@ def test_an_untested_transformers_is_named(release, status, words, command, monk
     assert result.code == 0 and finding["status"] == status and words in finding["detail"]
 
 
-def test_the_installed_transformers_is_a_tested_one():
-    assert doctor._models()[0] == "ok"
+def test_an_untested_torch_is_named(command, monkeypatch):
+    monkeypatch.setattr(doctor, "_version", {"torch": "2.17.0+cu132"}.get)
+    result = command("doctor", "--json")
+    finding = result.data["checks"]["compiler"]
+    assert result.code == 0 and finding["status"] == "note"
+    assert "torch 2.17.0+cu132 is untested" in finding["detail"]
+
+
+def test_the_installed_releases_are_tested_ones():
+    assert doctor._compiler()[0] == doctor._models()[0] == "ok"
