@@ -6,6 +6,8 @@ OLDEST=("torch==2.11.*" "transformers==5.17.*")
 NEWEST=("torch==2.14.*" "transformers==5.27.*")
 # The set before the newer one, which only `scripts/test --previous` runs.
 PREVIOUS=("torch==2.14.*" "transformers==5.25.*")
+# What pip installs without vLLM, which pins an older torch. Only `scripts/test --latest` runs it.
+LATEST=("torch==2.16.*" "transformers==5.27.*")
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 unset PYTHONDONTWRITEBYTECODE # Without bytecode, every start of torch and vLLM takes twice as long.
