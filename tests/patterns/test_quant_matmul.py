@@ -223,7 +223,7 @@ def test_a_lone_product_with_scales_per_tensor_pays_up_to_32_tokens(tokens, fuse
     assert fused or "cuBLAS is faster" in str(backend.report)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot trace it")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo cannot trace it")
 def test_the_newer_spelling_of_scaled_mm():
     def function(x, x_scales, weight, scales):
         rows = F.ScalingType.RowWise
