@@ -90,7 +90,6 @@ def library_calls(backend):
 
 
 def inductor_alone_calls_sdpa(function, *inputs, dynamic=False):
-    """Which spellings its patterns take differs between releases. We must take those."""
     targets = set()
 
     def backend(module, examples):
@@ -101,6 +100,11 @@ def inductor_alone_calls_sdpa(function, *inputs, dynamic=False):
 
     compile_afresh(function, backend, dynamic)(*inputs)
     return not targets.isdisjoint(SDPA)
+
+
+def is_no_longer_inductors(*call, dynamic=False):
+    """Up to torch 2.14 its patterns take every spelling here. Later ones are stricter."""
+    return torch.__version__ >= "2.15" and not inductor_alone_calls_sdpa(*call, dynamic=dynamic)
 
 
 def test_inductor_alone_takes_plain_attention_and_no_other_product():
@@ -114,7 +118,7 @@ def test_true_attention_reaches_sdpa_without_our_pass(name):
         pytest.skip("on a GPU, SDPA would need its float32 mask rounded")
     backend = check(*TRUE[name](), passes=["add_rms_norm"])
     is_handed_over = library_calls(backend) == 1 and not backend.calls(aten.bmm.default)
-    assert is_handed_over or not inductor_alone_calls_sdpa(*TRUE[name]())
+    assert is_handed_over or is_no_longer_inductors(*TRUE[name]())
 
 
 @pytest.mark.parametrize("name", FALSE)
@@ -128,7 +132,7 @@ def test_look_alikes_stay(name):
 def test_what_our_kernel_declines_reaches_sdpa(dynamic):
     backend, call = RecordingBackend(force=False), (heads_last, *qkv(3, 5, 2, 24))
     check(*call, backend=backend, dynamic=dynamic)
-    assert library_calls(backend) == 1 or not inductor_alone_calls_sdpa(*call, dynamic=dynamic)
+    assert library_calls(backend) == 1 or is_no_longer_inductors(*call, dynamic=dynamic)
     assert {name for name, _ in backend.reasons} == {"attention"}
 
 
