@@ -241,13 +241,7 @@ def products_that_we_do_not_read_are_reported():
         calls.append(("triton_w4a16_gemm", (x, words, randn(2, 64), None, 128), "Triton kernel"))
     for name, arguments, why in calls:
         op, pipeline = getattr(theirs, name).default, Pipeline(force=True, strict=True)
-        tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
-
-        def call(*given, op=op, arguments=arguments):
-            given = iter(given)
-            return op(*(next(given) if isinstance(x, torch.Tensor) else x for x in arguments))
-
-        pipeline(make_fx(call, tracing_mode="fake")(*tensors).graph)
+        pipeline(make_fx(op, tracing_mode="fake")(*arguments).graph)
         (skip,) = pipeline.take_new_reports().skipped
         assert skip.pass_name == "quant_matmul" and why in skip.reason, (name, skip)
 
