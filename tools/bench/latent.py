@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import fusion_kernels
+from fusion_kernels.mla.head_linear import HeadLinear
 from tools.bench.attention import (
     COLD_BYTES,
     MAX_MODEL_LEN,
@@ -112,6 +113,30 @@ class Dense:
         return {"FlashMLA": self.flash_mla(), **theirs, "ours": self.ours}
 
 
+class Layer(Dense):
+    """With the up-projections around the attention, which we take over together with it."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.unprojected = randn(self.requests, self.heads, 128)
+        self.weights = randn(self.heads, 128, WIDTHS[0]) / 16, randn(self.heads, WIDTHS[0], 128)
+
+    def ours(self, cache: Tensor) -> Tensor:
+        self.parts = HeadLinear.run(self.unprojected, self.weights[0], True), self.parts[1]
+        return HeadLinear.run(super().ours(cache), self.weights[1], True)
+
+    def calls(self) -> dict[str, Call]:
+        attend, out = self.flash_attention(), torch.empty_like(self.unprojected)
+
+        def theirs(cache: Tensor) -> Tensor:
+            q = torch.bmm(self.unprojected.transpose(0, 1), self.weights[0])
+            self.parts = q.transpose(0, 1), self.parts[1]
+            torch.bmm(attend(cache).transpose(0, 1), self.weights[1], out=out.transpose(0, 1))
+            return out
+
+        return {"FA3 and cuBLAS": theirs, "ours": self.ours}
+
+
 @dataclass
 class Sparse:
     """Decodes over a packed cache of their own, or a prefill's tokens over one bfloat16 context."""
@@ -176,6 +201,13 @@ def latent_decode(heads: int) -> Measurements:
     label = f"latent decode, {heads} heads"
     cases = {f"{label}, {b} x {n}": Dense(heads, b, n) for b, n in DENSE[heads]}
     uneven = {f"{label}, {b} x 4096, uneven": Dense(heads, b, 4096, True) for b in (32, 96)}
+    return _compare(cases | uneven)
+
+
+def latent_layer() -> Measurements:
+    sizes = [(8, 4096), (16, 4096), (32, 128), (32, 4096), (32, 16384), (48, 4096)]
+    cases = {f"latent layer, {b} x {n}": Layer(16, b, n) for b, n in sizes}
+    uneven = {f"latent layer, {b} x 4096, uneven": Layer(16, b, 4096, True) for b in (16, 32, 48)}
     return _compare(cases | uneven)
 
 
@@ -274,4 +306,4 @@ def latent_write() -> Measurements:
 def jobs() -> list[Job]:
     found = [Job(latent_decode, {"heads": heads}) for heads in DENSE]
     found += [Job(sparse, {"heads": heads}, 6) for heads in (16, 64, 128)]
-    return [*found, Job(top_k), Job(latent_write)]
+    return [*found, Job(latent_layer, gigabytes=4), Job(top_k), Job(latent_write)]

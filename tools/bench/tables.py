@@ -43,6 +43,7 @@ TABLES = {
     "untuned": (r"untuned ", "GPU us", False),
     "linear-batches": (r"layer ", "GPU us", False),
     "latent-decode": (r"latent decode", "GPU us", False),
+    "latent-layer": (r"latent layer, \d+ x", "GPU us", False),
     "latent-sparse": (r"sparse ", "GPU us", False),
     "latent-others": (r"top-k|latent write", "GPU us", False),
     "lightning": (r"lightning |gated norm", "GPU us", False),
