@@ -5,13 +5,13 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph, Node
 
 from fusion_kernels.cards.card import Card
 from fusion_kernels.cards.names import card_named
 from fusion_passes.cache_key import cache_key, identify
+from fusion_passes.inbox import Inbox
 from fusion_passes.origins import source_line
 from fusion_passes.own_rules import apply_own
 from fusion_passes.report import Report, Skip
@@ -44,7 +44,7 @@ class Pipeline(CustomGraphPass):
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
         """The CPU time that the passes have taken."""
-        self._report = Report()
+        self._report, self._inbox = Report(), Inbox()
         self.matched_count = 0
         """The sites in the latest graph."""
         for own in self.selection.own:
@@ -58,6 +58,7 @@ class Pipeline(CustomGraphPass):
         self._own_keys = [identify(own) for own in self.selection.own]
 
     def uuid(self) -> str:
+        self._inbox.claim(self._counter_prefix())  # On a cache hit, Inductor calls nothing else.
         return cache_key(self._identity(), parameters_key())
 
     def _identity(self) -> str:
@@ -89,9 +90,7 @@ class Pipeline(CustomGraphPass):
 
     def __call__(self, graph: Graph) -> None:
         started = time.thread_time()
-        # On a cache hit no pass runs. But Inductor stores the counters that moved during a compile
-        # with the result, and moves them again on a hit: so the report travels as a counter's name.
-        counters["inductor"][self._counter_prefix() + self.rewrite(graph).to_json()] += 1
+        self._inbox.post(self._counter_prefix(), self.rewrite(graph))
         self.seconds += time.thread_time() - started
 
     @property
@@ -101,11 +100,7 @@ class Pipeline(CustomGraphPass):
         return self._report
 
     def take_new_reports(self) -> Report:
-        prefix, new = self._counter_prefix(), Report()
-        for name in [name for name in counters["inductor"] if name.startswith(prefix)]:
-            for _ in range(counters["inductor"].pop(name)):
-                new.add(Report.from_json(name.removeprefix(prefix)))
-        return new
+        return self._inbox.take(self._counter_prefix())
 
     def _counter_prefix(self) -> str:
         return f"fusion_passes {self._identity()[:16]} "

@@ -1,4 +1,4 @@
-"""Several processes on one Inductor cache."""
+"""Several processes, and several passes, on one Inductor cache."""
 
 import json
 import os
@@ -8,6 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch._inductor.utils import fresh_cache
 
 import fusion_kernels
 import fusion_passes
@@ -53,6 +55,27 @@ def test_a_hit_runs_no_rule_and_keeps_the_report_and_a_changed_kernel_misses(pac
     assert json.loads(run(PROGRAM, packages)) == [False, cold]
     touch(packages / "fusion_kernels/norm/add_rms_norm.py")
     assert json.loads(run(PROGRAM, packages)) == [True, cold]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cached", [True, False])
+def test_equal_passes_report_only_their_own_graphs(cached):
+    def compile_with(**how):
+        def function(x, weight):
+            return torch.nn.functional.rms_norm(x + x, (8,), weight)
+
+        torch.compiler.reset()
+        torch.compile(function, **how)(torch.ones(2, 8), torch.ones(8))
+
+    first, second, unused = (Pipeline(force=True) for _ in range(3))
+    backend, one_site = fusion_passes.backend(force=True), {"add_rms_norm": 1}
+    with fresh_cache(), torch._inductor.config.patch(fx_graph_cache=cached):
+        compile_with(options={"post_grad_custom_post_pass": first})
+        assert not unused.report.counts
+        compile_with(options={"post_grad_custom_post_pass": second})
+        compile_with(backend=backend)
+    assert (second.seconds == 0) == cached
+    assert backend.report.counts == first.report.counts == second.report.counts == one_site
 
 
 @pytest.mark.newest
