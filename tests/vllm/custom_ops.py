@@ -15,7 +15,6 @@ from fusion_passes.testing import RecordingBackend
 from fusion_patterns.graph.layout import storage_owner
 from tests.harness import DEVICE, POINTWISE, indices, randn
 from tests.patterns.spellings import norm, rope_by_pairs, rope_interleaved_by_pairs
-from tests.vllm import all_reduce
 
 
 def check(function, expected, counts, *inputs):
@@ -126,6 +125,9 @@ if __name__ == "__main__":
         rotation_of_a_packed_projection()
         rotation_by_a_float32_table()
         rotation_beside_a_latent()
-        all_reduce.the_linears_fuse(into_new=False)
-        all_reduce.the_linears_fuse(into_new=True)
+        if find_spec("flashinfer"):  # Without it vLLM does not define the op.
+            from tests.vllm import all_reduce
+
+            all_reduce.the_linears_fuse(into_new=False)
+            all_reduce.the_linears_fuse(into_new=True)
     print("all agree")

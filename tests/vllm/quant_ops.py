@@ -4,7 +4,7 @@ Tracing them needs no GPU. Each result is compared with a definition in PyTorch,
 definition is compared with vLLM's ops.
 """
 
-import importlib
+import importlib.util
 from pathlib import Path
 
 import torch
@@ -257,5 +257,6 @@ if __name__ == "__main__":
         each_source()
         the_layouts_that_libraries_read()
         zero_points_are_reported()
-        products_that_we_do_not_read_are_reported()
+        if importlib.util.find_spec("flashinfer"):  # Without it vLLM does not define these ops.
+            products_that_we_do_not_read_are_reported()
     print("all agree")
