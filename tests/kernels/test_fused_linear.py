@@ -273,6 +273,11 @@ def test_few_tokens_leaves_unaligned_rows_to_cublas(start, width):
         (8, 128, 4000, False, "cublas"),
         (8, 128256, 4000, False, "cublas"),
         (32, 28672, 8192, True, "cublas"),
+        (33, 5120, 16384, False, "cublas"),
+        (32, 5120, 16384, False, "gemm"),
+        (33, 5120, 8192, False, "gemm"),
+        (33, 4096, 16384, False, "gemm"),
+        (33, 7168, 16384, False, "gemm"),
     ],
 )
 def test_the_rules_above_one_token(tokens, n, k, gated, kernel):
@@ -287,9 +292,10 @@ def test_the_rules_above_one_token(tokens, n, k, gated, kernel):
         (4000, 2560, False, True, "gemm"),
         (4000, 2000, False, True, "few_tokens"),
         (4000, 4000, True, True, "few_tokens"),
-        (4000, 8192, True, True, "gemm"),
+        (4000, 7168, True, True, "gemm"),
         (4000, 8192, False, False, "few_tokens"),
-        (8192, 4000, False, False, "gemm"),
+        (6144, 4000, False, False, "few_tokens"),
+        (7168, 4000, False, False, "gemm"),
     ],
 )
 def test_wide_models_take_gemm_from_5_tokens(n, k, gated, norm, kernel):

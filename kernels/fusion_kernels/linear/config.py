@@ -94,7 +94,7 @@ def linear_config(sizes: LinearSizes, card: Card, tokens: int | None = None) -> 
 def _takes_gemm_early(sizes: LinearSizes) -> bool:
     """From 5 tokens `gemm` wins on a wide model's q, k and v, and on all layers of the widest."""
     hidden = sizes.k if sizes.norm else sizes.n
-    return hidden >= (2560 if sizes.norm and not sizes.gated else 8192)
+    return hidden >= (2560 if sizes.norm and not sizes.gated else 7168)
 
 
 def takes_few_tokens(sizes: LinearSizes, card: Card) -> bool:
@@ -147,7 +147,8 @@ def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     """For sizes that no table has. Unaligned rows cannot be read at full speed."""
     is_timed = card.is_measured and card.has_large_tiles
     if 1 < sizes.tokens <= MAX_TOKENS and is_timed and _is_layer(sizes):
-        return gemm_config(sizes, card)
+        config = gemm_config(sizes, card)
+        return CUBLAS if _is_too_thin(config, sizes, card) else config
     if sizes.tokens > 1 or sizes.k % 8 or sizes.k > _MAX_ROW or not card.capability:
         return CUBLAS
     if sizes.k < 2048 and sizes.n > 32768:  # A narrow model's head: 0.93x at 151936 x 896.
@@ -161,6 +162,12 @@ def untuned_config(sizes: LinearSizes, card: Card) -> LinearConfig:
     tiles = cdiv(sizes.k, block_k)
     held = tiles if sizes.norm else min(tiles, 4)
     return LinearConfig("gemv", rows, block_k, num_stages=held, prefetch=4096, early_start=True)
+
+
+def _is_too_thin(config: LinearConfig, sizes: LinearSizes, card: Card) -> bool:
+    """Above 32 tokens, `gemm` loses on long rows if it leaves a quarter of the card idle."""
+    programs = cdiv(sizes.n, 64) * config.splits
+    return sizes.tokens > 32 and sizes.k >= 16384 and 4 * programs <= 3 * card.sms
 
 
 def _interpreter_config(sizes: LinearSizes) -> LinearConfig:
