@@ -90,7 +90,7 @@ _SIZES: dict[str, dict[str, Facts]] = {
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "mla_decode": {
         "a latent of 512 with 64 rotated channels": {"widths": (512, 64)},
-        "the same, above 48 requests": {"widths": (512, 64), "heads": 49},
+        "the same, above 2 requests": {"widths": (512, 64), "heads": 3},
     },
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},

@@ -205,10 +205,9 @@ def latent_decode(heads: int) -> Measurements:
 
 
 def latent_layer() -> Measurements:
-    sizes = [(8, 4096), (16, 4096), (32, 128), (32, 4096), (32, 16384), (48, 4096)]
+    sizes = [(requests, keys) for requests in (1, 2, 4, 8, 32) for keys in (128, 4096, 16384)]
     cases = {f"latent layer, {b} x {n}": Layer(16, b, n) for b, n in sizes}
-    uneven = {f"latent layer, {b} x 4096, uneven": Layer(16, b, 4096, True) for b in (16, 32, 48)}
-    return _compare(cases | uneven)
+    return _compare(cases | {"latent layer, 32 x 4096, uneven": Layer(16, 32, 4096, True)})
 
 
 def sparse(heads: int) -> Measurements:

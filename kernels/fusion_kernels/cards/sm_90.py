@@ -125,7 +125,7 @@ def _mla_decode(problem: Problem) -> str | None:
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
     """Latents have one head of keys, so `heads` counts requests."""
-    many = "above 48 requests vLLM's kernels are faster on long contexts" * (problem.heads > 48)
+    many = "above 2 requests vLLM's kernels are faster on long contexts" * (problem.heads > 2)
     return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS) or many or None
 
 
