@@ -205,7 +205,7 @@ def latent_decode(heads: int) -> Measurements:
 
 
 def latent_layer() -> Measurements:
-    sizes = [(requests, keys) for requests in (1, 2, 4, 8, 32) for keys in (128, 4096, 16384)]
+    sizes = [(batch, keys) for batch in (1, 2, 4, 8, 32, 48) for keys in (128, 4096, 16384)]
     cases = {f"latent layer, {b} x {n}": Layer(16, b, n) for b, n in sizes}
     return _compare(cases | {"latent layer, 32 x 4096, uneven": Layer(16, 32, 4096, True)})
 
@@ -305,4 +305,4 @@ def latent_write() -> Measurements:
 def jobs() -> list[Job]:
     found = [Job(latent_decode, {"heads": heads}) for heads in DENSE]
     found += [Job(sparse, {"heads": heads}, 6) for heads in (16, 64, 128)]
-    return [*found, Job(latent_layer, gigabytes=4), Job(top_k), Job(latent_write)]
+    return [*found, Job(latent_layer, gigabytes=6), Job(top_k), Job(latent_write)]
