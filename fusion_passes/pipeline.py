@@ -44,7 +44,7 @@ class Pipeline(CustomGraphPass):
         """The card to decide for, if not the one that the graph's tensors are on."""
         self.seconds = 0.0
         """The CPU time that the passes have taken."""
-        self._report, self._inbox = Report(), Inbox()
+        self._inbox = Inbox()
         self.matched_count = 0
         """The sites in the latest graph."""
         for own in self.selection.own:
@@ -96,8 +96,8 @@ class Pipeline(CustomGraphPass):
     @property
     def report(self) -> Report:
         """Everything compiled with this pass so far, from a cache or not."""
-        self._report.add(self.take_new_reports())
-        return self._report
+        self._inbox.kept.add(self.take_new_reports())
+        return self._inbox.kept
 
     def take_new_reports(self) -> Report:
         return self._inbox.take(self._counter_prefix())

@@ -57,16 +57,27 @@ def test_a_hit_runs_no_rule_and_keeps_the_report_and_a_changed_kernel_misses(pac
     assert json.loads(run(PROGRAM, packages)) == [True, cold]
 
 
+def compile_with(**how):
+    def function(x, weight):
+        return torch.nn.functional.rms_norm(x + x, (8,), weight)
+
+    torch.compiler.reset()
+    torch.compile(function, **how)(torch.ones(2, 8), torch.ones(8))
+
+
+@pytest.mark.slow
+def test_a_hit_keeps_the_report_of_two_equal_passes_in_a_row():
+    with fresh_cache():
+        for is_hit in (False, True):
+            own, backend = Pipeline(force=True), fusion_passes.backend(force=True)
+            compile_with(backend=backend, options={"post_grad_custom_post_pass": own})
+            assert (own.seconds == 0) == is_hit
+            assert own.report.counts + backend.report.counts == {"add_rms_norm": 1}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("cached", [True, False])
 def test_equal_passes_report_only_their_own_graphs(cached):
-    def compile_with(**how):
-        def function(x, weight):
-            return torch.nn.functional.rms_norm(x + x, (8,), weight)
-
-        torch.compiler.reset()
-        torch.compile(function, **how)(torch.ones(2, 8), torch.ones(8))
-
     first, second, unused = (Pipeline(force=True) for _ in range(3))
     backend, one_site = fusion_passes.backend(force=True), {"add_rms_norm": 1}
     with fresh_cache(), torch._inductor.config.patch(fx_graph_cache=cached):
