@@ -90,7 +90,8 @@ _SIZES: dict[str, dict[str, Facts]] = {
     "mla_attention": {"a latent of 512 with 64 rotated channels": {"widths": (512, 64)}},
     "mla_decode": {
         "a latent of 512 with 64 rotated channels": {"widths": (512, 64)},
-        "the same, above 2 requests": {"widths": (512, 64), "heads": 3},
+        "above 2 requests, in CUDA graphs": {"widths": (512, 64), "heads": 3, "captured": True},
+        "above 48 requests": {"widths": (512, 64), "heads": 49},
     },
     "lightning_attention": {"heads of 128": {"widths": (128,)}},
     "gated_recurrence": {"states of 128 by 64 to 128": {"widths": (128, 128)}},

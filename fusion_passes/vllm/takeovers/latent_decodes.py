@@ -68,13 +68,13 @@ class LatentDecodes(Takeover):
         return _unsupported(place.layer) or unsupported_latents(place)
 
     def unprofitable(self, place: Place) -> str | None:
-        return _unprofitable(place.layer, place.device, 1)
+        return _unprofitable(place, 1)
 
     def declines(self, place: Place, requests: int, queries: int) -> str | None:
         if queries > 1 + place.config.num_speculative_tokens:
             unless = ", unless that takes so few tokens for a decode" * place.force
             return f"prefills stay with vLLM's backend{unless}"
-        return None if place.force else _unprofitable(place.layer, place.device, queries, requests)
+        return None if place.force else _unprofitable(place, queries, requests)
 
     def install(self, place: Place) -> Undo:
         forward = _Forward(place)
@@ -87,12 +87,10 @@ class _Forward:
     """Takes the place of one layer's `forward_impl`, and so also of its two up-projections."""
 
     def __init__(self, place: Place) -> None:
-        layer, config, device = place.layer, place.config, place.device
-        self.layer, self.theirs, self.force = layer, layer.forward_impl, place.force
-        self.device = device
+        self.place, self.layer, self.theirs = place, place.layer, place.layer.forward_impl
         # Short prefills stay with vLLM: their kernels would be compiled during a request.
-        queries = range(1, 2 + config.num_speculative_tokens)
-        self.limit = max((n for n in queries if not _unprofitable(layer, device, n)), default=0)
+        queries = range(1, 2 + place.config.num_speculative_tokens)
+        self.limit = max((n for n in queries if not _unprofitable(place, n)), default=0)
 
     def __call__(
         self, q: Tensor, latent: Tensor, k_rope: Tensor, cache: Tensor, batch: Any, **options: Any
@@ -107,8 +105,9 @@ class _Forward:
         if [name for name, value in options.items() if value is not None] != ["output"]:
             return False
         sizes = batch.max_query_len, batch.decode.seq_lens.shape[0]
-        pays = sizes[0] <= self.limit and not _unprofitable(self.layer, self.device, *sizes)
-        return (pays or self.force) and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
+        pays = sizes[0] <= self.limit and not _unprofitable(self.place, *sizes)
+        is_wanted = pays or self.place.force
+        return is_wanted and _FIELDS.cover(batch) and _DECODE_FIELDS.cover(batch.decode)
 
 
 def _decode(layer: Any, q: Tensor, cache: Tensor, batch: Any, output: Tensor) -> Tensor:
@@ -125,7 +124,7 @@ def _compile_ahead(place: Place, cache: Tensor, limit: int) -> None:
     widths = layer.qk_nope_head_dim + layer.qk_rope_head_dim, layer.W_UV.shape[2]
 
     def variant_of(requests: int, queries: int) -> Hashable | None:
-        pays = queries <= limit and not _unprofitable(layer, place.device, queries, requests)
+        pays = queries <= limit and not _unprofitable(place, queries, requests)
         if not (pays or place.force):
             return None
         rows = queries * layer.num_heads
@@ -186,9 +185,12 @@ def unsupported_latents(place: Place) -> str | None:
     return None if stored in PLAIN_CACHES else lacks_fp8(place.device)
 
 
-def _unprofitable(layer: Any, device: torch.device, queries: int, requests: int = 1) -> str | None:
+def _unprofitable(place: Place, queries: int, requests: int = 1) -> str | None:
+    layer, captured = place.layer, bool(place.config.compilation_config.cudagraph_mode)
     rows, widths = Count(queries * layer.num_heads), (layer.kv_lora_rank, layer.qk_rope_head_dim)
     fp8 = layer.kv_cache_dtype in FP8_CACHES
-    problem = Problem(rows, layer.W_UV.dtype, widths, requests, fp8=fp8, requests=UNCOUNTED)
+    problem = Problem(
+        rows, layer.W_UV.dtype, widths, requests, fp8=fp8, captured=captured, requests=UNCOUNTED
+    )
     against = Baseline.FLASH_ATTENTION if _name_of(layer.impl) in _VENDORS else Baseline.VLLM_LAYER
-    return card_of(device).loses("mla_decode", problem, against=against)
+    return card_of(place.device).loses("mla_decode", problem, against=against)

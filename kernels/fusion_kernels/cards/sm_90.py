@@ -124,9 +124,14 @@ def _mla_decode(problem: Problem) -> str | None:
 
 
 def _mla_decode_against_flash(problem: Problem) -> str | None:
-    """Latents have one head of keys, so `heads` counts requests."""
-    many = "above 2 requests vLLM's kernels are faster on long contexts" * (problem.heads > 2)
-    return _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS) or many or None
+    """Latents have one head of keys, so `heads` counts requests.
+
+    Without CUDA graphs, ours saves the host more than it loses on the GPU.
+    """
+    most = 2 if problem.captured else 48
+    many = f"above {most} requests vLLM's kernels can be faster on long contexts"
+    reason = _mla_decode(problem) or _up_to(problem, 16, _MANY_HEADS)
+    return reason or (many if problem.heads > most else None)
 
 
 def _lightning(problem: Problem) -> str | None:
