@@ -12,7 +12,7 @@ import torch
 from vllm import _custom_ops
 from vllm.compilation import caching
 from vllm.compilation.counter import compilation_counter
-from vllm.config import CompilationConfig
+from vllm.config import CompilationConfig, CUDAGraphMode
 from vllm.config.model import _FLOAT16_NOT_SUPPORTED_MODELS
 from vllm.forward_context import override_forward_context
 from vllm.model_executor.layers.attention.mla_attention import MLAAttention
@@ -26,6 +26,7 @@ from vllm.model_executor.layers.rotary_embedding import RotaryEmbedding
 from vllm.v1.attention.backends import fa_utils
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
 
+from fusion_kernels.cards.card import HOPPER
 from fusion_passes.cli.models import _NEVER_HALF
 from fusion_passes.vllm import releases
 from fusion_passes.vllm.hooks import start_up, summary
@@ -77,7 +78,7 @@ def each_dense_signature_is_known():
         assert unknown_signature(impl_class(name, path).forward, decodes._PARAMETERS) is None
 
 
-def installed(kind, **settings):
+def installed(kind, force=True, graphs=CUDAGraphMode.NONE, **settings):
     """A layer of latent attention that has its class's methods and no weights."""
     layer = object.__new__(MLAAttention)
     vars(layer).update(
@@ -86,12 +87,12 @@ def installed(kind, **settings):
     )  # fmt: skip
     vars(layer.impl).update(settings)
     config = Has(
-        compilation_config=Has(static_forward_context={"latent": layer}),
+        compilation_config=Has(static_forward_context={"latent": layer}, cudagraph_mode=graphs),
         parallel_config=Has(decode_context_parallel_size=1),
         num_speculative_tokens=0,
     )
     installation = Installation("mla", PASSES["mla"].takeovers)
-    installation.advance(Stage.READY, Place(torch.device(DEVICE), True, config))
+    installation.advance(Stage.READY, Place(torch.device(DEVICE), force, config))
     assert str(installation.report) == "fused: mla x1", (kind, installation.report)
     return layer, installation
 
@@ -105,6 +106,17 @@ def each_latent_backend_is_taken():
         assert ours._takes(batch, options)
         batch.decode.added_later = 1
         assert not ours._takes(batch, options)
+
+
+@mock.patch.object(latent_decodes, "card_of", lambda device: HOPPER)
+def cuda_graphs_lower_the_limit_on_latent_decodes():
+    for name, path in latent_decodes._VENDORS.items():
+        for graphs, most in ((CUDAGraphMode.NONE, 48), (CUDAGraphMode.FULL_AND_PIECEWISE, 2)):
+            ours = installed(impl_class(name, path), False, graphs)[0].forward_impl
+            for requests in (most, most + 1):
+                decode = filled(f"{path}DecodeMetadata", seq_lens=torch.zeros(requests))
+                batch = filled(f"{path}Metadata", num_prefills=0, max_query_len=1, decode=decode)
+                assert ours._takes(batch, {"output": 1}) == (requests == most)
 
 
 def the_indexer_gets_its_top_k_back():
@@ -213,6 +225,7 @@ if __name__ == "__main__":
         each_field_is_known_or_left()
         each_dense_signature_is_known()
         each_latent_backend_is_taken()
+        cuda_graphs_lower_the_limit_on_latent_decodes()
         the_indexer_gets_its_top_k_back()
         lightning_leaves_a_batch_with_several_states()
         mixers.check_all()
