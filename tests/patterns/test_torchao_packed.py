@@ -3,13 +3,16 @@
 MSLK's is always a stand-in, and without a GPU so is PyTorch's.
 """
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from fusion_passes.testing import RecordingBackend
-from fusion_passes.testing.accuracy import assert_accurate
+from fusion_passes.testing.accuracy import assert_accurate, relative_error
 from fusion_patterns.idioms.quant.packing_check import disagreement
+from tests.families import VOCABULARY, in_float64, tiny_model
 from tests.harness import DEVICE, parameter, randn
 from tests.kernels.four_bit_cases import tinygemm_words, words
 
@@ -30,6 +33,11 @@ def restored(steps, scales, offsets):
     )
 
 
+def int4pack(pairs, inner_k_tiles):
+    values = torch.stack([pairs >> 4, pairs & 15], 2).flatten(1).long()
+    return tinygemm_words(values).view(len(values) // 8, -1, 32, inner_k_tiles // 2)
+
+
 def int4pack_mm(x, packed, group, pairs):
     index = torch.arange(8 * packed.numel()).view(-1, x.shape[1])
     places = sum(nibbles(tinygemm_words(index >> s & 15)).flatten() << s for s in range(0, 20, 4))
@@ -47,6 +55,7 @@ def stand_ins():
         torch.library._scoped_library("mslk", "FRAGMENT") as mslk,
         torch.library._scoped_library("aten", "IMPL") as aten,
     ):
+        aten.impl("_convert_weight_to_int4pack", int4pack, "CPU")
         aten.impl("_weight_int4pack_mm", int4pack_mm, "CPU")
         for name in ("bf16i4bf16_rowwise", "bf16i4bf16_shuffled", "f8i4bf16_rowwise"):
             mslk.define(f"{name}(Tensor X, Tensor W, Tensor scales, Tensor zeros) -> Tensor")
@@ -64,11 +73,8 @@ def layer(op, n=N, inner_k_tiles=8):
         stored = [*map(parameter, (packed, scales, offsets))]
         function = getattr(torch.ops.mslk, op)
         return lambda x: function(x, *stored), restored(values - 8, scales, offsets)
-    if DEVICE == "cpu":
-        packed = tinygemm_words(values).view(n // 8, -1, 32, inner_k_tiles // 2)
-    else:
-        pairs = (values[:, ::2] << 4 | values[:, 1::2]).byte()
-        packed = torch._convert_weight_to_int4pack(pairs, inner_k_tiles)
+    pairs = (values[:, ::2] << 4 | values[:, 1::2]).byte()
+    packed = torch._convert_weight_to_int4pack(pairs, inner_k_tiles)
     packed, pairs = parameter(packed), parameter(torch.stack([scales, offsets], 2))
     return (
         lambda x: torch._weight_int4pack_mm(F.pad(x, (0, 0)), packed, GROUP, pairs)[:, :n],
@@ -121,3 +127,18 @@ def test_a_changed_packing_is_noticed(monkeypatch):
     monkeypatch.setitem(globals(), "nibbles", lambda w, read=nibbles: read(w).roll(1, 1))
     report = rewritten(layer("bf16i4bf16_rowwise")[0], randn(3, K))[1].report
     assert not report.counts and "gives other results on a random layer" in str(report)
+
+
+def test_a_model_that_torchao_has_packed():
+    ao = pytest.importorskip("torchao.quantization")
+    model = tiny_model("qwen3", layers=1, hidden_size=128, intermediate_size=128, head_dim=32)
+    exact, ids = in_float64(model), torch.randint(VOCABULARY, (3, 1), device=DEVICE)
+    config = ao.Int4WeightOnlyConfig(32, False, int4_packing_format="tile_packed_to_4d")
+    with mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)):
+        ao.quantize_(model, config)
+    found, backend = rewritten(lambda ids: model(ids, use_cache=False).logits, ids)
+    unfused, truth = (each(ids, use_cache=False).logits for each in (model, exact))
+    # The error is the quantiser's.
+    assert relative_error(found, truth) == pytest.approx(relative_error(unfused, truth), rel=0.15)
+    assert backend.report.counts["quant_matmul"] == 8, str(backend.report)
+    assert "_weight_int4pack_mm" not in backend.after[0].code
