@@ -27,6 +27,8 @@ from tools.bench.kernels import HEAD_DIM, KV_HEADS, Q_HEADS, TOKENS, randn, time
 from tools.bench.wall import in_turns, wall_time_in_turns
 
 _ROUNDS, _STEPS = 4, 10
+_PREFILL_ROUNDS = 12
+"""A prefill outside CUDA graphs waits for the host, whose speed varies more than the GPU's."""
 _HEAD_START = 16_000_000
 """In cycles. In that time the host queues a whole step."""
 _TIMED_START = """
@@ -95,7 +97,7 @@ def steps(engine: Engine, implementation: str) -> Measurements:
         with _decoding(llm, timer, engine, batch) as step:
             yield from _decode_rows(step, timer, case, implementation, batch, engine.drafts)
     case = f"{label}, prefill {engine.prefill}"
-    wall = yield from wall_time_in_turns(prefill, samples=2, rounds=_ROUNDS)
+    wall = yield from wall_time_in_turns(prefill, samples=2, rounds=_PREFILL_ROUNDS)
     yield row(case, "wall us", implementation, wall)
     timer.start(head_start=int(3000 * wall.us))  # In cycles: 1.5 times the host's time.
     for _ in range(4):
