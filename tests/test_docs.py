@@ -17,6 +17,34 @@ def test_the_benchmark_tables_are_those_of_the_results():
     assert all(f"<!-- table: {name} " in page for name in tables.TABLES | engine_tables.TABLES)
 
 
+def test_every_gpu_time_in_the_results_counts_in_a_table():
+    rows = [row for each in results.by_card().values() for row in each]
+    names = re.findall(r"<!-- table: (\S+) ", "".join(path.read_text() for path in tables.PAGES))
+    for kind in {row["case"].split()[0] for row in rows if row["metric"] == "GPU us"}:
+        own = [row for row in rows if row["case"].split()[0] == kind and row["metric"] == "GPU us"]
+        assert any(tables._table(name, own) for name in names), kind
+
+
+def test_a_slow_spell_of_either_side_counts_as_waiting_for_the_host():
+    found = {}
+    for batch, walls in enumerate([(200, 100), (100, 200), (110, 100)]):
+        for metric, pair in (("wall us", walls), ("GPU us", (100, 90))):
+            found[f"vLLM m, batch {batch}", metric] = {"default": pair[0], "ours": pair[1]}
+    *_, line = engine_tables.TABLES["vllm-host"](found)
+    assert line == "| Decodes | 2 | **1.00x** | 0.50x to 2.00x |"
+
+
+def test_a_later_run_replaces_the_cases_that_have_no_side_called_ours(monkeypatch, tmp_path):
+    monkeypatch.setattr(results, "FOLDER", tmp_path / "kept")
+    results.FOLDER.mkdir()
+    sides = [("copy", "copy"), ("layer", "Marlin"), ("layer", "ours, as Marlin's")]
+    for value in (1, 2):
+        rows = [jobs.row(case, "GPU us", side, value) for case, side in sides]
+        jobs.save(path := tmp_path / "nvidia-h200.jsonl", rows)
+        results.add(path)
+    assert [row["value"] for row in jobs.load(results.FOLDER / path.name)] == [2, 2, 2]
+
+
 def test_a_gain_never_spans_two_runs_or_cards(monkeypatch, tmp_path):
     def add(card, day, *measured):
         context = {"commit": f"c{day}", "date": f"2026-01-0{day}"}

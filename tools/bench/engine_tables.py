@@ -1,5 +1,6 @@
 """The tables with a row for each vLLM engine or server. What lacks one of its sides is left out."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
@@ -10,10 +11,11 @@ from tools.bench.results import Results, natural, number, share_of_floor
 from tools.pages import markdown
 
 MAIN_STEPS = ("batch 1", "batch 8", "batch 32")
+_CONTROL = ", default against itself"
 _PAIRS = {
     "": ("default", "ours"),
     ", against Marlin": ("Marlin", "ours"),
-    ", default against itself": ("default", "default again"),
+    _CONTROL: ("default", "default again"),
 }
 _COSTS = {
     "peak MB": "Peak MB",
@@ -22,7 +24,7 @@ _COSTS = {
     "warm CPU s": "Warm start, CPU s",
 }
 _Pair = tuple[float, float]
-_Cells = dict[str, dict[str, str]]
+Cells = dict[str, dict[str, str]]
 
 
 def pairs(results: Results, host: str, metric: str) -> dict[tuple[str, str], _Pair]:
@@ -36,67 +38,71 @@ def pairs(results: Results, host: str, metric: str) -> dict[tuple[str, str], _Pa
     }
 
 
-def _both(pair: _Pair, more_is_better: bool = False) -> str:
+def both(pair: _Pair, more_is_better: bool = False) -> str:
     gain = pair[1] / pair[0] if more_is_better else pair[0] / pair[1]
     return f"{number(pair[0])} / {number(pair[1])} **{gain:.2f}x**"
 
 
-def _table(cells: _Cells) -> Iterator[str]:
+def table(cells: Cells) -> Iterator[str]:
     columns = sorted({column for row in cells.values() for column in row}, key=natural)
     rows = [[x, *(cells[x].get(each, "") for each in columns)] for x in sorted(cells, key=natural)]
     return markdown(["", *columns], rows)
 
 
 def _main_steps(metric: str, results: Results) -> Iterator[str]:
-    cells: _Cells = defaultdict(dict)
+    cells: Cells = defaultdict(dict)
     for (engine, step), pair in pairs(results, "vLLM", metric).items():
         if step in MAIN_STEPS:
             floor = share_of_floor(results, f"{engine}, {step}", {"ours": pair[1]})
-            cells[engine][step] = _both(pair) + f" ({floor})" * bool(floor and metric == "GPU us")
-    return _table(cells)
+            cells[engine][step] = both(pair) + f" ({floor})" * bool(floor and metric == "GPU us")
+    return table(cells)
 
 
 def _other_steps(results: Results) -> Iterator[str]:
-    cells: _Cells = defaultdict(dict)
+    cells: Cells = defaultdict(dict)
     walls = pairs(results, "vLLM", "wall us")
     for (engine, step), on_gpu in pairs(results, "vLLM", "GPU us").items():
         if step not in MAIN_STEPS:
             found = filter(None, (on_gpu, walls.get((engine, step))))
             cells[engine][step] = " / ".join(f"{theirs / ours:.2f}" for theirs, ours in found)
-    return _table(cells)
+    return table(cells)
 
 
 def _host_bound(results: Results) -> Iterator[str]:
+    """Both sides' wall times choose the steps. One side's would pick out its slow spells."""
     on_gpu = pairs(results, "vLLM", "GPU us")
-    gains = [
-        theirs / ours
-        for key, (theirs, ours) in pairs(results, "vLLM", "wall us").items()
-        if key[1].startswith("batch") and "against" not in key[0]
-        if key in on_gpu and theirs >= 1.2 * on_gpu[key][0]
+    gains: dict[str, list[float]] = defaultdict(list)
+    for (engine, step), walls in pairs(results, "vLLM", "wall us").items():
+        gpu_us, _ = on_gpu.get((engine, step), (math.inf, 0))
+        if statistics.geometric_mean(walls) >= 1.2 * gpu_us and "Marlin" not in engine:
+            kind = "Decodes" if step.startswith("batch") else "Prefills"
+            gains[_CONTROL if engine.endswith(_CONTROL) else kind].append(walls[0] / walls[1])
+    rows = [
+        [
+            kind.removeprefix(", ").capitalize(),
+            str(len(each)),
+            f"**{statistics.geometric_mean(each):.2f}x**",
+            f"{min(each):.2f}x to {max(each):.2f}x",
+        ]
+        for kind, each in sorted(gains.items(), key=lambda item: (item[0] == _CONTROL, item[0]))
     ]
-    if gains:
-        yield (
-            f"In {len(gains)} decode steps the baseline waits for the host: its wall time is at "
-            "least 1.2 times its GPU time. The geometric mean of their gains in wall time is "
-            f"**{statistics.geometric_mean(gains):.2f}x**, from {min(gains):.2f}x to "
-            f"{max(gains):.2f}x."
-        )
+    return markdown(["", "Steps", "Geometric mean of the gains in wall time", "Range"], rows)
 
 
 def _costs(results: Results) -> Iterator[str]:
-    cells: _Cells = defaultdict(dict)
+    cells: Cells = defaultdict(dict)
     for metric, title in _COSTS.items():
         for (engine, step), pair in pairs(results, "vLLM", metric).items():
-            cells[engine][f"{title}, {step}" if "prefill" in step else title] = _both(pair)
-    return _table(cells)
+            cells[engine][f"{title}, {step}" if "prefill" in step else title] = both(pair)
+    return table(cells)
 
 
 def _serving(results: Results) -> Iterator[str]:
-    cells: _Cells = defaultdict(dict)
+    cells: Cells = defaultdict(dict)
     for metric in ("tokens/s", "median gap us", "p99 gap us", "mean gap us"):
         for (server, clients), pair in pairs(results, "serving", metric).items():
-            cells[f"{server}, {clients}"][metric] = _both(pair, metric == "tokens/s")
-    return _table(cells)
+            cells[f"{server}, {clients}"][metric] = both(pair, metric == "tokens/s")
+    return table(cells)
 
 
 TABLES: dict[str, Callable[[Results], Iterator[str]]] = {

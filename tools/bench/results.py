@@ -18,15 +18,20 @@ def _key(row: jobs.Row) -> tuple[str, str]:
     return row["case"], row["metric"]
 
 
+def _is_ours(row: jobs.Row) -> bool:
+    """Whether it measures what its case is about: a kernel of ours, or the copy that is a floor."""
+    return row["implementation"].startswith(("ours", "copy"))
+
+
 def _with_ours(rows: list[jobs.Row]) -> set[tuple[str, str]]:
-    return {_key(row) for row in rows if row["implementation"] == "ours"}
+    return {_key(row) for row in rows if _is_ours(row)}
 
 
 def by_card() -> dict[str, list[jobs.Row]]:
     """The card with the latest run first. Each case is left to the card that timed it last."""
     files = {path.stem.split("-")[1].upper(): jobs.load(path) for path in FOLDER.glob("nvidia-*")}
     cards = sorted(files, key=lambda x: (max(row["date"] for row in files[x]), x), reverse=True)
-    ours = [(row, card) for card in cards for row in files[card] if row["implementation"] == "ours"]
+    ours = [(row, card) for card in cards for row in files[card] if _is_ours(row)]
     last = {_key(row): card for row, card in sorted(ours, key=lambda x: (x[0]["date"], x[1]))}
     return {x: [row for row in files[x] if last.get(_key(row), x) == x] for x in cards}
 

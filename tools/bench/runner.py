@@ -27,8 +27,8 @@ _DRAIN_SECONDS = 0.2
 """For the GPU to finish what the paused jobs had queued."""
 _GROUPS_AHEAD = 3
 """So many groups run their preambles before it is their turn."""
-_NOTABLE = r"fusion-passes: .*|Using \S+Kernel .*|Using .* backend.*MoE.*"
-"""What is shown of the log of a job that succeeds."""
+_NOTABLE = r"fusion-passes: (?!.*\| ).*|Using \S+Kernel .*|Using .* backend.*MoE.*"
+"""What is shown of the log of a job that succeeds. Progress bars are not."""
 
 
 def start_importing() -> None:

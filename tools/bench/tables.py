@@ -5,6 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 from tools.bench import engine_tables, headline
@@ -32,7 +33,7 @@ TABLES = {
     "weight-only": (r"weight-only ", "GPU us", False),
     "vllm-start-up": (r"vLLM \S+,", "cold s|warm s", False),
     "vllm-capacity": (r"vLLM", "KV-cache tokens", True),
-    "bandwidth": (r"(?!paged decode|lightning|\w+_quant, )", "share of copy", True),
+    "bandwidth": (r"(?!paged decode|lightning|recurrence|\w+_quant, )", "share of copy", True),
     "static-cache": (r"rope_kv_cache, ", "GPU us", False),
     "paged-cache": (r"paged rope_kv_cache, ", "GPU us", False),
     "paged-decode": (r"paged decode", "GPU us", False),
@@ -51,8 +52,10 @@ TABLES = {
     "transformers-mixture": (r"transformers .*of experts", "GPU us", False),
     "overrides-eager": (r"eager ", "wall us", False),
     "lightning-bandwidth": (r"lightning ", "share of copy", True),
+    "recurrence": (r"recurrence ", "GPU us", False),
+    "recurrence-bandwidth": (r"recurrence ", "share of copy", True),
 }
-_GRIDS = r"transformers-(shapes|families|host)|linear-batches"
+_GRIDS = r"transformers-(shapes|families|host)|linear-batches|recurrence.*"
 """The tables that have a cell for each model and step, instead of a row."""
 
 
@@ -86,18 +89,19 @@ def comparison(results: Results, cases: str, metrics: str, more_is_better: bool)
     return markdown(header, rows)
 
 
-def grid(results: Results, cases: str, metric: str) -> Iterator[str]:
-    """The best baseline's time, ours and the gain, by model and step. The longer list goes down."""
+def grid(results: Results, cases: str, metric: str, more_is_better: bool) -> Iterator[str]:
+    """The best baseline, ours and the gain, by model and step. The longer list goes down."""
     cells: dict[tuple[str, str], str] = {}
     for case, _ in [key for key in results if re.match(cases, key[0]) and key[1] == metric]:
-        values, label = results[case, metric], case.partition(" ")[2]
+        values, label = results[case, metric], case.partition(" ")[2].removeprefix("of ")
         if "ours" not in values or len(values) == 1:
             continue
-        best, ours = min(x for name, x in values.items() if "ours" not in name), values["ours"]
+        baselines = [x for name, x in values.items() if "ours" not in name]
+        pair = (max if more_is_better else min)(baselines), values["ours"]
         is_step = metric == "GPU us" and not case.startswith("layer ")
         floor = share_of_floor(results, label, values) if is_step else ""
         model, _, step = label.rpartition(", ")
-        cells[model, step] = f"{number(best)} / {number(ours)} **{best / ours:.2f}x**"
+        cells[model, step] = engine_tables.both(pair, more_is_better)
         cells[model, step] += f" ({floor})" * bool(floor)
     if not cells:
         return iter(())
@@ -138,6 +142,17 @@ def scaled_matmuls(results: Results) -> Iterator[str]:
     return markdown(["", "Gain", "Lowest", "Highest", "Without PDL"], rows)
 
 
+def four_bit_layers(results: Results) -> Iterator[str]:
+    """Each of vLLM's kernels against ours on the same packing."""
+    cells: engine_tables.Cells = defaultdict(dict)
+    for (case, _), values in results.items():
+        if found := re.fullmatch(r"4-bit layer, (.+), (.+)", case):
+            for kernel in ("Machete", "Marlin"):
+                pair = values[kernel], values[f"ours, as {kernel}'s"]
+                cells[f"{found[2]}, {kernel}"][found[1]] = engine_tables.both(pair)
+    return engine_tables.table(cells)
+
+
 def overrides(results: Results) -> Iterator[str]:
     """The gain at each token count, on the GPU and with the host's cost."""
     gains: dict[str, dict[tuple[str, int], str]] = defaultdict(dict)
@@ -152,24 +167,28 @@ def overrides(results: Results) -> Iterator[str]:
 
 _SUMMARIES: dict[str, Callable[[Results], Iterator[str]]]
 _SUMMARIES = {"compile": compile_times, "scaled-matmul": scaled_matmuls, "overrides": overrides}
-_SUMMARIES |= engine_tables.TABLES
+_SUMMARIES |= {"four-bit-layers": four_bit_layers} | engine_tables.TABLES
 
 
 def _table(name: str, rows: list[Row]) -> list[str]:
     """Nothing, if none of `rows` belongs in it."""
     results = values_of(rows)
     if name in TABLES:
-        is_grid = re.fullmatch(_GRIDS, name)
-        lines = [
-            *(grid(results, *TABLES[name][:2]) if is_grid else comparison(results, *TABLES[name]))
-        ]
+        lines = [*(grid if re.fullmatch(_GRIDS, name) else comparison)(results, *TABLES[name])]
     else:
         lines = [*_SUMMARIES[name](results)]
     return [] if lines and lines[-1].startswith("| ---") else lines
 
 
-def _run_of(row: Row) -> str:
-    return row["commit"] + (f" with `{row['flags']}`" if "flags" in row else "")
+def _run_of(row: Row) -> tuple[str, str]:
+    return row["commit"], f" with `{row['flags']}`" if "flags" in row else ""
+
+
+def _caption(card: str, runs: list[tuple[str, str]]) -> str:
+    """Neighbours with the same flags name them once."""
+    groups = groupby(runs, key=lambda run: run[1])
+    parts = (" and ".join(commit for commit, _ in same) + flags for flags, same in groups)
+    return f"*{card}, at {', and at '.join(parts)}*"
 
 
 def render(page: str) -> str:
@@ -181,7 +200,7 @@ def render(page: str) -> str:
         for card, rows in cards.items():
             runs = dict.fromkeys(map(_run_of, sorted(rows, key=lambda row: row["date"])))
             if used := [x for x in runs if _table(name, [r for r in rows if _run_of(r) == x])]:
-                lines += ["", f"*{card}, at {' and '.join(used)}*", "", *_table(name, rows)]
+                lines += ["", _caption(card, used), "", *_table(name, rows)]
         return lines[1:] or ["Not measured."]
 
     return fill(page, tables)
