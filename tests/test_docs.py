@@ -20,9 +20,16 @@ def test_the_benchmark_tables_are_those_of_the_results():
 def test_every_gpu_time_in_the_results_counts_in_a_table():
     rows = [row for each in results.by_card().values() for row in each]
     names = re.findall(r"<!-- table: (\S+) ", "".join(path.read_text() for path in tables.PAGES))
-    for kind in {row["case"].split()[0] for row in rows if row["metric"] == "GPU us"}:
-        own = [row for row in rows if row["case"].split()[0] == kind and row["metric"] == "GPU us"]
-        assert any(tables._table(name, own) for name in names), kind
+    timed = [row for row in rows if row["metric"] == "GPU us"]
+    for case in {row["case"] for row in timed}:
+        own = [row for row in timed if row["case"] == case]
+        assert any(tables._table(name, own) for name in names), case
+
+
+def test_a_4_bit_layer_that_lacks_one_side_keeps_the_other_pair():
+    sides = {"Machete": 4, "Marlin": 3, "ours, as Machete's": 2}
+    _, _, *lines = tables.four_bit_layers({("4-bit layer, 8 tokens, m", "GPU us"): sides})
+    assert lines == ["| m, Machete | 4 / 2 **2.00x** |"]
 
 
 def test_a_slow_spell_of_either_side_counts_as_waiting_for_the_host():

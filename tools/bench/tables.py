@@ -148,8 +148,9 @@ def four_bit_layers(results: Results) -> Iterator[str]:
     for (case, _), values in results.items():
         if found := re.fullmatch(r"4-bit layer, (.+), (.+)", case):
             for kernel in ("Machete", "Marlin"):
-                pair = values[kernel], values[f"ours, as {kernel}'s"]
-                cells[f"{found[2]}, {kernel}"][found[1]] = engine_tables.both(pair)
+                if kernel in values and (ours := values.get(f"ours, as {kernel}'s")):
+                    cell = engine_tables.both((values[kernel], ours))
+                    cells[f"{found[2]}, {kernel}"][found[1]] = cell
     return engine_tables.table(cells)
 
 
