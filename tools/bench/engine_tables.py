@@ -1,6 +1,5 @@
 """The tables with a row for each vLLM engine or server. What lacks one of its sides is left out."""
 
-import math
 import re
 import statistics
 from collections import defaultdict
@@ -70,22 +69,22 @@ def _other_steps(results: Results) -> Iterator[str]:
 
 def _host_bound(results: Results) -> Iterator[str]:
     """Both sides' wall times choose the steps. One side's would pick out its slow spells."""
-    on_gpu = pairs(results, "vLLM", "GPU us")
-    gains: dict[str, list[float]] = defaultdict(list)
-    for (engine, step), walls in pairs(results, "vLLM", "wall us").items():
-        gpu_us, _ = on_gpu.get((engine, step), (math.inf, 0))
-        if statistics.geometric_mean(walls) >= 1.2 * gpu_us and "Marlin" not in engine:
-            kind = "Decodes" if step.startswith("batch") else "Prefills"
-            gains[_CONTROL if engine.endswith(_CONTROL) else kind].append(walls[0] / walls[1])
-    rows = [
-        [
-            kind.removeprefix(", ").capitalize(),
-            str(len(each)),
-            f"**{statistics.geometric_mean(each):.2f}x**",
-            f"{min(each):.2f}x to {max(each):.2f}x",
-        ]
-        for kind, each in sorted(gains.items(), key=lambda item: (item[0] == _CONTROL, item[0]))
-    ]
+    decodes, prefills, control = list[float](), list[float](), list[float]()
+    walls = pairs(results, "vLLM", "wall us")
+    for (engine, step), (gpu_us, _) in pairs(results, "vLLM", "GPU us").items():
+        pair = walls.get((engine, step))
+        if pair and statistics.geometric_mean(pair) >= 1.2 * gpu_us and "Marlin" not in engine:
+            kind = decodes if step.startswith("batch") else prefills
+            (control if engine.endswith(_CONTROL) else kind).append(pair[0] / pair[1])
+    rows = []
+    for label, gains in (
+        ("Decodes", decodes),
+        ("Prefills", prefills),
+        ("Default against itself", control),
+    ):
+        if gains:
+            mean = f"**{statistics.geometric_mean(gains):.2f}x**"
+            rows.append([label, str(len(gains)), mean, f"{min(gains):.2f}x to {max(gains):.2f}x"])
     return markdown(["", "Steps", "Geometric mean of the gains in wall time", "Range"], rows)
 
 

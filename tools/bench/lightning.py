@@ -189,7 +189,7 @@ class Mixer:
 def recurrence() -> Measurements:
     fusion_kernels.set_pdl(False)
     cases = {
-        f"recurrence of {name}, {dtype} state, batch {n}": (Mixer(name == "Qwen3.5", n), dtype)
+        f"recurrence {name}, {dtype} state, batch {n}": (Mixer(name == "Qwen3.5", n), dtype)
         for name in ("Qwen3.5", "Nemotron-H")
         for dtype in ("float32", "bfloat16")
         for n in DECODES

@@ -44,7 +44,7 @@ TABLES = {
     "untuned": (r"untuned ", "GPU us", False),
     "linear-batches": (r"layer ", "GPU us", False),
     "latent-decode": (r"latent decode", "GPU us", False),
-    "latent-layer": (r"latent layer, \d+ x", "GPU us", False),
+    "latent-layer": (r"latent layer", "GPU us", False),
     "latent-sparse": (r"sparse ", "GPU us", False),
     "latent-others": (r"top-k|latent write", "GPU us", False),
     "lightning": (r"lightning |gated norm", "GPU us", False),
@@ -93,7 +93,7 @@ def grid(results: Results, cases: str, metric: str, more_is_better: bool) -> Ite
     """The best baseline, ours and the gain, by model and step. The longer list goes down."""
     cells: dict[tuple[str, str], str] = {}
     for case, _ in [key for key in results if re.match(cases, key[0]) and key[1] == metric]:
-        values, label = results[case, metric], case.partition(" ")[2].removeprefix("of ")
+        values, label = results[case, metric], case.partition(" ")[2]
         if "ours" not in values or len(values) == 1:
             continue
         baselines = [x for name, x in values.items() if "ours" not in name]
@@ -103,12 +103,12 @@ def grid(results: Results, cases: str, metric: str, more_is_better: bool) -> Ite
         model, _, step = label.rpartition(", ")
         cells[model, step] = engine_tables.both(pair, more_is_better)
         cells[model, step] += f" ({floor})" * bool(floor)
-    if not cells:
-        return iter(())
-    across, down = (sorted({*axis}, key=natural) for axis in zip(*cells, strict=True))
-    if len(across) > len(down):
-        across, down, cells = down, across, {(y, x): cell for (x, y), cell in cells.items()}
-    return markdown(["", *across], [[y, *(cells.get((x, y), "") for x in across)] for y in down])
+    is_turned = len({model for model, _ in cells}) > len({step for _, step in cells})
+    rows: engine_tables.Cells = defaultdict(dict)
+    for (model, step), cell in cells.items():
+        down, across = (model, step) if is_turned else (step, model)
+        rows[down][across] = cell
+    return engine_tables.table(rows)
 
 
 def compile_times(results: Results) -> Iterator[str]:
